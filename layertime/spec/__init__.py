@@ -1,0 +1,1 @@
+"""Prototxt in, `NetSpec` out. Nothing here imports NumPy."""

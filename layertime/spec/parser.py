@@ -1,0 +1,112 @@
+"""Parses protobuf's text format into a tree of fields, without knowing what they mean."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from layertime.errors import InputError, Place
+from layertime.spec.tokens import Token, tokenize
+
+MAX_DEPTH = 100
+MAX_LAYERS = 100_000
+_CLOSERS = {"{": "}", "<": ">"}
+
+
+class Field(NamedTuple):
+    """`name: value` or `name { fields }`. A `[a, b]` list becomes one field for each item."""
+
+    name: str
+    value: Token | list[Field]
+    place: Place
+
+
+def parse(text: str, file: str) -> list[Field]:
+    return _Parser(text, file).fields(opener=None, depth=0)
+
+
+class _Parser:
+    def __init__(self, text: str, file: str) -> None:
+        self.tokens = tokenize(text, file)
+        self.next = next(self.tokens)
+        self.layers = 0
+
+    def take(self) -> Token:
+        token = self.next
+        self.next = next(self.tokens, token)
+        return token
+
+    def accept(self, symbols: str) -> Token | None:
+        return self.take() if self.next.kind == "symbol" and self.next.text in symbols else None
+
+    def fields(self, opener: Token | None, depth: int) -> list[Field]:
+        found: list[Field] = []
+        while not (self.accept(_CLOSERS[opener.text]) if opener else self.next.kind == "end"):
+            name = self.take()
+            if name.kind != "word":
+                raise _not_a_field(name, opener)
+            colon = self.accept(":")
+            values = self.items(name, depth) if self.accept("[") else [self.value(name, depth)]
+            if not colon and values and isinstance(values[0], Token):
+                raise InputError(
+                    f"a colon is missing after {name}. Write `name: value`.", name.place
+                )
+            found += [Field(name.text, value, name.place) for value in values]
+            self.accept(";,")
+        return found
+
+    def items(self, name: Token, depth: int) -> list[Token | list[Field]]:
+        values: list[Token | list[Field]] = []
+        while not self.accept("]"):
+            if values and not self.accept(","):
+                raise InputError(f"expected `,` or `]`, found {self.next}.", self.next.place)
+            values.append(self.value(name, depth))
+        return values
+
+    def value(self, name: Token, depth: int) -> Token | list[Field]:
+        if opener := self.accept("{<"):
+            self.check_limits(name, depth)
+            return self.fields(opener, depth + 1)
+        minus = self.accept("-\u2212")
+        token = self.take()
+        if token.kind == "end":
+            raise InputError(
+                f"the file ends before {name} has a value. It may have been cut short.", token.place
+            )
+        if token.kind == "symbol" or (minus and token.kind == "string"):
+            raise InputError(f"expected a value for {name}, found {token}.", token.place)
+        if token.kind == "string" and self.next.kind == "string":
+            parts = [token.text]
+            while self.next.kind == "string":
+                parts.append(self.take().text)
+            return token._replace(text="".join(parts))
+        return Token(token.kind, "-" + token.text, minus.place) if minus else token
+
+    def check_limits(self, name: Token, depth: int) -> None:
+        if depth >= MAX_DEPTH:
+            raise InputError(
+                f"nested deeper than the limit of {MAX_DEPTH} levels. Look for a missing `}}`.",
+                name.place,
+            )
+        self.layers += depth == 0 and name.text in ("layer", "layers")
+        if self.layers > MAX_LAYERS:
+            raise InputError(
+                f"more than the limit of {MAX_LAYERS:,} layers. Time the net in parts.", name.place
+            )
+
+
+def _not_a_field(token: Token, opener: Token | None) -> InputError:
+    if opener and token.kind == "end":
+        cause = (
+            f"the file ends before the {opener} on line {opener.place.line} is closed. "
+            f"It may have been cut short, or a `{_CLOSERS[opener.text]}` is missing."
+        )
+    elif token.kind == "symbol" and token.text in "}>":
+        cause = f"this {token} closes nothing. Delete it, or add the bracket that opens it."
+    elif token.kind == "symbol" and token.text in "{<":
+        cause = (
+            f"expected a field name, found {token}. "
+            "If this is a template's placeholder, replace it with a value."
+        )
+    else:
+        cause = f"expected a field name, found {token}. Fields are written as `name: value`."
+    return InputError(cause, token.place)

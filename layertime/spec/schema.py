@@ -1,0 +1,169 @@
+"""The fields that layertime knows: those of Caffe, and of the forks whose layers it runs.
+
+Each entry is `name:kind`, then `*` if it repeats or `=default`. A kind is a scalar type, an enum,
+another message, or `any` for a field that has no bearing on timing and is left unchecked.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# Members in the order of their numbers; `-` holds the place of an unused number.
+ENUMS = {
+    name: tuple(members.split())
+    for name, members in {
+        "Phase": "TRAIN TEST",
+        "ShareMode": "STRICT PERMISSIVE",
+        "Engine": "DEFAULT CAFFE CUDNN MKL2017 MKLDNN",
+        "Normalization": "FULL VALID BATCH_SIZE NONE",
+        "EltwiseOp": "PROD SUM MAX",
+        "Norm": "- L1 L2",
+        "NormRegion": "ACROSS_CHANNELS WITHIN_CHANNEL",
+        "PoolMethod": "MAX AVE STOCHASTIC",
+        "RoundMode": "CEIL FLOOR",
+        "ReductionOp": "- SUM ASUM SUMSQ MEAN",
+        "CodeType": "- CORNER CENTER_SIZE CORNER_SIZE",
+        "BNMode": "LEARN INFERENCE",
+        "NumberType": "DOUBLE FLOAT FLOAT16 INT UINT",
+    }.items()
+}
+
+_OLD_TRANSFORM = "scale:any mean_file:any crop_size:uint=0 mirror:any"
+_FILLERS = "weight_filler:filler bias_filler:filler"
+
+# A layer has one field for each message here whose name ends in `_param`.
+_MESSAGES = {
+    "net": """name:string input:string* input_shape:shape* input_dim:int* force_backward:bool
+        state:state debug_info:any layer:layer* default_forward_type:NumberType=FLOAT
+        default_backward_type:NumberType default_forward_math:NumberType
+        default_backward_math:NumberType""",
+    "layer": """name:string type:string bottom:string* top:string* phase:Phase loss_weight:float*
+        param:sharing* blobs:any propagate_down:bool* include:rule* exclude:rule*""",
+    "shape": "dim:int*",
+    "state": "phase:Phase=TEST level:int=0 stage:string*",
+    "rule": "phase:Phase min_level:int max_level:int stage:string* not_stage:string*",
+    "sharing": "name:string share_mode:ShareMode lr_mult:float=1 decay_mult:float=1",
+    "filler": """type:string=constant value:float=0 min:float=0 max:float=1 mean:float=0
+        std:float=1 sparse:any variance_norm:any""",
+    # Inputs
+    "input_param": "shape:shape*",
+    "transform_param": f"""{_OLD_TRANSFORM} mean_value:float* force_color:bool force_gray:bool
+        crop_h:uint=0 crop_w:uint=0 resize_param:resize*""",
+    "resize": """height:uint=0 width:uint=0 prob:any resize_mode:any interp_mode:any pad_mode:any
+        pad_value:any height_scale:any width_scale:any""",
+    "data_param": f"""{_OLD_TRANSFORM} source:string batch_size:uint rand_skip:any backend:any
+        force_encoded_color:bool prefetch:any""",
+    "image_data_param": f"""{_OLD_TRANSFORM} source:string batch_size:uint=1 rand_skip:any
+        shuffle:any new_height:uint=0 new_width:uint=0 is_color:bool=true root_folder:any""",
+    "window_data_param": f"""{_OLD_TRANSFORM} source:string batch_size:uint fg_threshold:any
+        bg_threshold:any fg_fraction:any context_pad:any crop_mode:any cache_images:any
+        root_folder:any""",
+    "video_data_param": """source:string batch_size:uint new_height:uint=0 new_width:uint=0
+        new_length:uint=1 num_segments:uint=1 shuffle:any""",
+    "hdf5_data_param": "source:string batch_size:uint shuffle:any",
+    "hdf5_output_param": "file_name:any",
+    "memory_data_param": "batch_size:uint channels:uint height:uint width:uint",
+    "dummy_data_param": """data_filler:filler* shape:shape* num:uint* channels:uint* height:uint*
+        width:uint*""",
+    "python_param": "module:any layer:any param_str:any share_in_parallel:any",
+    # Stock layers, with the fields that forks add to them
+    "accuracy_param": "top_k:uint=1 axis:int=1 ignore_label:int",
+    "argmax_param": "out_max_val:bool top_k:uint=1 axis:int",
+    "batch_norm_param": """use_global_stats:bool moving_average_fraction:float=0.999 eps:float=1e-5
+        scale_bias:bool scale_filler:filler bias_filler:filler engine:Engine""",
+    "bias_param": "axis:int=1 num_axes:int=1 filler:filler",
+    "clip_param": "min:float max:float",
+    "concat_param": "axis:int=1 concat_dim:uint=1",
+    "contrastive_loss_param": "margin:float=1 legacy_version:bool",
+    "convolution_param": f"""num_output:uint bias_term:bool=true pad:uint* kernel_size:uint*
+        stride:uint* dilation:uint* pad_h:uint=0 pad_w:uint=0 kernel_h:uint kernel_w:uint
+        stride_h:uint stride_w:uint group:uint=1 {_FILLERS} engine:Engine axis:int=1
+        force_nd_im2col:any hole:uint* hole_h:uint hole_w:uint""",
+    "crop_param": "axis:int=2 offset:uint*",
+    "dropout_param": "dropout_ratio:float=0.5",
+    "eltwise_param": "operation:EltwiseOp=SUM coeff:float* stable_prod_grad:any",
+    "elu_param": "alpha:float=1",
+    "embed_param": f"num_output:uint input_dim:uint bias_term:bool=true {_FILLERS}",
+    "exp_param": "base:float=-1 scale:float=1 shift:float=0",
+    "flatten_param": "axis:int=1 end_axis:int=-1",
+    "hinge_loss_param": "norm:Norm=L1",
+    "infogain_loss_param": "source:string axis:int=1",
+    "inner_product_param": f"""num_output:uint bias_term:bool=true {_FILLERS} axis:int=1
+        transpose:bool""",
+    "log_param": "base:float=-1 scale:float=1 shift:float=0",
+    "loss_param": "ignore_label:int normalization:Normalization=VALID normalize:bool",
+    "lrn_param": """local_size:uint=5 alpha:float=1 beta:float=0.75 norm_region:NormRegion
+        k:float=1 engine:Engine""",
+    "mvn_param": "normalize_variance:bool=true across_channels:bool eps:float=1e-9",
+    "parameter_param": "shape:shape",
+    "pooling_param": """pool:PoolMethod pad:uint=0 pad_h:uint=0 pad_w:uint=0 kernel_size:uint
+        kernel_h:uint kernel_w:uint stride:uint=1 stride_h:uint stride_w:uint engine:Engine
+        global_pooling:bool round_mode:RoundMode ceil_mode:bool=true""",
+    "power_param": "power:float=1 scale:float=1 shift:float=0",
+    "prelu_param": "filler:filler channel_shared:bool",
+    "recurrent_param": f"num_output:uint {_FILLERS} debug_info:any expose_hidden:bool",
+    "reduction_param": "operation:ReductionOp=SUM axis:int=0 coeff:float=1",
+    "relu_param": "negative_slope:float=0 engine:Engine",
+    "reshape_param": "shape:shape axis:int=0 num_axes:int=-1",
+    "scale_param": "axis:int=1 num_axes:int=1 filler:filler bias_term:bool bias_filler:filler",
+    "sigmoid_param": "engine:Engine",
+    "slice_param": "axis:int=1 slice_point:uint* slice_dim:uint=1",
+    "softmax_param": "engine:Engine axis:int=1",
+    "spp_param": "pyramid_height:uint pool:PoolMethod engine:Engine",
+    "swish_param": "beta:float=1",
+    "tanh_param": "engine:Engine",
+    "threshold_param": "threshold:float=0",
+    "tile_param": "axis:int=1 tiles:int",
+    # Layers from forks
+    "bn_param": """slope_filler:filler bias_filler:filler momentum:float=0.9 eps:float=1e-5
+        frozen:bool engine:Engine scale_filler:filler shift_filler:filler bn_mode:BNMode""",
+    "detection_output_param": """num_classes:uint share_location:bool=true
+        background_label_id:int=0 nms_param:suppression save_output_param:any
+        code_type:CodeType=CORNER variance_encoded_in_target:bool keep_top_k:int=-1
+        confidence_threshold:float=-inf visualize:any visualize_threshold:any save_file:any""",
+    "suppression": "nms_threshold:float=0.3 top_k:int=-1 eta:float=1",
+    "interp_param": """height:int width:int zoom_factor:int=1 shrink_factor:int=1 pad_beg:int=0
+        pad_end:int=0""",
+    "norm_param": """across_spatial:bool=true scale_filler:filler channel_shared:bool=true
+        eps:float=1e-10""",
+    "normalize_param": "normalize_type:string=L2",
+    "permute_param": "order:uint*",
+    "prior_box_param": """min_size:float* max_size:float* aspect_ratio:float* flip:bool=true
+        clip:bool variance:float* img_size:uint img_h:uint img_w:uint step:float step_h:float
+        step_w:float offset:float=0.5""",
+    "relu6_param": "negative_slope:float=0 engine:Engine",
+    "roi_pooling_param": "pooled_h:uint pooled_w:uint spatial_scale:float=1",
+    "shuffle_channel_param": "group:uint=1",
+    "upsample_param": """scale:float=2 scale_h:uint scale_w:uint pad_out_h:bool pad_out_w:bool
+        upsample_h:uint upsample_w:uint""",
+}
+_MESSAGES["layer"] += "".join(f" {name}:{name}" for name in _MESSAGES if name.endswith("_param"))
+
+
+class FieldType(NamedTuple):
+    kind: str
+    repeated: bool
+    default: object  # None where Caffe has no useful default
+
+
+def _field_type(description: str) -> FieldType:
+    kind, _, written = description.rstrip("*").partition("=")
+    default: object = None
+    if kind in ENUMS:
+        default = written or ENUMS[kind][0]
+    elif kind == "bool":
+        default = written == "true"
+    elif kind == "string":
+        default = written
+    elif written:
+        default = float(written) if kind == "float" else int(written)
+    return FieldType(kind, description.endswith("*") or kind == "any", default)
+
+
+SCHEMA = {
+    message: {
+        name: _field_type(description)
+        for name, description in (entry.split(":") for entry in entries.split())
+    }
+    for message, entries in _MESSAGES.items()
+}

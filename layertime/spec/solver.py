@@ -1,0 +1,58 @@
+"""Recognises a solver file and finds the net that it trains."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from layertime.errors import InputError
+from layertime.spec.message import block, scalar
+from layertime.spec.parser import Field, parse
+from layertime.spec.source import read_model
+
+_NET_FIELDS = {
+    "TRAIN": ("train_net_param", "train_net", "net_param", "net", "test_net_param", "test_net"),
+    "TEST": ("test_net_param", "test_net", "net_param", "net", "train_net_param", "train_net"),
+}
+_SOLVER_FIELDS = {*_NET_FIELDS["TRAIN"], "base_lr", "lr_policy", "max_iter", "solver_mode"}
+
+
+def is_solver(fields: list[Field]) -> bool:
+    names = {item.name for item in fields}
+    return bool(names & _SOLVER_FIELDS) and not names & {"layer", "layers"}
+
+
+def net_of_solver(fields: list[Field], phase: str) -> tuple[list[Field], str]:
+    """The fields of the solver's net, and the file that holds them."""
+    found = [item for name in _NET_FIELDS[phase] for item in fields if item.name == name]
+    if not found:
+        raise InputError(
+            "this is a solver file, and it names no net. Give -model the net's own prototxt.",
+            fields[0].place,
+        )
+    item = found[0]
+    if item.name.endswith("_param"):
+        return block(item), item.place.file
+    text, file = read_model(str(_locate(item)))
+    net = parse(text, file)
+    if is_solver(net):
+        raise InputError(f"this solver names {file}, which is a solver too, not a net.", item.place)
+    return net, file
+
+
+def _locate(item: Field) -> Path:
+    """Caffe resolves the path from where it is run, usually a folder above the solver's."""
+    written = scalar(item, "string")
+    path = Path(written.replace("\\", "/"))
+    folder = Path(item.place.file).parent
+    above = [parent / path for parent in folder.absolute().parents]
+    for candidate in (path, folder / path, *above, folder / path.name):
+        try:
+            if candidate.is_file():
+                return candidate
+        except OSError:
+            continue
+    raise InputError(
+        f"this is a solver file, and its net {written} is neither here nor beside it. "
+        "Give -model the net's own prototxt.",
+        item.place,
+    )

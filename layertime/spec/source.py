@@ -1,0 +1,97 @@
+"""Finds a model's file and decodes it, however it was saved."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from importlib import resources
+from pathlib import Path
+
+from layertime.errors import InputError, did_you_mean
+
+MAX_FILE_BYTES = 16 * 2**20
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+
+
+def bundled_nets() -> dict[str, str]:
+    """The text of each net that ships with layertime, by name."""
+    checkout = Path(__file__).parents[2] / "prototxt"
+    packaged = resources.files("layertime") / "prototxt"
+    folder = packaged if packaged.is_dir() else checkout
+    return {
+        file.name.removesuffix(".prototxt"): file.read_text(encoding="utf-8")
+        for file in sorted(folder.iterdir(), key=lambda file: file.name)
+        if file.name.endswith(".prototxt")
+    }
+
+
+def read_model(model: str) -> tuple[str, str]:
+    """The text of a path or a bundled name, and what to call it in messages."""
+    try:
+        return decode(read_bytes(model, MAX_FILE_BYTES), model), model
+    except (FileNotFoundError, IsADirectoryError) as error:
+        bundled = bundled_nets()
+        if model in bundled:
+            return bundled[model], f"{model}.prototxt"
+        cause = "is a folder" if isinstance(error, IsADirectoryError) else "no such file"
+        raise InputError(
+            f"{model}: {cause}. Give a prototxt's path, or a name from `layertime models`."
+            + did_you_mean(Path(model).stem, bundled)
+        ) from None
+
+
+def read_bytes(path: str, limit: int) -> bytes:
+    """Up to `limit` + 1 bytes, so that an endless or huge file is refused quickly."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(limit + 1)
+    except (FileNotFoundError, IsADirectoryError):
+        raise
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"{path}: cannot be read: {reason}. Check the path.") from None
+
+
+def decode(raw: bytes, name: str) -> str:
+    """A prototxt's text, or an error if the file is binary or too large."""
+    text = decode_text(raw)
+    head = text[:4096]
+    if len(_CONTROL_CODES.findall(head)) > len(head) // 100:
+        raise InputError(
+            f"{name}: this is a binary file, such as a .caffemodel, not a prototxt. "
+            "Give -model the net's text definition (often deploy.prototxt); no weights are needed."
+        )
+    if len(raw) > MAX_FILE_BYTES:
+        raise InputError(
+            f"{name}: larger than the limit of 16 MiB. Remove any weights written into the file."
+        )
+    return text
+
+
+def decode_text(raw: bytes) -> str:
+    """Text with plain newlines. Bytes that are not UTF-8 survive as surrogates."""
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), None)
+    head = raw[:400]
+    for candidate, high_bytes in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
+        if not encoding and head.count(0) == high_bytes.count(0) > len(head) // 4:
+            encoding = candidate
+    text = raw.decode(encoding, "replace") if encoding else raw.decode("utf-8", "surrogateescape")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_name(raw: bytes) -> str:
+    """A quoted string's bytes as text: UTF-8 if valid, else the likelier legacy encoding."""
+    try:
+        return raw.decode("utf-8")
+    except UnicodeDecodeError:
+        pass
+    try:
+        return raw.decode("gb2312")  # every byte of it is high, which Latin-1 words rarely are
+    except UnicodeDecodeError:
+        return raw.decode("latin-1")

@@ -1,0 +1,96 @@
+"""Cuts protobuf's text format into tokens that know their line and column."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from layertime.errors import InputError, Place
+from layertime.spec.source import decode_name
+
+# Besides Unicode's spaces: zero-width ones, DOS's end mark, and Latin-1's and GBK's own.
+_TOKEN = re.compile(
+    r"""
+    (?P<space>   [\s\u200b-\u200f\u2060\ufeff\x1a\udca0\udca1]+ | \#[^\n]* | //[^\n]*
+               | /\*[\s\S]*?\*/ )
+  | (?P<word>    [A-Za-z_][A-Za-z0-9_]* )
+  | (?P<symbol>  [{}<>\[\]:;,\-\u2212] )
+  | (?P<number>  \.?[0-9] (?: [0-9A-Za-z_.] | (?<=[eE])[+-] )* )
+  | (?P<string>  "[^"\\\n]*(?:\\.[^"\\\n]*)*" | '[^'\\\n]*(?:\\.[^'\\\n]*)*'
+               | [\u201c\u201d\u201e\udc93][^\u201c\u201d\udc94"\n]*[\u201c\u201d\udc94"]
+               | [\u2018\u2019\udc91][^\u2018\u2019\udc92'\n]*[\u2018\u2019\udc92'] )
+  | (?P<stray>   . )
+    """,
+    re.VERBOSE,
+)
+_PLACEHOLDER = re.compile(r"\$\{[^}\n]{0,60}\}|\$\(?\w+\)?|%\(?\w+\)?\w?%?|@\w+@?|\?+")
+_ESCAPE = re.compile(
+    rb"\\(?:([0-7]{1,3})|[xX]([0-9a-fA-F]{1,2})|u([0-9a-fA-F]{4})|U(000[0-9a-fA-F]{5})|(.))"
+)
+_SIMPLE_ESCAPES = dict(zip(b"abfnrtv\\?'\"", b"\a\b\f\n\r\t\v\\?'\"", strict=True))
+
+
+class Token(NamedTuple):
+    kind: str  # word, symbol, number, string or end
+    text: str  # a string's is unquoted and unescaped
+    place: Place
+
+    def __str__(self) -> str:
+        if self.kind == "end":
+            return "the end of the file"
+        text = self.text if len(self.text) <= 40 else self.text[:40] + "..."
+        return f'"{text}"' if self.kind == "string" else f"`{text}`"
+
+
+def tokenize(text: str, file: str) -> Iterator[Token]:
+    """Every token of `text`, then one of kind `end`."""
+    line, line_start = 1, 0
+    for match in _TOKEN.finditer(text):
+        kind, written = match.lastgroup or "", match[0]
+        if kind == "space":
+            if "\n" in written:
+                line += written.count("\n")
+                line_start = match.start() + written.rindex("\n") + 1
+            continue
+        place = Place(file, line, match.start() - line_start + 1)
+        if kind == "stray":
+            raise InputError(_explain_stray(text, match.start()), place)
+        yield Token(kind, _unquote(written) if kind == "string" else written, place)
+    yield Token("end", "", Place(file, line, len(text) - line_start + 1))
+
+
+def _unquote(written: str) -> str:
+    body = written[1:-1]
+    if body.isascii() and "\\" not in body:
+        return body
+    return decode_name(_ESCAPE.sub(_unescape, body.encode("utf-8", "surrogateescape")))
+
+
+def _unescape(match: re.Match[bytes]) -> bytes:
+    octal, hexadecimal, short, long, other = match.groups()
+    if octal or hexadecimal:
+        return bytes([(int(octal, 8) if octal else int(hexadecimal, 16)) & 0xFF])
+    if short or long:
+        return chr(int(short or long, 16)).encode("utf-8", "replace")
+    # An unknown escape is most likely a Windows path, so it stays as written.
+    return bytes([_SIMPLE_ESCAPES[other[0]]]) if other[0] in _SIMPLE_ESCAPES else match[0]
+
+
+def _explain_stray(text: str, start: int) -> str:
+    character = text[start]
+    if placeholder := _PLACEHOLDER.match(text, start):
+        return f"{placeholder[0]} is a template's placeholder. Replace it with a value."
+    if character in "\"'\u201c\u201d\u2018\u2019":
+        if "\n" not in text[start:].rstrip():
+            return "the file ends inside this string. It may have been cut short; copy it again."
+        return 'this string has no closing quote on its line. End it with a straight quote (").'
+    if "\udc80" <= character <= "\udcff":
+        return "this byte is not UTF-8 and stands outside a comment. Delete it, or save as UTF-8."
+    plain = unicodedata.normalize("NFKC", character)
+    name = unicodedata.name(character, f"U+{ord(character):04X}").lower()
+    if plain != character and plain.isascii():
+        return f"unexpected {name} ({character}). Type {plain} instead."
+    shown = f" ({character})" if character.isprintable() else ""
+    return f"unexpected {name}{shown}. Fields are written as `name: value`; comments start with #."

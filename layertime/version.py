@@ -1,0 +1,3 @@
+"""The version, which the package metadata reads too."""
+
+VERSION = "0.1.0"
