@@ -1,0 +1,1 @@
+"""`NetSpec` in, `Plan` out: shapes, splits, gradients and storage. Nothing is allocated."""

@@ -1,0 +1,79 @@
+"""Decides which gradients each layer computes."""
+
+from __future__ import annotations
+
+from layertime.graph.plan import Edge, Step
+
+
+def assign_loss_weights(steps: list[Step]) -> None:
+    for step in steps:
+        spec = step.layer.spec
+        written = spec.fields["loss_weight"]
+        if written and len(written) != len(step.tops):
+            cause = "loss_weight must be given once for each top, or not at all."
+            raise spec.error(cause, spec.fields.place_of("loss_weight"))
+        for edge, weight in zip(step.tops, written or [step.layer.loss_weight], strict=False):
+            edge.loss_weight = weight
+
+
+def choose_gradients(steps: list[Step], outputs: list[Edge], mode: str, force: bool) -> None:
+    """Set each step's `wanted`. `docs/timing.md` explains the modes."""
+    losses = {edge for step in steps for edge in step.tops if edge.loss_weight}
+    if mode == "full" and not losses:
+        losses = set(outputs)
+    needs, passes_down = _follow_parameters(steps)
+    _prune_by_losses(steps, losses, needs, passes_down)
+    for step in steps:
+        layer = step.layer
+        always = force or (mode == "caffe" and layer.ignores_propagate_down)
+        bottoms = [
+            (flag or always) and layer.passes_gradient(index)
+            for index, flag in enumerate(passes_down[step])
+        ]
+        params = [param.learned for param in layer.params] if force else _learning(step)
+        # `caffe time` calls every layer's backward, whether the net needs it or not.
+        runs = mode != "none" and (needs[step] or force or mode == "caffe")
+        step.wanted = [runs and flag for flag in bottoms + params]
+
+
+def _learning(step: Step) -> list[bool]:
+    rates = [entry["lr_mult"] for entry in step.layer.spec.fields["param"]]
+    return [
+        param.learned and (index >= len(rates) or rates[index] != 0)
+        for index, param in enumerate(step.layer.params)
+    ]
+
+
+def _follow_parameters(steps: list[Step]) -> tuple[dict[Step, bool], dict[Step, list[bool]]]:
+    """A gradient is of use only downstream of a parameter that learns."""
+    downstream: set[Edge] = set()
+    needs, passes_down = {}, {}
+    for step in steps:
+        spec, flags = step.layer.spec, [edge in downstream for edge in step.bottoms]
+        written = spec.fields["propagate_down"] if step.bottoms else []
+        if written and len(written) != len(flags):
+            cause = "propagate_down must be given once for each bottom, or not at all."
+            raise spec.error(cause, spec.fields.place_of("propagate_down"))
+        passes_down[step] = list(written or flags)
+        needs[step] = any(flags) or any(_learning(step))
+        if needs[step]:
+            downstream.update(step.tops)
+    return needs, passes_down
+
+
+def _prune_by_losses(
+    steps: list[Step],
+    losses: set[Edge],
+    needs: dict[Step, bool],
+    passes_down: dict[Step, list[bool]],
+) -> None:
+    """And it exists only upstream of a loss, along a path that no layer blocks."""
+    upstream, blocked = set(losses), set[Edge]()
+    for step in reversed(steps):
+        contributes = not upstream.isdisjoint(step.tops)
+        if not contributes or (needs[step] and blocked.issuperset(step.tops)):
+            needs[step], passes_down[step] = False, [False] * len(step.bottoms)
+        if contributes:
+            upstream.update(step.bottoms)
+        flags = zip(step.bottoms, passes_down[step], strict=True)
+        blocked.update(edge for edge, flag in flags if not flag)

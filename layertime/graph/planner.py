@@ -1,0 +1,93 @@
+"""The steps from a `NetSpec` to a `Plan`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from layertime.graph import storage
+from layertime.graph.gradients import assign_loss_weights, choose_gradients
+from layertime.graph.plan import Edge, Plan, Step
+from layertime.graph.splits import insert_splits
+from layertime.graph.width import scale_width
+from layertime.graph.wiring import Wiring
+from layertime.layers.base import Values
+from layertime.layers.inputs import Input
+from layertime.settings import Settings
+from layertime.spec.netspec import NetSpec
+
+_PRECISIONS = {"DOUBLE": "fp64", "FLOAT16": "fp16"}
+
+
+def make_plan(net: NetSpec, settings: Settings) -> Plan:
+    specs = net.layers(settings.phase, settings.stage, settings.level)
+    if settings.width != 1:
+        specs = scale_width(specs, settings.width)
+    wiring = Wiring(net, specs, settings)
+    assign_loss_weights(wiring.steps)
+    steps = insert_splits(wiring.steps)
+    read = {edge for step in steps for edge in step.bottoms}
+    outputs = [edge for step in steps for edge in step.tops if edge not in read]
+    force = net.fields["force_backward"]
+    choose_gradients(steps, outputs, settings.backward, force)
+    plan = _with_storage(net.name, steps, outputs)
+    plan.spec, plan.skipped, plan.warnings = net, wiring.skipped, list(net.warnings)
+    plan.notes = [*net.notes, *wiring.notes]
+    trains = force or any(edge.loss_weight for step in steps for edge in step.tops)
+    if not any(step.runs_backward for step in steps):
+        plan.gradients = "none"
+    elif settings.backward == "caffe" and not trains:
+        plan.gradients = "parameters"
+    asked = _PRECISIONS.get(net.fields["default_forward_type"], settings.precision)
+    if asked != settings.precision:
+        plan.notes.append(
+            f"{net.fields.place_of('default_forward_type')}: the file asks for {asked}, but this "
+            f"run uses {settings.precision}. To follow the file, pass -precision {asked}."
+        )
+    return plan
+
+
+def isolate(plan: Plan, step: Step) -> Plan:
+    """One layer alone, on inputs of the same shapes and with the same gradients to compute."""
+    bottoms, tops = ([Edge(e.name, e.shape) for e in edges] for edges in (step.bottoms, step.tops))
+    steps = [Step(step.name, step.type, step.layer, bottoms, tops, wanted=step.wanted)]
+    if bottoms:
+        after = step.layer.spec
+        spec = replace(after, type="Input", bottoms=(), tops=after.bottoms)
+        source = Input(spec, [edge.shape for edge in bottoms])
+        steps.insert(0, Step("input", "Input", source, [], bottoms))
+    return _with_storage(plan.name, steps, tops)
+
+
+def _with_storage(name: str, steps: list[Step], outputs: list[Edge]) -> Plan:
+    storage.assign_blobs(steps)
+    storage.assign_weights(steps)
+    storage.assign_gradients(steps)
+    inputs = _input_values(steps)
+    # A name stands for its last value, except that an input's stays where a user writes it.
+    edges = [edge for step in steps for edge in step.tops]
+    blobs = {edge.name: edge for edge in (*edges, *inputs, *outputs)}
+    return Plan(name, steps, inputs, outputs, blobs, storage.find_seeds(steps))
+
+
+def _input_values(steps: list[Step]) -> dict[Edge, Values]:
+    """What each input must hold: labels need a range, for one, which their readers know."""
+    demands: dict[Edge, Values] = {}
+    for step in reversed(steps):
+        layer = step.layer
+        passed_on = [demands[edge] for edge in step.tops if layer.moves_values and edge in demands]
+        for index, edge in enumerate(step.bottoms):
+            strictest = min(passed_on, key=_breadth, default=None)
+            if demand := layer.accepts(index) or (
+                strictest if layer.passes_gradient(index) else None
+            ):
+                demands[edge] = demand
+    return {
+        edge: demands.get(edge) or step.layer.values(index)
+        for step in steps
+        if isinstance(step.layer, Input)
+        for index, edge in enumerate(step.tops)
+    }
+
+
+def _breadth(values: Values) -> tuple[bool, float]:
+    return not values.whole, max(values.high) if isinstance(values.high, tuple) else values.high

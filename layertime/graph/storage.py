@@ -1,0 +1,86 @@
+"""Decides which values share an array."""
+
+from __future__ import annotations
+
+import math
+
+from layertime.graph.plan import Slot, Step, Weight
+from layertime.layers.convolution import Convolution
+from layertime.layers.inputs import Input
+from layertime.layers.routing import Split
+from layertime.units import shape_text
+
+
+def assign_blobs(steps: list[Step]) -> None:
+    """An in-place layer overwrites its bottom only if nothing will need that value again.
+
+    Otherwise it gets an array of its own. That costs what Caffe's private copies cost, and
+    leaves every kernel free of the question.
+    """
+    needed: set[Slot] = set()
+    for step in steps:
+        layer = step.layer
+        for edge in step.tops:
+            edge.data, edge.diff = Slot(edge.shape), Slot(edge.shape)
+        if step.runs_backward and layer.reads_bottoms:
+            needed.update(edge.data for edge in step.bottoms)
+        if isinstance(layer, Split):
+            for edge in step.tops:
+                edge.data = step.bottoms[0].data
+        elif layer.in_place and step.tops[0].name == step.bottoms[0].name:
+            top, bottom = step.tops[0], step.bottoms[0]
+            if not top.loss_weight:
+                top.diff = bottom.diff
+            if bottom.data not in needed:
+                top.data = bottom.data
+        if isinstance(layer, Input | Split) or (step.runs_backward and layer.reads_tops):
+            needed.update(edge.data for edge in step.tops)
+
+
+def assign_weights(steps: list[Step]) -> None:
+    named: dict[str, Weight] = {}
+    for step in steps:
+        spec, entries = step.layer.spec, step.layer.spec.fields["param"]
+        for index, param in enumerate(step.layer.params):
+            name = entries[index]["name"] if index < len(entries) else ""
+            if name in named:
+                weight = named[name]
+                weight.users += 1
+                permissive = entries[index]["share_mode"] == "PERMISSIVE"
+                if param.shape != weight.data.shape:
+                    if not permissive or math.prod(param.shape) != weight.data.size:
+                        cause = (
+                            f"shared parameter {name} is {shape_text(weight.data.shape)} elsewhere "
+                            f"but {shape_text(param.shape)} here. Rename it or match the shapes."
+                        )
+                        raise spec.error(cause, entries[index].place)
+                    weight.data.role = weight.diff.role = "packed"  # so that it can be reshaped
+            else:
+                weight = Weight(_param_slot(step, index), _param_slot(step, index))
+            if name:
+                named[name] = weight
+            step.weights.append(weight)
+
+
+def assign_gradients(steps: list[Step]) -> None:
+    for step in steps:
+        slots = [edge.diff for edge in step.bottoms]
+        for index, weight in enumerate(step.weights):
+            slots.append(weight.diff if weight.users == 1 else _param_slot(step, index))
+        step.gradients = [slot if w else None for slot, w in zip(slots, step.wanted, strict=True)]
+
+
+def find_seeds(steps: list[Step]) -> dict[Slot, bool]:
+    """The gradients that backward reads before it writes them, and whether it then does."""
+    written = {edge.diff for step in steps for edge in step.tops if edge.loss_weight}
+    seeds = []
+    for step in reversed(steps):
+        if step.runs_backward:
+            seeds += [edge.diff for edge in step.tops if edge.diff not in written]
+            written.update(slot for slot in step.gradients if slot)
+    return {slot: slot in written for slot in seeds}
+
+
+def _param_slot(step: Step, index: int) -> Slot:
+    filters = isinstance(step.layer, Convolution) and index == 0
+    return Slot(step.layer.params[index].shape, "filters" if filters else "packed")

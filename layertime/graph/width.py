@@ -1,0 +1,42 @@
+"""Makes a net wider or narrower."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from layertime.spec.message import Message
+from layertime.spec.netspec import LayerSpec
+
+_BLOCKS = ("convolution_param", "inner_product_param", "recurrent_param", "embed_param")
+
+
+def scale_width(specs: list[LayerSpec], factor: float) -> list[LayerSpec]:
+    """Scale `num_output` wherever another weighted layer follows; the net's outputs stay."""
+    groups = [spec.fields["convolution_param"] for spec in specs]
+    # Any layer may feed a grouped convolution, so sizes stay multiples of the group counts.
+    unit = math.lcm(*(conv["group"] or 1 for conv in groups if not _is_depthwise(conv)))
+    feeds_weights: set[str] = set()
+    scaled = []
+    for spec in reversed(specs):
+        block = next((name for name in _BLOCKS if "num_output" in spec.fields[name]), None)
+        hidden = not feeds_weights.isdisjoint(spec.tops)
+        if hidden or (block and not _is_depthwise(spec.fields[block])):
+            feeds_weights.update(spec.bottoms)
+        scaled.append(_scaled(spec, block, factor, unit) if block and hidden else spec)
+    return scaled[::-1]
+
+
+def _is_depthwise(settings: Message) -> bool:
+    return "group" in settings and settings["group"] == settings["num_output"] != 1
+
+
+def _scaled(spec: LayerSpec, block: str, factor: float, unit: int) -> LayerSpec:
+    settings = spec.fields[block]
+    step = math.gcd(unit, settings["num_output"])
+    count = [max(round(settings["num_output"] * factor / step), 1) * step]
+    changes = {"num_output": count} | ({"group": count} if _is_depthwise(settings) else {})
+    settings = replace(settings, values=settings.values | changes)
+    return replace(
+        spec, fields=replace(spec.fields, values=spec.fields.values | {block: [settings]})
+    )

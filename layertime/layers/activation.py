@@ -1,0 +1,302 @@
+"""Layers that map each element on its own."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from layertime.layers.base import (
+    POSITIVE,
+    Array,
+    Arrays,
+    Layer,
+    Param,
+    Run,
+    Shape,
+    Values,
+    around,
+)
+
+
+def sigmoid(xp: Any, x: Array) -> Array:
+    return 0.5 * xp.tanh(0.5 * x) + 0.5  # unlike 1 / (1 + exp(-x)), this cannot overflow
+
+
+def softplus(xp: Any, x: Array) -> Array:
+    return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
+
+
+class Activation(Layer):
+    """A function and its slope. The slope may use the input x or, if it says so, the output y."""
+
+    in_place = reads_bottoms = True
+    flops_per_element = (4, 4)
+
+    def value(self, xp: Any, x: Array) -> Array:
+        raise NotImplementedError
+
+    def slope(self, xp: Any, x: Array, y: Array) -> Array:
+        raise NotImplementedError
+
+    def forward(self, run: Run) -> Arrays:
+        return [self.value(run.xp, run.x)]
+
+    def backward(self, run: Run) -> Arrays:
+        return [run.dy * self.slope(run.xp, run.x, run.y)]
+
+
+class ReLU(Activation):
+    types = ("ReLU",)
+    block = "relu_param"
+    flops_per_element = (1, 1)
+    ceiling = math.inf
+
+    def setup(self) -> list[Shape]:
+        self.leak: float = self.settings["negative_slope"]
+        # The output tells which side of 0 the input was on, unless the leak flips its sign.
+        self.reads_bottoms, self.reads_tops = self.leak < 0, self.leak >= 0
+        return super().setup()
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return xp.minimum(xp.maximum(x, 0) + self.leak * xp.minimum(x, 0), self.ceiling)
+
+    def slope(self, xp: Any, x: Array, y: Array) -> Array:
+        signal = x if self.reads_bottoms else y
+        return xp.where(signal > 0, signal < self.ceiling, self.leak).astype(y.dtype)
+
+
+class ReLU6(ReLU):
+    types = ("ReLU6",)
+    block = "relu6_param"
+    ceiling = 6.0
+
+
+class Sigmoid(Activation):
+    types = ("Sigmoid",)
+    reads_bottoms, reads_tops = False, True
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return sigmoid(xp, x)
+
+    def slope(self, xp: Any, x: Array, y: Array) -> Array:
+        return y * (1 - y)
+
+
+class TanH(Activation):
+    types = ("TanH",)
+    reads_bottoms, reads_tops = False, True
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return xp.tanh(x)
+
+    def slope(self, xp: Any, x: Array, y: Array) -> Array:
+        return 1 - y * y
+
+
+class AbsVal(Activation):
+    types = ("AbsVal",)
+    flops_per_element = (1, 2)
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return xp.abs(x)
+
+    def slope(self, xp: Any, x: Array, y: Array) -> Array:
+        return xp.sign(x)
+
+
+class BNLL(Activation):
+    types = ("BNLL",)
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return softplus(xp, x)
+
+    def slope(self, xp: Any, x: Array, y: Array) -> Array:
+        return sigmoid(xp, x)
+
+
+class ELU(Activation):
+    types = ("ELU",)
+    block = "elu_param"
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return xp.maximum(x, 0) + self.settings["alpha"] * xp.expm1(xp.minimum(x, 0))
+
+    def slope(self, xp: Any, x: Array, y: Array) -> Array:
+        return xp.where(x > 0, 1, self.settings["alpha"] * xp.exp(xp.minimum(x, 0)))
+
+
+class Swish(Activation):
+    types = ("Swish",)
+    block = "swish_param"
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return x * sigmoid(xp, self.settings["beta"] * x)
+
+    def slope(self, xp: Any, x: Array, y: Array) -> Array:
+        z = self.settings["beta"] * x
+        gate = sigmoid(xp, z)
+        return gate * (1 + z * (1 - gate))
+
+
+class Mish(Activation):
+    types = ("Mish",)
+    flops_per_element = (8, 16)
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return x * xp.tanh(softplus(xp, x))
+
+    def slope(self, xp: Any, x: Array, y: Array) -> Array:
+        gate = xp.tanh(softplus(xp, x))
+        return gate + x * (1 - gate * gate) * sigmoid(xp, x)
+
+
+class Clip(Activation):
+    types = ("Clip",)
+    block = "clip_param"
+    flops_per_element = (2, 3)
+
+    def setup(self) -> list[Shape]:
+        self.low, self.high = self.settings["min"], self.settings["max"]
+        if self.low is None or self.high is None:
+            raise self.error("min or max is missing. Set both in clip_param.")
+        return super().setup()
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return xp.maximum(xp.minimum(x, self.high), self.low)
+
+    def slope(self, xp: Any, x: Array, y: Array) -> Array:
+        return (x >= self.low) & (x <= self.high)
+
+
+class Threshold(Activation):
+    types = ("Threshold",)
+    block = "threshold_param"
+    flops_per_element = (1, 0)
+
+    def passes_gradient(self, bottom: int) -> bool:
+        return False
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return x > self.settings["threshold"]
+
+
+class OfAffine(Activation):
+    """A function of scale · x + shift."""
+
+    def setup(self) -> list[Shape]:
+        self.scale: float = self.settings["scale"]
+        self.shift: float = self.settings["shift"]
+        return super().setup()
+
+    def log_of_base(self) -> float:
+        base = self.settings["base"]
+        if base != -1 and (base <= 0 or base == 1):
+            raise self.error("base must be positive and not 1, or -1 for e.", "base")
+        return 1.0 if base == -1 else math.log(base)
+
+    def positive_argument(self) -> Values | None:
+        if not self.scale:
+            return None
+        low, high = sorted((bound - self.shift) / self.scale for bound in (0.2, 1.0))
+        return Values(low, high)
+
+
+class Power(OfAffine):
+    types = ("Power",)
+    block = "power_param"
+
+    def accepts(self, bottom: int) -> Values | None:
+        power = self.settings["power"]
+        return None if power >= 0 and power.is_integer() else self.positive_argument()
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return (self.scale * x + self.shift) ** self.settings["power"]
+
+    def slope(self, xp: Any, x: Array, y: Array) -> Array:
+        power = self.settings["power"]
+        if power in (0, 1):
+            return power * self.scale
+        return power * self.scale * (self.scale * x + self.shift) ** (power - 1)
+
+
+class Exp(OfAffine):
+    types = ("Exp",)
+    block = "exp_param"
+    reads_bottoms, reads_tops = False, True
+
+    def setup(self) -> list[Shape]:
+        self.rate = self.log_of_base()
+        return super().setup()
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return xp.exp(self.rate * (self.scale * x + self.shift))
+
+    def slope(self, xp: Any, x: Array, y: Array) -> Array:
+        return self.rate * self.scale * y
+
+
+class Log(OfAffine):
+    types = ("Log",)
+    block = "log_param"
+
+    def setup(self) -> list[Shape]:
+        self.rate = self.log_of_base()
+        return super().setup()
+
+    def accepts(self, bottom: int) -> Values | None:
+        return self.positive_argument() or POSITIVE
+
+    def value(self, xp: Any, x: Array) -> Array:
+        return xp.log(self.scale * x + self.shift) / self.rate
+
+    def slope(self, xp: Any, x: Array, y: Array) -> Array:
+        return self.scale / self.rate / (self.scale * x + self.shift)
+
+
+class PReLU(Layer):
+    types = ("PReLU",)
+    block = "prelu_param"
+    in_place = reads_bottoms = True
+    flops_per_element = (3, 5)
+
+    def setup(self) -> list[Shape]:
+        self.require_axes(2)
+        shared = self.settings["channel_shared"]
+        self.params = [Param(() if shared else self.bottoms[0][1:2], Values(0.2, 0.3))]
+        self.leak_shape = (-1,) + (1,) * (len(self.bottoms[0]) - 2)
+        return super().setup()
+
+    def forward(self, run: Run) -> Arrays:
+        leak = run.params[0].reshape(self.leak_shape)
+        return [run.xp.maximum(run.x, 0) + leak * run.xp.minimum(run.x, 0)]
+
+    def backward(self, run: Run) -> Arrays:
+        leak = run.params[0].reshape(self.leak_shape)
+        dleak = (run.dy * run.xp.minimum(run.x, 0)).reshape(around(run.x.shape, 1)).sum((0, 2))
+        dx = run.xp.where(run.x > 0, run.dy, leak * run.dy)
+        return [dx, dleak.sum() if self.settings["channel_shared"] else dleak]
+
+
+class Dropout(Layer):
+    types = ("Dropout",)
+    block = "dropout_param"
+    in_place = True
+
+    def setup(self) -> list[Shape]:
+        if not 0 <= self.settings["dropout_ratio"] < 1:
+            raise self.error("dropout_ratio must be at least 0 and below 1.", "dropout_ratio")
+        self.ratio: float = self.settings["dropout_ratio"] if self.spec.phase == "TRAIN" else 0.0
+        if self.ratio:
+            self.is_random = True
+            self.flops_per_element = (2, 2)
+            self.saved_elements = math.prod(self.bottoms[0])
+        return super().setup()
+
+    def forward(self, run: Run) -> Arrays:
+        if not self.ratio:
+            return [run.x]
+        run.saved["kept"] = run.uniform(run.x.shape) >= self.ratio
+        return [run.x * run.saved["kept"] / (1 - self.ratio)]
+
+    def backward(self, run: Run) -> Arrays:
+        return [run.dy * run.saved["kept"] / (1 - self.ratio) if self.ratio else run.dy]

@@ -1,0 +1,214 @@
+"""The contract that every layer type fulfils."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from layertime.errors import InputError, did_you_mean
+from layertime.spec.message import Message
+from layertime.spec.netspec import LayerSpec
+from layertime.units import plural, shape_text
+
+Array = Any  # a NumPy or a CuPy array
+Shape = tuple[int, ...]
+Arrays = Sequence[Array]
+MANY = 10**9
+
+
+@dataclass(frozen=True)
+class Values:
+    """What synthetic data may hold: uniform in [low, high), by default with unit variance.
+
+    Bounds given as tuples apply to successive elements in turn, such as a box's coordinates.
+    """
+
+    low: float | tuple[float, ...] = -math.sqrt(3)
+    high: float | tuple[float, ...] = math.sqrt(3)
+    whole: bool = False
+    gaussian: bool = False  # then low and high lie one standard deviation from the mean
+
+
+NEAR_ONE = Values(0.9, 1.1)
+SMALL = Values(-0.1, 0.1)
+POSITIVE = Values(0.2, 1.0)
+
+
+def labels(classes: int) -> Values:
+    return Values(0, classes, whole=True)
+
+
+@dataclass(frozen=True)
+class Param:
+    shape: Shape
+    values: Values = SMALL
+    learned: bool = True  # false for running statistics, which get no gradient
+
+
+def weights(shape: Shape, fan_in: int) -> Param:
+    """Weights that keep the scale of a signal which has passed a ReLU."""
+    bound = math.sqrt(6 / fan_in)
+    return Param(shape, Values(-bound, bound))
+
+
+@dataclass
+class Run:
+    """The arrays of one layer, as its plain forward and backward see them."""
+
+    xp: Any  # numpy or cupy
+    bottoms: Arrays
+    params: Arrays
+    uniform: Callable[[Shape], Array]  # fresh random numbers in [0, 1)
+    constants: dict[str, Array] = field(default_factory=dict)
+    saved: dict[str, Array] = field(default_factory=dict)  # from forward, for backward
+    tops: Arrays = ()
+    top_diffs: Arrays = ()
+    wanted: Sequence[bool] = ()  # which gradients to compute: bottoms, then parameters
+
+    @property
+    def x(self) -> Array:
+        return self.bottoms[0]
+
+    @property
+    def y(self) -> Array:
+        return self.tops[0]
+
+    @property
+    def dy(self) -> Array:
+        return self.top_diffs[0]
+
+
+class Layer:
+    """What a layer type means. Subclassing it with `types` set registers the type."""
+
+    registry: ClassVar[dict[str, type[Layer]]] = {}
+
+    types: ClassVar[tuple[str, ...]] = ()
+    block: ClassVar[str] = ""  # the field that holds its settings
+    bottom_count: ClassVar[tuple[int, int]] = (1, 1)
+    top_count: ClassVar[tuple[int, int]] = (1, 1)
+    loss_weight: ClassVar[float] = 0.0
+    in_place: ClassVar[bool] = False  # its top may be its bottom's own array
+    moves_values: ClassVar[bool] = False  # labels that pass through it stay labels
+    linear: ClassVar[bool] = False  # scaling its parameters scales its output
+    ragged_axis: ClassVar[int | None] = None  # the top axis whose length depends on the data
+
+    # Which data backward looks at; the planner keeps in-place layers from overwriting those.
+    reads_bottoms = False
+    reads_tops = False
+    is_random = False
+    ignores_propagate_down = False  # a quirk of Caffe's that `-backward caffe` repeats
+    # Without multiply-adds to count, FLOPs are these for each element: forward, backward.
+    flops_per_element: tuple[float, float] = (0, 0)
+
+    def __init_subclass__(cls) -> None:
+        Layer.registry.update(dict.fromkeys(vars(cls).get("types", ()), cls))
+
+    def __init__(self, spec: LayerSpec, bottoms: Sequence[Shape]) -> None:
+        self.spec = spec
+        self.settings: Message = spec.fields[self.block] if self.block else spec.fields
+        self.bottoms = list(bottoms)
+        self.params: list[Param] = []
+        self.macs = 0
+        self.saved_elements = 0  # what the plain forward keeps for backward
+        self._check_count("bottom", len(bottoms), *self.bottom_count)
+        if spec.tops or not self.loss_weight:  # Caffe gives a loss its top automatically
+            self._check_count("top", len(spec.tops), *self.top_count)
+        self.tops = self.setup()
+
+    def setup(self) -> list[Shape]:
+        """Check the settings, declare parameters and MACs, and return the top shapes."""
+        return [self.bottoms[0]]
+
+    def forward(self, run: Run) -> Arrays:
+        """One array for each top."""
+        raise NotImplementedError
+
+    def backward(self, run: Run) -> Arrays:
+        """Gradients of the bottoms, then of the parameters. Those not wanted may be None."""
+        raise NotImplementedError
+
+    def passes_gradient(self, bottom: int) -> bool:
+        """False for labels, masks and bottoms that only lend their shape."""
+        return True
+
+    def accepts(self, bottom: int) -> Values | None:
+        """What synthetic input must hold to be valid here, if not any numbers will do."""
+        return None
+
+    def constants(self) -> dict[str, Array]:
+        """NumPy arrays that depend on shapes alone, put on the device once."""
+        return {}
+
+    def temporary_elements(self) -> int:
+        """A bound on what the plain version allocates while it runs."""
+        return 2 * sum(map(math.prod, self.bottoms + self.tops))
+
+    def error(self, cause: str, name: str = "") -> InputError:
+        """An error at the setting `name`, or else at the layer."""
+        place = self.settings.place_of(name) if name in self.settings else self.spec.place
+        return self.spec.error(cause, place)
+
+    def positive(self, name: str) -> int:
+        """A setting that must be present and at least 1."""
+        value: int | None = self.settings[name]
+        if value is None:
+            raise self.error(f"{name} is missing. Set it in {self.settings.kind}.")
+        if value < 1:
+            raise self.error(f"{name} is {value}. It must be at least 1.", name)
+        return value
+
+    def axis(self, name: str = "axis") -> int:
+        """An axis of the first bottom; negative values count from the end."""
+        value: int = self.settings[name]
+        rank = len(self.bottoms[0])
+        if not -rank <= value < rank:
+            raise self.error(f"{name} {value} is not an axis of {self.describe(0)}.", name)
+        return value % rank
+
+    def image(self, bottom: int = 0) -> Shape:
+        """The N, C, H and W of a bottom that must have them."""
+        if len(self.bottoms[bottom]) != 4:
+            raise self.error(f"{self.describe(bottom)} must have four axes: N, C, H and W.")
+        return self.bottoms[bottom]
+
+    def require_axes(self, least: int, bottom: int = 0) -> None:
+        if len(self.bottoms[bottom]) < least:
+            raise self.error(f"{self.describe(bottom)} must have at least {least} axes.")
+
+    def require_shape(self, bottom: int, shape: Shape) -> None:
+        if self.bottoms[bottom] != shape:
+            raise self.error(f"{self.describe(bottom)} must be {shape_text(shape)} to match.")
+
+    def require_count(self, bottom: int, count: int) -> None:
+        if math.prod(self.bottoms[bottom]) != count:
+            raise self.error(f"{self.describe(bottom)} must hold {count:,} values to match.")
+
+    def describe(self, bottom: int) -> str:
+        return f"bottom {self.spec.bottoms[bottom]} ({shape_text(self.bottoms[bottom])})"
+
+    def _check_count(self, noun: str, count: int, least: int, most: int) -> None:
+        if not least <= count <= most:
+            bound = "" if least == most else "at least " if count < least else "at most "
+            wanted = plural(least if count < least else most, noun)
+            raise self.spec.error(f"{self.spec.type} takes {bound}{wanted}, but has {count}.")
+
+
+def find_type(name: str) -> tuple[str, type[Layer]] | None:
+    """A type's proper name and class. Old files write INNER_PRODUCT for InnerProduct."""
+    if name in Layer.registry:
+        return name, Layer.registry[name]
+    squeezed = "SOFTMAXWITHLOSS" if name == "SOFTMAX_LOSS" else name.replace("_", "")
+    return next((item for item in Layer.registry.items() if item[0].upper() == squeezed), None)
+
+
+def suggest_type(name: str) -> str:
+    return did_you_mean(name, Layer.registry, cutoff=0.75)
+
+
+def around(shape: Shape, axis: int, axes: int = 1) -> tuple[int, int, int]:
+    """The element counts before, in and after `axes` axes that start at `axis`."""
+    stop = axis + axes
+    return math.prod(shape[:axis]), math.prod(shape[axis:stop]), math.prod(shape[stop:])

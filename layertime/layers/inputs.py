@@ -1,0 +1,67 @@
+"""Layers without bottoms: where blobs enter a net."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from layertime.layers.base import MANY, Arrays, Layer, Param, Run, Shape, Values
+from layertime.spec.netspec import LayerSpec
+
+
+class Input(Layer):
+    """Stands for any data layer. Its tops are filled once with synthetic data."""
+
+    types = (
+        "Input",
+        "Data",
+        "ImageData",
+        "HDF5Data",
+        "MemoryData",
+        "WindowData",
+        "DummyData",
+    )
+    bottom_count, top_count = (0, 0), (1, MANY)
+
+    def __init__(self, spec: LayerSpec, shapes: Sequence[Shape]) -> None:
+        self.shapes = list(shapes)
+        super().__init__(spec, [])
+
+    def setup(self) -> list[Shape]:
+        return self.shapes
+
+    def forward(self, run: Run) -> Arrays:
+        return []
+
+    def temporary_elements(self) -> int:
+        return 0
+
+    def values(self, top: int) -> Values:
+        """What DummyData's filler asks for, unless that is zeros, which would time unfairly."""
+        fillers = self.spec.fields["dummy_data_param"]["data_filler"]
+        for filler in fillers[top : top + 1] or fillers[:1]:
+            mean, std = filler["mean"], filler["std"]
+            if filler["type"] == "constant" and filler["value"]:
+                return Values(filler["value"], filler["value"])
+            if filler["type"] == "uniform":
+                return Values(filler["min"], filler["max"])
+            if filler["type"] == "gaussian":
+                return Values(mean - std, mean + std, gaussian=True)
+        return Values()
+
+
+class Parameter(Layer):
+    """A learned blob."""
+
+    types = ("Parameter",)
+    block = "parameter_param"
+    bottom_count = (0, 0)
+
+    def setup(self) -> list[Shape]:
+        self.params = [Param(tuple(self.settings["shape"]["dim"]), Values())]
+        return [self.params[0].shape]
+
+    def forward(self, run: Run) -> Arrays:
+        return run.params
+
+    def backward(self, run: Run) -> Arrays:
+        return [run.dy]

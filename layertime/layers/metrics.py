@@ -1,0 +1,63 @@
+"""Layers that rank scores. They have no gradient."""
+
+from __future__ import annotations
+
+from layertime.layers.base import Arrays, Layer, Run, Shape, around
+from layertime.layers.loss import Labelled
+
+
+class Accuracy(Labelled):
+    types = ("Accuracy",)
+    block = "accuracy_param"
+    top_count = (1, 2)
+    flops_per_element = (1, 0)
+
+    def setup(self) -> list[Shape]:
+        self.read_classes(self.axis())
+        self.ignored = self.settings["ignore_label"]
+        if self.positive("top_k") > self.split[1]:
+            raise self.error(f"top_k must be at most the {self.split[1]} classes.", "top_k")
+        return [(), (self.split[1],)][: len(self.spec.tops)]
+
+    def passes_gradient(self, bottom: int) -> bool:
+        return False
+
+    def forward(self, run: Run) -> Arrays:
+        xp, scores, truth = run.xp, run.x.reshape(self.split), self.truth(run)
+        own = (scores * truth).sum(1, keepdims=True)
+        rank = (scores >= own).sum(1, keepdims=True)  # a tie counts against the true class
+        hits, counts = (truth & (rank <= self.settings["top_k"])).sum((0, 2)), truth.sum((0, 2))
+        return [hits.sum() / xp.maximum(counts.sum(), 1), hits / xp.maximum(counts, 1)]
+
+
+class ArgMax(Layer):
+    types = ("ArgMax",)
+    block = "argmax_param"
+    flops_per_element = (1, 0)
+
+    def setup(self) -> list[Shape]:
+        self.require_axes(1)
+        shape, self.top_k = self.bottoms[0], self.positive("top_k")
+        if "axis" in self.settings:
+            axis = self.axis()
+            self.split, top = around(shape, axis), (*shape[:axis], self.top_k, *shape[axis + 1 :])
+        else:
+            self.split = around(shape, 1, len(shape))
+            top = (shape[0], 1 + self.settings["out_max_val"], self.top_k) + (1,) * (len(shape) - 3)
+        if self.top_k > self.split[1]:
+            raise self.error(f"top_k must be at most the {self.split[1]} candidates.", "top_k")
+        return [top]
+
+    def passes_gradient(self, bottom: int) -> bool:
+        return False
+
+    def forward(self, run: Run) -> Arrays:
+        xp, x = run.xp, run.x.reshape(self.split)
+        if self.top_k == 1:  # of equal values Caffe takes the last
+            best = self.split[1] - 1 - x[:, ::-1].argmax(1)[:, None]
+        else:
+            best = xp.argsort(x, 1, kind="stable")[:, ::-1][:, : self.top_k]
+        if not self.settings["out_max_val"]:
+            return [best]
+        values = xp.take_along_axis(x, best, 1)
+        return [values if "axis" in self.settings else xp.stack([best.astype(x.dtype), values], 1)]

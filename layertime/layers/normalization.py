@@ -1,0 +1,138 @@
+"""Normalisation within one image: LRN, MVN, L2 and softmax."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from layertime.layers.base import NEAR_ONE, Array, Arrays, Layer, Param, Run, Shape, around
+from layertime.layers.window import Window, im2col, im2col_elements
+
+
+def softmax(xp: Any, x: Array, axis: int) -> Array:
+    powers = xp.exp(x - x.max(axis, keepdims=True))  # the shift prevents overflow
+    return powers / powers.sum(axis, keepdims=True)
+
+
+class Softmax(Layer):
+    types = ("Softmax",)
+    block = "softmax_param"
+    ignores_propagate_down = reads_tops = True
+    flops_per_element = (5, 4)
+
+    def setup(self) -> list[Shape]:
+        self.split = around(self.bottoms[0], self.axis())
+        return super().setup()
+
+    def forward(self, run: Run) -> Arrays:
+        return [softmax(run.xp, run.x, self.axis())]
+
+    def backward(self, run: Run) -> Arrays:
+        return [run.y * (run.dy - (run.dy * run.y).sum(self.axis(), keepdims=True))]
+
+
+class LRN(Layer):
+    """y = x / (k + alpha · the mean square of its neighbours) ^ beta"""
+
+    types = ("LRN",)
+    block = "lrn_param"
+    reads_bottoms = True
+
+    def setup(self) -> list[Shape]:
+        shape, self.size = self.image(), self.positive("local_size")
+        if self.size % 2 == 0:
+            raise self.error(f"local_size is {self.size}. It must be odd.", "local_size")
+        self.across = self.settings["norm_region"] == "ACROSS_CHANNELS"
+        self.ignores_propagate_down = self.across
+        kernel = (self.size, 1) if self.across else (self.size, self.size)
+        self.window = Window(kernel, (1, 1), (kernel[0] // 2, kernel[1] // 2), (1, 1))
+        self.maps = (shape[0], 1, shape[1], shape[2] * shape[3]) if self.across else shape
+        self.k: float = self.settings["k"] if self.across else 1.0  # Caffe ignores it there
+        self.alpha: float = self.settings["alpha"] / self.window.taps
+        self.beta: float = self.settings["beta"]
+        self.saved_elements = math.prod(shape)
+        self.flops_per_element = (self.window.taps + 4, self.window.taps + 7)
+        return [shape]
+
+    def _neighbour_sum(self, xp: Any, values: Array) -> Array:
+        return im2col(xp, values.reshape(self.maps), self.window).sum(2).reshape(values.shape)
+
+    def forward(self, run: Run) -> Arrays:
+        run.saved["scale"] = self.k + self.alpha * self._neighbour_sum(run.xp, run.x * run.x)
+        return [run.x * run.saved["scale"] ** -self.beta]
+
+    def backward(self, run: Run) -> Arrays:
+        scale = run.saved["scale"]
+        direct = run.dy * scale**-self.beta
+        through_scale = self._neighbour_sum(run.xp, direct * run.x / scale)
+        return [direct - 2 * self.alpha * self.beta * run.x * through_scale]
+
+    def temporary_elements(self) -> int:
+        return super().temporary_elements() + im2col_elements(self.window, self.maps)
+
+
+class MVN(Layer):
+    types = ("MVN",)
+    block = "mvn_param"
+    ignores_propagate_down = reads_tops = True
+    flops_per_element = (5, 7)
+
+    def setup(self) -> list[Shape]:
+        shape = self.bottoms[0] + (1,) * (4 - len(self.bottoms[0]))
+        self.rows = (math.prod(shape[: 1 if self.settings["across_channels"] else 2]), -1)
+        return [shape]
+
+    def forward(self, run: Run) -> Arrays:
+        x = run.x.reshape(self.rows)
+        y = x - x.mean(1, keepdims=True)
+        if not self.settings["normalize_variance"]:
+            return [y]
+        run.saved["std"] = run.xp.sqrt((y * y).mean(1, keepdims=True)) + self.settings["eps"]
+        return [y / run.saved["std"]]
+
+    def backward(self, run: Run) -> Arrays:
+        y, dy = run.y.reshape(self.rows), run.dy.reshape(self.rows)
+        dx = dy - dy.mean(1, keepdims=True)
+        if not self.settings["normalize_variance"]:
+            return [dx]
+        return [(dx - y * (y * dy).mean(1, keepdims=True)) / run.saved["std"]]
+
+
+class Normalize(Layer):
+    """Scales to unit length. SSD's learns a scale; the face-recognition forks' does not."""
+
+    types = ("Normalize",)
+    block = "norm_param"
+    reads_bottoms = True
+    flops_per_element = (4, 8)
+
+    def setup(self) -> list[Shape]:
+        self.require_axes(2)
+        self.split = around(self.bottoms[0], 1)
+        bare = "normalize_param" in self.spec.fields
+        norm = self.spec.fields["normalize_param"]["normalize_type"]
+        if norm not in ("L1", "L2"):
+            raise self.error(f'normalize_type is "{norm}". It must be "L1" or "L2".')
+        self.squares = norm == "L2"
+        self.axes = (1, 2) if self.settings["across_spatial"] and not bare else (1,)
+        if not bare:
+            shared = self.settings["channel_shared"]
+            self.params = [Param(() if shared else (self.split[1],), NEAR_ONE)]
+        return super().setup()
+
+    def forward(self, run: Run) -> Arrays:
+        x = run.x.reshape(self.split)
+        total = (x * x if self.squares else abs(x)).sum(self.axes, keepdims=True)
+        run.saved["length"] = (total + self.settings["eps"]) ** (0.5 if self.squares else 1)
+        unit = x / run.saved["length"]
+        return [unit * run.params[0].reshape(-1, 1) if run.params else unit]
+
+    def backward(self, run: Run) -> Arrays:
+        unit, dy = run.x.reshape(self.split) / run.saved["length"], run.dy.reshape(self.split)
+        dscale = None
+        if run.params:
+            dscale = (dy * unit).sum(None if self.settings["channel_shared"] else (0, 2))
+            dy = dy * run.params[0].reshape(-1, 1)
+        direction = unit if self.squares else run.xp.sign(unit)
+        along = (dy * unit).sum(self.axes, keepdims=True)
+        return [(dy - direction * along) / run.saved["length"], dscale]

@@ -1,0 +1,111 @@
+"""Layers from forks that change a map's resolution."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from layertime.layers.base import Array, Arrays, Layer, Run, Shape, Values, labels
+from layertime.layers.dense import indices
+
+
+class Upsample(Layer):
+    """YOLO's repeats each pixel. SegNet's puts each where a pooling mask, its bottom 2, says."""
+
+    types = ("Upsample",)
+    block = "upsample_param"
+    bottom_count = (1, 2)
+    flops_per_element = (0, 1)
+
+    def setup(self) -> list[Shape]:
+        batch, channels, height, width = shape = self.image()
+        settings, scale = self.settings, self.settings["scale"]
+        if scale < 1 or not float(scale).is_integer():
+            raise self.error(f"scale is {scale:g}. It must be a whole number from 1.", "scale")
+        self.scales = (int(scale), int(scale))
+        if "scale_h" in settings or "scale_w" in settings:
+            self.scales = (self.positive("scale_h"), self.positive("scale_w"))
+        size = (height * self.scales[0], width * self.scales[1])
+        self.reads_bottoms = self.unpools = len(self.bottoms) == 2
+        if self.unpools:
+            self.require_shape(1, shape)
+            size = (size[0] - settings["pad_out_h"], size[1] - settings["pad_out_w"])
+            if "upsample_h" in settings or "upsample_w" in settings:
+                size = (self.positive("upsample_h"), self.positive("upsample_w"))
+        return [(batch, channels, *size)]
+
+    def passes_gradient(self, bottom: int) -> bool:
+        return bottom == 0
+
+    def accepts(self, bottom: int) -> Values | None:
+        return labels(math.prod(self.tops[0][2:])) if bottom == 1 else None
+
+    def _targets(self, run: Run) -> Array:
+        """Where each value goes in the flattened top."""
+        maps, pixels = math.prod(self.tops[0][:2]), math.prod(self.tops[0][2:])
+        within = indices(run, run.bottoms[1], pixels).reshape(maps, -1)
+        return (within + run.xp.arange(maps)[:, None] * pixels).ravel()
+
+    def forward(self, run: Run) -> Arrays:
+        if not self.unpools:
+            return [run.x.repeat(self.scales[1], 3).repeat(self.scales[0], 2)]
+        y = run.xp.zeros(math.prod(self.tops[0]), run.x.dtype)
+        y[self._targets(run)] = run.x.ravel()
+        return [y]
+
+    def backward(self, run: Run) -> Arrays:
+        if self.unpools:
+            return [run.dy.ravel()[self._targets(run)]]
+        rows, columns = self.scales
+        return [sum(run.dy[:, :, i::rows, j::columns] for i, j in np.ndindex(rows, columns))]
+
+
+class Interp(Layer):
+    """Bilinear resizing with the corners aligned, as one matrix for each axis."""
+
+    types = ("Interp",)
+    block = "interp_param"
+    bottom_count = (1, 2)
+    moves_values = True
+    flops_per_element = (8, 8)
+
+    def setup(self) -> list[Shape]:
+        batch, channels, *size = self.image()
+        settings = self.settings
+        self.cropped = [length + settings["pad_beg"] + settings["pad_end"] for length in size]
+        if max(settings["pad_beg"], settings["pad_end"]) > 0 or min(self.cropped) < 1:
+            raise self.error("pad_beg and pad_end crop: use 0 or a small negative.", "pad_beg")
+        factors = ("shrink_factor" in settings) + ("zoom_factor" in settings)
+        if len(self.bottoms) == 2:
+            size = list(self.image(1)[2:])
+        elif factors == 1 or (factors == 2 and "height" not in settings):
+            shrink, zoom = self.positive("shrink_factor"), self.positive("zoom_factor")
+            size = [(length - 1) // shrink * zoom + 1 for length in self.cropped]
+        else:
+            size = [self.positive("height"), self.positive("width")]
+        return [(batch, channels, *size)]
+
+    def passes_gradient(self, bottom: int) -> bool:
+        return bottom == 0
+
+    def constants(self) -> dict[str, Array]:
+        def mixing(axis: int) -> Array:
+            places = np.linspace(0, self.cropped[axis - 2] - 1, self.tops[0][axis])
+            pixels = np.arange(self.bottoms[0][axis]) + self.settings["pad_beg"]
+            return np.maximum(1 - abs(places[:, None] - pixels), 0)
+
+        return {"rows": mixing(2), "columns": mixing(3)}
+
+    def forward(self, run: Run) -> Arrays:
+        return [
+            run.constants["rows"] @ run.xp.ascontiguousarray(run.x) @ run.constants["columns"].T
+        ]
+
+    def backward(self, run: Run) -> Arrays:
+        dy = run.xp.ascontiguousarray(run.dy)
+        return [run.constants["rows"].T @ (dy @ run.constants["columns"])]
+
+    def temporary_elements(self) -> int:
+        matrices = sum(self.bottoms[0][axis] * self.tops[0][axis] for axis in (2, 3))
+        return super().temporary_elements() + 4 * matrices
