@@ -1,0 +1,117 @@
+"""What the CPU's kernels have in common."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Protocol
+
+import numpy as np
+
+from layertime.backends.cpu.team import Team, Worker
+from layertime.backends.kernel import Buffer, Kernel, LayerT
+from layertime.layers.base import Array
+
+# Elements in a piece of elementwise work: enough to dwarf Python's overhead, few enough for cache.
+PIECE = 2**18
+# Below this, waking another thread costs more than it saves.
+LEAST_SHARED = 2**16
+LEAST_SHARED_MACS = 2**21
+
+
+class Threaded(Protocol):
+    team: Team
+    dtype: np.dtype[Any]
+    seeds: np.random.SeedSequence
+
+
+class CpuKernel(Kernel[Threaded, LayerT]):
+    @property
+    def team(self) -> Team:
+        return self.device.team
+
+    def per_worker(self, elements: int, dtype: Any = None, pieces: int = 2**62) -> Buffer:
+        """Scratch with one row for each worker that can take part."""
+        return self.scratch(min(self.team.size, pieces), -(-elements // 16) * 16, dtype=dtype)
+
+    def multiply(self, a: Array, b: Array, out: Array, stage: str = "") -> None:
+        """out = a @ b, with the longer side of `out` shared among the threads."""
+        rows, columns = out.shape[-2:]
+        if a.shape[-1] == 1:  # BLAS is slow at outer products
+            product, by_rows = np.multiply, out.strides[-2] > out.strides[-1]
+        else:
+            product, by_rows = np.matmul, rows > columns
+        length = rows if by_rows else columns
+
+        def task(worker: Worker, part: slice) -> None:
+            if by_rows:
+                product(a[..., part, :], b, out=out[..., part, :])
+            else:
+                product(a, b[..., part], out=out[..., part])
+            if stage:
+                worker.lap(stage)
+
+        # A thin product is limited by memory: reading an element costs about 16 multiply-adds.
+        work = max(out.size * a.shape[-1], 16 * max(a.size, b.size, out.size))
+        self.team.run(task, self.team.split(length, 2048, length * LEAST_SHARED_MACS // work))
+
+
+def nhwc(blob: Array) -> Array:
+    """A blob with its axes in the order in which they are stored."""
+    return blob.transpose(0, 2, 3, 1) if blob is not None and blob.ndim == 4 else blob
+
+
+def flat(blob: Array) -> Array:
+    return nhwc(blob).reshape(-1)
+
+
+def take(buffer: Buffer, worker: Worker, *shape: int) -> Array:
+    """The start of a worker's own row of scratch, in the given shape."""
+    return buffer.array[worker.index, : math.prod(shape)].reshape(shape)
+
+
+class PartialSums:
+    """A sum to which all workers add, each in a total of its own, so that none has to wait."""
+
+    def __init__(self, kernel: CpuKernel[Any], elements: int, pieces: int) -> None:
+        self.team = kernel.team
+        self._totals = kernel.per_worker(elements, pieces=pieces)
+        self._terms = kernel.per_worker(elements, pieces=pieces)
+        self._elements = elements
+        self._started: set[int] = set()
+
+    def start(self) -> None:
+        self._started = set()
+
+    def term(self, worker: Worker) -> Array:
+        """Flat space for a worker's next term. Fill it, then call `add`."""
+        buffer = self._terms if worker.index in self._started else self._totals
+        return take(buffer, worker, self._elements)
+
+    def add(self, worker: Worker) -> None:
+        if worker.index in self._started:
+            total = take(self._totals, worker, self._elements)
+            total += take(self._terms, worker, self._elements)
+        self._started.add(worker.index)
+
+    def finish(self, out: Array = None, stage: str = "") -> Array:
+        """The flat sum of every term."""
+        out = np.empty(self._elements, self._totals.dtype) if out is None else out
+        totals = [self._totals.array[index, : self._elements] for index in sorted(self._started)]
+
+        def task(worker: Worker, part: slice) -> None:
+            add_up([total[part] for total in totals], out[part])
+            if stage:
+                worker.lap(stage)
+
+        self.team.run(task, self.team.split(self._elements, PIECE, 2 * LEAST_SHARED))
+        return out
+
+
+def add_up(terms: list[Array], out: Array, combine: Any = np.add) -> None:
+    """Reduce equal-shaped arrays into `out`, with no temporaries."""
+    if len(terms) == 1:
+        np.copyto(out, terms[0])
+        return
+    combine(terms[0], terms[1], out=out)
+    for term in terms[2:]:
+        combine(out, term, out=out)

@@ -1,0 +1,189 @@
+"""The CPU as a device: its arrays, its clock, and which kernel runs which layer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import cache
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from layertime.backends.cpu import host
+from layertime.backends.cpu.ceilings import measure_ceilings
+from layertime.backends.cpu.channelwise import BatchNormKernel, ScaleKernel
+from layertime.backends.cpu.depthwise import Depthwise
+from layertime.backends.cpu.dft import DftConvolution
+from layertime.backends.cpu.elementwise import (
+    DropoutKernel,
+    EltwiseKernel,
+    JointKernel,
+    Rectifier,
+    SplitKernel,
+)
+from layertime.backends.cpu.im2col import Im2col, Transposed
+from layertime.backends.cpu.inner_product import InnerProductKernel
+from layertime.backends.cpu.lrn import LrnKernel
+from layertime.backends.cpu.pooling import AveragePooling, MaxPooling
+from layertime.backends.cpu.team import Team
+from layertime.backends.cpu.winograd import WinogradConvolution
+from layertime.backends.device import Call, Device, Profile, Readings
+from layertime.backends.kernel import AnyKernel, Idle
+from layertime.backends.plain import Plain
+from layertime.graph.plan import Slot, Step
+from layertime.layers import activation, arithmetic, batch_norm, routing
+from layertime.layers.base import Array, Layer, Shape
+from layertime.layers.convolution import Convolution, Deconvolution
+from layertime.layers.dense import InnerProduct
+from layertime.layers.inputs import Input
+from layertime.layers.normalization import LRN
+from layertime.layers.pooling import Pooling
+from layertime.settings import Settings
+
+ENGINES: dict[str, type[AnyKernel]] = {
+    "im2col": Im2col,
+    "winograd": WinogradConvolution,
+    "dft": DftConvolution,
+}
+# The first kernel that supports a step runs it; where none does, the plain version.
+KERNELS: dict[type[Layer], list[type[AnyKernel]]] = {
+    Input: [Idle],
+    Convolution: [Depthwise, Im2col],
+    Deconvolution: [Transposed],
+    InnerProduct: [InnerProductKernel],
+    Pooling: [MaxPooling, AveragePooling],
+    LRN: [LrnKernel],
+    activation.ReLU: [Rectifier],
+    activation.ReLU6: [Rectifier],
+    activation.Dropout: [DropoutKernel],
+    arithmetic.Eltwise: [EltwiseKernel],
+    arithmetic.Scale: [ScaleKernel],
+    batch_norm.BatchNorm: [BatchNormKernel],
+    batch_norm.BN: [BatchNormKernel],
+    routing.Split: [SplitKernel],
+    routing.Concat: [JointKernel],
+    routing.Slice: [JointKernel],
+}
+_STORED_ORDER = {"blob": (0, 2, 3, 1), "filters": (2, 3, 1, 0)}
+CACHE_LINE = 64
+MOST_FOREIGN_LOAD = 0.1
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+class Cpu(Device):
+    xp = np
+    label = "cpu"
+    engines = tuple(ENGINES)
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.team = Team(settings.threads or host.usable_cores())
+        self.seeds = np.random.SeedSequence(settings.seed)
+        self._random = np.random.default_rng(self.seeds.spawn(1)[0])
+
+    def kernel(self, step: Step, engine: str | None) -> AnyKernel:
+        kinds = KERNELS.get(type(step.layer), [])
+        if type(step.layer) is Convolution:
+            kinds = [Depthwise, ENGINES[engine or "im2col"], Im2col]
+        return next((kind for kind in kinds if kind.supports(step)), Plain)(step, self)
+
+    def memory_limit(self) -> int:
+        total, free = host.memory()
+        cap = self.settings.memory_cap(total)
+        return free if cap is None else min(cap, free)
+
+    def bytes(self, count: int) -> Array:
+        memory = np.zeros(count + CACHE_LINE, np.uint8)
+        return memory[-memory.ctypes.data % CACHE_LINE :][:count]
+
+    def zeros(self, slot: Slot) -> Array:
+        memory = self.bytes(slot.size * self.dtype.itemsize).view(self.dtype)
+        order = _STORED_ORDER.get(slot.role)
+        if order is None or len(slot.shape) != 4:
+            return memory.reshape(slot.shape)
+        return memory.reshape([slot.shape[axis] for axis in order]).transpose(np.argsort(order))
+
+    def upload(self, target: Array, values: Array) -> None:
+        target[...] = values
+
+    def download(self, array: Array) -> Array:
+        return array
+
+    def accumulate(self, total: Array, part: Array, first: bool) -> None:
+        if first:
+            total[...] = part.reshape(total.shape)
+        else:
+            total += part.reshape(total.shape)
+
+    def uniform(self, shape: Shape) -> Array:
+        return self._random.random(shape, np.float32)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with _blas().limit(limits=1), np.errstate(all="ignore"):
+            yield
+
+    def for_plain_products(self) -> contextlib.AbstractContextManager[Any]:
+        limit: contextlib.AbstractContextManager[Any] = _blas().limit(limits=self.team.size)
+        return limit
+
+    def profile(self, calls: Sequence[Call]) -> Profile:
+        seconds, stages = [], []
+        begin = perf_counter()
+        for call in calls:
+            self.team.stages = {}
+            start = perf_counter()
+            call()
+            seconds.append(perf_counter() - start)
+            stages.append(self.team.stages)
+        total = perf_counter() - begin
+        self.team.stages = {}
+        return Profile(total, seconds, stages)
+
+    def wall_time(self, calls: Sequence[Call]) -> float:
+        start = perf_counter()
+        for call in calls:
+            call()
+        return perf_counter() - start
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[Readings]:
+        readings, start, before = Readings(), perf_counter(), host.seconds_used_by_others()
+        yield readings
+        elapsed = perf_counter() - start
+        if elapsed < 1:  # the system counts in ticks, too coarse for less
+            return
+        taken = (host.seconds_used_by_others() - before) / elapsed
+        spare = max(len(host.allowed_cores()) - self.team.size, 0)
+        if taken - spare > MOST_FOREIGN_LOAD * self.team.size:
+            readings.warnings.append(
+                f"Other processes kept {taken:.1f} of {len(host.allowed_cores())} cores busy during "
+                "the run, so these times are too long. Close them, or lower -threads."
+            )
+
+    def ceilings(self) -> dict[str, float]:
+        with self.running():
+            return measure_ceilings(self.team, self.dtype, self.memory_limit() // 2)
+
+    def describe(self) -> dict[str, Any]:
+        found = [info for info in _blas().info() if "numpy" in info["filepath"]] or _blas().info()
+        if found:
+            parts = (found[0].get(key) for key in ("internal_api", "version", "architecture"))
+            blas = " ".join(part for part in parts if part)
+        else:  # Apple's Accelerate, which threadpoolctl cannot see
+            blas = str(np.show_config("dicts")["Build Dependencies"]["blas"]["name"])
+        total, free = host.memory()
+        return super().describe() | {
+            "name": host.processor_name(),
+            "threads": self.team.size,
+            "cores": host.usable_cores(),
+            "blas": blas,
+            "total_memory_bytes": total,
+            "free_memory_bytes": free,
+        }

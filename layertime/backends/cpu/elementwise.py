@@ -1,0 +1,199 @@
+"""Kernels that treat a blob as a flat list, cut into pieces that stay in cache between steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, add_up, flat, take
+from layertime.backends.cpu.team import Worker
+from layertime.backends.kernel import LayerT, Tensors
+from layertime.graph.plan import Step
+from layertime.layers.activation import Dropout, ReLU
+from layertime.layers.arithmetic import Eltwise
+from layertime.layers.base import Array
+from layertime.layers.routing import Concat, Joint, Split
+
+_ZEROS = {np.dtype(kind): np.zeros(PIECE, kind) for kind in (np.float32, np.float64)}
+
+
+class Flat(CpuKernel[LayerT]):
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.step.tops[0].shape)
+
+    @cached_property
+    def parts(self) -> list[slice]:
+        return self.team.split(self.size, PIECE, 2 * LEAST_SHARED)
+
+    def each_piece(self, task: Callable[..., object], *blobs: Array) -> None:
+        """Call `task(worker, *pieces)` on matching pieces of the blobs."""
+        lists = [flat(blob) for blob in blobs]
+        self.team.run(lambda worker, part: task(worker, *(a[part] for a in lists)), self.parts)
+
+
+class Rectifier(Flat[ReLU]):
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        return isinstance(step.layer, ReLU) and 0 <= step.layer.leak <= 1
+
+    def declare(self) -> None:
+        self.mask = self.per_worker(min(self.size, PIECE), bool)
+        self.leaked = self.per_worker(min(self.size, PIECE) if self.layer.leak else 0)
+
+    def forward(self, t: Tensors) -> None:
+        leak, ceiling = self.layer.leak, self.layer.ceiling
+
+        def task(worker: Worker, x: Array, y: Array) -> None:
+            floor = _ZEROS[self.dtype][: len(x)]  # twice as fast as the scalar 0
+            if leak:
+                floor = np.multiply(x, leak, out=take(self.leaked, worker, len(x)))
+            np.maximum(x, floor, out=y)
+            if ceiling < math.inf:
+                np.minimum(y, ceiling, out=y)
+
+        self.each_piece(task, t.x, t.y)
+
+    def backward(self, t: Tensors) -> None:
+        leak, ceiling = self.layer.leak, self.layer.ceiling
+
+        def task(worker: Worker, y: Array, dy: Array, dx: Array) -> None:
+            mask = take(self.mask, worker, len(y))
+            slope = np.greater(y, 0, out=mask)
+            if leak:
+                slope = np.maximum(
+                    mask, self.dtype.type(leak), out=take(self.leaked, worker, len(y))
+                )
+            np.multiply(dy, slope, out=dx)
+            if ceiling < math.inf:
+                dx *= np.less(y, ceiling, out=mask)
+
+        self.each_piece(task, t.y, t.dy, t.dx)
+
+
+class DropoutKernel(Flat[Dropout]):
+    def declare(self) -> None:
+        self.factors = self.scratch(self.size if self.layer.ratio else 0, kept=True)
+
+    def prepare(self, t: Tensors) -> None:
+        self.bits = [np.random.SFC64(seed) for seed in self.device.seeds.spawn(self.team.size)]
+
+    def forward(self, t: Tensors) -> None:
+        ratio = self.layer.ratio
+
+        def task(worker: Worker, x: Array, y: Array, factors: Array) -> None:
+            # Raw random bits against a threshold: far cheaper than drawing floats.
+            draws = self.bits[worker.index].random_raw(-(-len(x) // 2)).view(np.uint32)[: len(x)]
+            np.multiply(draws >= int(ratio * 2**32), self.dtype.type(1 / (1 - ratio)), out=factors)
+            np.multiply(x, factors, out=y)
+
+        if ratio:
+            self.each_piece(task, t.x, t.y, self.factors.array)
+        elif t.y is not t.x:
+            self.each_piece(_copy, t.x, t.y)
+
+    def backward(self, t: Tensors) -> None:
+        if self.layer.ratio:
+            self.each_piece(_multiply, t.dx, t.dy, self.factors.array)
+        elif t.dx is not t.dy:
+            self.each_piece(_copy, t.dy, t.dx)
+
+
+class EltwiseKernel(Flat[Eltwise]):
+    def declare(self) -> None:
+        self.term = self.per_worker(min(self.size, PIECE))
+        self.masks = self.per_worker(2 * min(self.size, PIECE), bool)
+
+    def forward(self, t: Tensors) -> None:
+        combine = {"SUM": np.add, "PROD": np.multiply, "MAX": np.maximum}[self.layer.operation]
+        coefficients = self.layer.coefficients
+
+        def task(worker: Worker, y: Array, *xs: Array) -> None:
+            if self.layer.operation != "SUM" or all(c == 1 for c in coefficients):
+                add_up(list(xs), y, combine)
+                return
+            np.multiply(xs[0], coefficients[0], out=y)
+            for x, coefficient in zip(xs[1:], coefficients[1:], strict=True):
+                y += np.multiply(x, coefficient, out=take(self.term, worker, len(y)))
+
+        self.each_piece(task, t.y, *t.bottoms)
+
+    def backward(self, t: Tensors) -> None:
+        wanted = [index for index, dx in enumerate(t.gradients) if dx is not None]
+        count, operation = len(t.bottoms), self.layer.operation
+
+        def task(worker: Worker, dy: Array, *arrays: Array) -> None:
+            xs, dxs = list(arrays[:count]), dict(zip(wanted, arrays[count:], strict=True))
+            if operation == "MAX":
+                self._route_to_maximum(worker, dy, xs, dxs)
+                return
+            for index, dx in dxs.items():
+                if operation == "PROD":
+                    add_up([dy, *xs[:index], *xs[index + 1 :]], dx, np.multiply)
+                elif self.layer.coefficients[index] == 1:
+                    np.copyto(dx, dy)
+                else:
+                    np.multiply(dy, self.layer.coefficients[index], out=dx)
+
+        self.each_piece(task, t.dy, *t.bottoms, *(t.gradients[index] for index in wanted))
+
+    def _route_to_maximum(
+        self, worker: Worker, dy: Array, xs: list[Array], dxs: dict[int, Array]
+    ) -> None:
+        largest, (wins, unclaimed) = (
+            take(self.term, worker, len(dy)),
+            take(self.masks, worker, 2, len(dy)),
+        )
+        add_up(xs, largest, np.maximum)
+        unclaimed[...] = True
+        for index in self.layer.tie_order():
+            np.equal(xs[index], largest, out=wins)
+            wins &= unclaimed
+            unclaimed ^= wins
+            if index in dxs:
+                np.multiply(dy, wins, out=dxs[index])
+
+
+class SplitKernel(Flat[Split]):
+    def forward(self, t: Tensors) -> None:
+        pass  # the tops share the bottom's array
+
+    def backward(self, t: Tensors) -> None:
+        self.each_piece(lambda _, dx, *dys: add_up(list(dys), dx), t.dx, *t.top_diffs)
+
+
+class JointKernel(CpuKernel[Joint]):
+    """Concat and Slice: copies between a whole and its parts, a few images at a time."""
+
+    def _copy(self, whole: Array, parts: list[Array], into_whole: bool) -> None:
+        pairs = [
+            pair for pair in zip(self.layer.parts(whole), parts, strict=True) if pair[1] is not None
+        ]
+        image = whole.size // len(whole)
+        batches = self.team.split(len(whole), PIECE // image, LEAST_SHARED // image)
+
+        def task(worker: Worker, images: slice) -> None:
+            for inside, outside in pairs:
+                target, source = (inside, outside) if into_whole else (outside, inside)
+                np.copyto(target[images], source[images])
+
+        self.team.run(task, batches)
+
+    def forward(self, t: Tensors) -> None:
+        joins = isinstance(self.layer, Concat)
+        self._copy(t.y if joins else t.x, list(t.bottoms if joins else t.tops), joins)
+
+    def backward(self, t: Tensors) -> None:
+        joins = isinstance(self.layer, Concat)
+        self._copy(t.dy if joins else t.dx, list(t.gradients if joins else t.top_diffs), not joins)
+
+
+def _copy(worker: Worker, source: Array, target: Array) -> None:
+    np.copyto(target, source)
+
+
+def _multiply(worker: Worker, out: Array, a: Array, b: Array) -> None:
+    np.multiply(a, b, out=out)

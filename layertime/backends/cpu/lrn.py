@@ -1,0 +1,79 @@
+"""LRN across channels. Channels-last, a pixel's neighbours lie right beside it in memory."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, add_up, nhwc, take
+from layertime.backends.cpu.team import Worker
+from layertime.backends.kernel import Tensors
+from layertime.graph.plan import Step
+from layertime.layers.base import Array
+from layertime.layers.normalization import LRN
+
+
+class LrnKernel(CpuKernel[LRN]):
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        return isinstance(step.layer, LRN) and step.layer.across
+
+    def declare(self) -> None:
+        shape = self.layer.bottoms[0]
+        self.channels, self.pixels = shape[1], math.prod(shape) // shape[1]
+        self.half = min(self.layer.size // 2, self.channels)
+        self.piece_pixels = min(max(PIECE // 2 // self.channels, 1), self.pixels)
+        room = self.piece_pixels * (self.channels + self.half) + 2 * self.half
+        self.padded, self.totals, self.spare = (self.per_worker(room) for _ in range(3))
+        self.scale = self.scratch(self.pixels, self.channels, kept=self.step.runs_backward)
+
+    @cached_property
+    def parts(self) -> list[slice]:
+        return self.team.split(self.pixels, self.piece_pixels, LEAST_SHARED // 4 // self.channels)
+
+    def _neighbour_sum(self, worker: Worker, a: Array, b: Array) -> Array:
+        """Σ a · b over each channel's window. Zeros between pixels let one flat shift serve all."""
+        half, stride = self.half, self.channels + self.half
+        length = len(a) * stride
+        padded = take(self.padded, worker, length + 2 * half)
+        rows = padded[:length].reshape(-1, stride)
+        rows[:, :half] = padded[length:] = 0
+        np.multiply(a, b, out=rows[:, half:])
+        totals = take(self.totals, worker, length)
+        add_up([padded[shift : shift + length] for shift in range(2 * half + 1)], totals)
+        return totals.reshape(-1, stride)[:, : self.channels]
+
+    def _power(self, worker: Worker, scale: Array) -> Array:
+        """scale ^ beta. For the usual 0.75, two square roots are much faster than `power`."""
+        out = take(self.spare, worker, *scale.shape)
+        if self.layer.beta != 0.75:
+            return np.power(scale, self.layer.beta, out=out)
+        np.sqrt(np.sqrt(scale, out=out), out=out)
+        return np.divide(scale, out, out=out)
+
+    def forward(self, t: Tensors) -> None:
+        x, y = (nhwc(blob).reshape(-1, self.channels) for blob in (t.x, t.y))
+
+        def task(worker: Worker, part: slice) -> None:
+            scale = self.scale.array[part]
+            np.multiply(self._neighbour_sum(worker, x[part], x[part]), self.layer.alpha, out=scale)
+            scale += self.layer.k
+            np.divide(x[part], self._power(worker, scale), out=y[part])
+
+        self.team.run(task, self.parts)
+
+    def backward(self, t: Tensors) -> None:
+        x, dy, dx = (nhwc(blob).reshape(-1, self.channels) for blob in (t.x, t.dy, t.dx))
+
+        def task(worker: Worker, part: slice) -> None:
+            scale, out = self.scale.array[part], dx[part]
+            spare = self._power(worker, scale)
+            np.divide(dy[part], spare, out=out)
+            np.divide(out, scale, out=spare)
+            np.multiply(self._neighbour_sum(worker, spare, x[part]), x[part], out=spare)
+            spare *= 2 * self.layer.alpha * self.layer.beta
+            out -= spare
+
+        self.team.run(task, self.parts)

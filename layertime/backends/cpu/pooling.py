@@ -1,0 +1,152 @@
+"""Max and average pooling. Both separate: reduce down the rows, then across the columns."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, add_up, nhwc, take
+from layertime.backends.cpu.slider import Piece, Pieces, Slider
+from layertime.backends.cpu.team import Worker
+from layertime.backends.kernel import Tensors
+from layertime.graph.plan import Step
+from layertime.layers.base import Array
+from layertime.layers.pooling import Pool, Pooling
+
+
+def _pool_of(step: Step, method: str) -> Pool | None:
+    assert isinstance(step.layer, Pooling)
+    pool = step.layer.pool
+    suits = pool.method == method and len(step.tops) == 1 and not pool.has_empty_windows
+    return pool if suits else None
+
+
+class SeparablePooling(CpuKernel[Pooling]):
+    def declare(self) -> None:
+        shape, self.window = self.layer.bottoms[0], self.layer.pool.window
+        each = shape[1] * math.prod(self.window.stride)
+        grid = (shape[0], *self.layer.pool.output_size)
+        self.pieces = Pieces(self, grid, 2 * PIECE // each, 2 * LEAST_SHARED // each)
+        self.slider = Slider(self, shape, self.window, self.pieces)
+        self.rows = self.per_worker(self.slider.most_elements, pieces=self.pieces.count)
+        self.most_outputs = self.pieces.most_windows * shape[1]
+
+    def taps(self, array: Array, axis: int, count: int) -> list[Array]:
+        """For each kernel offset along rows (1) or columns (2), what `count` windows see."""
+        stride, before = self.window.stride[axis - 1], (slice(None),) * axis
+        return [
+            array[(*before, slice(offset, offset + (count - 1) * stride + 1, stride))]
+            for offset in range(self.window.kernel[axis - 1])
+        ]
+
+    def reduce(self, worker: Worker, padded: Array, piece: Piece, out: Array, combine: Any) -> None:
+        rows = take(self.rows, worker, *piece.shape[:2], *padded.shape[2:])
+        add_up(self.taps(padded, 1, piece.shape[1]), rows, combine)
+        add_up(self.taps(rows, 2, piece.shape[2]), out, combine)
+
+
+class MaxPooling(SeparablePooling):
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        pool = _pool_of(step, "MAX")
+        return pool is not None and pool.window.taps <= 256  # a tap's number must fit a byte
+
+    def declare(self) -> None:
+        super().declare()
+        if self.step.runs_backward:
+            self.counters = self.per_worker(3 * self.most_outputs, np.uint8)
+            self.places = self.per_worker(self.most_outputs, np.intp)
+            self.corners = self.scratch(self.most_outputs, dtype=np.intp, kept=True)
+
+    def prepare(self, t: Tensors) -> None:
+        """Flat offsets in a padded piece: of each window's corner, and of each tap from there."""
+        if not self.step.runs_backward:
+            return
+        pieces, channels = self.pieces, self.slider.channels
+        row = self.slider.padded_width * channels
+        grid = (pieces.most_images, pieces.most_rows, pieces.grid[2], channels)
+        steps = (self.slider.padded_height * row, self.window.stride[0] * row)
+        steps += (self.window.stride[1] * channels, 1)
+        offsets = np.ix_(*(np.arange(n) * step for n, step in zip(grid, steps, strict=True)))
+        self.corners.array[...] = np.ravel(sum(offsets))
+        self.tap_offsets = np.array(
+            [i * row + j * channels for i, j in np.ndindex(self.window.kernel)]
+        )
+
+    def forward(self, t: Tensors) -> None:
+        x, y = nhwc(t.x), nhwc(t.y)
+
+        def task(worker: Worker, piece: Piece) -> None:
+            padded = self.slider.load(worker, x, piece, -math.inf)
+            self.reduce(worker, padded, piece, y[piece.images, piece.rows], np.maximum)
+
+        self.team.run(task, self.pieces.all)
+
+    def _winners(self, worker: Worker, windows: Array, y: Array) -> Array:
+        """The first tap that equals the maximum: count the leading taps that differ from it."""
+        winner, searching, differs = take(self.counters, worker, 3, *y.shape)
+        winner[...], searching[...] = 0, 1
+        for i, j in list(np.ndindex(self.window.kernel))[:-1]:
+            np.not_equal(windows[:, :, :, i, j], y, out=differs.view(bool))
+            searching &= differs
+            winner += searching
+        return winner.reshape(-1)
+
+    def backward(self, t: Tensors) -> None:
+        x, y, dy, dx = nhwc(t.x), nhwc(t.y), nhwc(t.dy), nhwc(t.dx)
+
+        def task(worker: Worker, piece: Piece) -> None:
+            windows = self.slider.windows(self.slider.load(worker, x, piece, -math.inf), piece)
+            winners = self._winners(worker, windows, y[piece.images, piece.rows])
+            places = take(self.places, worker, len(winners))
+            np.take(self.tap_offsets, winners, out=places, mode="wrap")
+            places += self.corners.array[: len(places)]
+            canvas = self.slider.canvas(worker, dx, piece)
+            canvas[...] = 0
+            np.add.at(canvas.reshape(-1), places, dy[piece.images, piece.rows].reshape(-1))
+            self.slider.store(canvas, dx, piece)
+
+        self.slider.start_storing()
+        self.team.run(task, self.pieces.all)
+
+
+class AveragePooling(SeparablePooling):
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        return _pool_of(step, "AVE") is not None
+
+    def declare(self) -> None:
+        super().declare()
+        self.shares = self.per_worker(self.most_outputs)
+
+    def prepare(self, t: Tensors) -> None:
+        self.inverse_areas = (1 / self.layer.pool.areas(np)).astype(self.dtype)[..., None]
+
+    def forward(self, t: Tensors) -> None:
+        x, y = nhwc(t.x), nhwc(t.y)
+
+        def task(worker: Worker, piece: Piece) -> None:
+            out = y[piece.images, piece.rows]
+            self.reduce(worker, self.slider.load(worker, x, piece), piece, out, np.add)
+            out *= self.inverse_areas[piece.rows]
+
+        self.team.run(task, self.pieces.all)
+
+    def backward(self, t: Tensors) -> None:
+        dy, dx = nhwc(t.dy), nhwc(t.dx)
+
+        def task(worker: Worker, piece: Piece) -> None:
+            part, canvas = dy[piece.images, piece.rows], self.slider.canvas(worker, dx, piece)
+            shares = take(self.shares, worker, *part.shape)
+            np.multiply(part, self.inverse_areas[piece.rows], out=shares)
+            rows = take(self.rows, worker, *piece.shape[:2], *canvas.shape[2:])
+            for source, target, axis in ((shares, rows, 2), (rows, canvas, 1)):
+                target[...] = 0
+                for pixels in self.taps(target, axis, piece.shape[axis]):
+                    pixels += source
+            self.slider.store(canvas, dx, piece)
+
+        self.slider.start_storing()
+        self.team.run(task, self.pieces.all)

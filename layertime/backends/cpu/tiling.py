@@ -1,0 +1,143 @@
+"""Chooses how a transformed convolution cuts its map into tiles."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from layertime.layers.base import Array
+from layertime.layers.convolution import ConvShape
+from layertime.layers.window import Window
+
+# Rough costs in units of one GEMM FLOP. They only rank tilings; -conv auto measures engines.
+COST_OF_WRITING = 35  # one element, by a small GEMM
+COST_OF_A_WEIGHT = 70  # one transformed weight, which goes out to memory and comes back
+LEAST_SAVING_FROM_PHASES = 1.5
+
+
+class Axis(NamedTuple):
+    """The tiles along one axis, after any stride has been split into phases."""
+
+    taps: int
+    length: int  # of the transform
+    inputs: int
+    outputs: int
+    tiles: int
+    folded_pad: int = 0  # padding that the transform supplies, so that none is copied
+
+
+class Transform(NamedTuple):
+    """Tile to planes, in two steps: `down` mixes rows, then `across[i]` makes plane row i."""
+
+    down: Array
+    across: Array
+
+
+class Method(Protocol):
+    parts: int  # real numbers in one value between the two steps
+
+    def axes(
+        self, taps: int, size: int, pad: int | None, outputs: int, down: bool
+    ) -> Iterable[Axis]:
+        """The ways to tile one axis. `pad` is None if the transform must not supply it."""
+
+    def plane_grid(self, rows: Axis, columns: Axis) -> tuple[int, int]: ...
+
+    def matrices(self, rows: Axis, columns: Axis) -> tuple[Transform, Array, Transform]:
+        """B, G and the transpose of A, in float64. Plane 0 must add 1 to every output."""
+
+    def describe(self, rows: Axis, columns: Axis) -> str: ...
+
+
+@dataclass(frozen=True)
+class Tiling:
+    method: Method
+    axes: tuple[Axis, Axis]
+    window: Window
+
+    @property
+    def planes(self) -> int:
+        return math.prod(self.method.plane_grid(*self.axes))
+
+    @property
+    def room(self) -> int:
+        """The most values that one tile of one channel takes on its way to the planes."""
+        rows, columns = self.axes
+        height = max(rows.length + 1, rows.outputs)
+        return height * max(columns.length, columns.outputs)
+
+    def describe(self) -> str:
+        phases = math.prod(self.window.stride)
+        return self.method.describe(*self.axes) + (f", {phases} phases" if phases > 1 else "")
+
+    def input_window(self) -> Window:
+        axes = list(zip(self.axes, self.window.stride, self.window.pad, strict=True))
+        return Window(
+            kernel=tuple(axis.inputs * stride for axis, stride, _ in axes),
+            stride=tuple(axis.outputs * stride for axis, stride, _ in axes),
+            pad=tuple(pad - axis.folded_pad for axis, _, pad in axes),
+            dilation=(1, 1),
+        )
+
+    def transforms(self, dtype: Any) -> tuple[Transform, Array, Transform]:
+        b, g, a = self.method.matrices(*self.axes)
+        b, a = (Transform(*(np.ascontiguousarray(m, dtype) for m in pair)) for pair in (b, a))
+        return b, np.ascontiguousarray(g, dtype), a
+
+    def flops(
+        self, conv: ConvShape, inputs: int, weights: int, gemms: int, writing: int = 0
+    ) -> int:
+        """Of the output transform, and so many input transforms, weight transforms and GEMMs."""
+        (rows, columns), planes = self.axes, self.planes
+        tiles, phases = conv.batch * rows.tiles * columns.tiles, math.prod(conv.window.stride)
+        matrix = conv.group_channels * phases * conv.filters
+        parts = self.method.parts
+        halfway_rows = self.method.plane_grid(*self.axes)[0] * parts
+
+        def transform(height: int, width: int) -> int:
+            down = halfway_rows * width * (2 * height + writing)
+            return down + planes * (2 * parts * width + writing)
+
+        return (
+            tiles * conv.filters * transform(rows.outputs, columns.outputs)
+            + inputs * tiles * conv.channels * phases * transform(rows.inputs, columns.inputs)
+            + weights * 2 * planes * rows.taps * columns.taps * matrix
+            + gemms * 2 * planes * tiles * matrix
+        )
+
+    def estimated_cost(self, conv: ConvShape) -> int:
+        weights = self.planes * conv.group_channels * math.prod(conv.window.stride) * conv.filters
+        return self.flops(conv, 2, 2, 3, COST_OF_WRITING) + 3 * weights * COST_OF_A_WEIGHT
+
+
+@lru_cache(maxsize=4096)
+def best_tiling(method: Method, conv: ConvShape) -> Tiling | None:
+    """The cheapest tiling, or None where the method does not apply or cannot pay."""
+    window = conv.window
+    taps = [-(-k // stride) for k, stride in zip(window.kernel, window.stride, strict=True)]
+    if window.dilation != (1, 1) or max(taps) == 1:
+        return None
+    choices = [
+        method.axes(
+            taps[axis],
+            conv.size[axis],
+            window.pad[axis] if window.stride[axis] == 1 else None,
+            conv.output_size[axis],
+            down=axis == 0,
+        )
+        for axis in (0, 1)
+    ]
+    tilings = [
+        Tiling(method, (rows, columns), window) for rows, columns in itertools.product(*choices)
+    ]
+    best = min(tilings, key=lambda tiling: tiling.estimated_cost(conv), default=None)
+    if best is None or window.stride == (1, 1):
+        return best
+    products = best.planes * math.prod(axis.tiles for axis in best.axes) * math.prod(window.stride)
+    return best if conv.pixels * window.taps >= LEAST_SAVING_FROM_PHASES * products else None

@@ -1,0 +1,66 @@
+"""Winograd's minimal filtering: m outputs of an r-tap filter from m + r − 1 multiplications.
+
+Multiplying polynomials with m and r coefficients takes only n = m + r − 1 products: evaluate
+both at n points, multiply the values, and interpolate. With Vₖ the matrix that evaluates k
+coefficients at the points, that is  Vₙ⁻¹ [(Vᵣ w) ⊙ (Vₘ d)].  Filtering is its transpose:
+
+    y = Vₘᵀ [(Vᵣ w) ⊙ (Vₙ⁻ᵀ x)]
+
+Two dimensions apply the same matrices down and across.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from layertime.backends.cpu.tiling import Axis, Transform
+from layertime.backends.cpu.transformed import Transformed
+from layertime.layers.base import Array
+
+# For each n, the finite points; infinity is the last. Points far from 1 magnify rounding errors,
+# and beyond n = 8 float32 is too coarse.
+POINTS = {
+    2: (1,),
+    3: (1, -1),
+    4: (1, -1, 0),
+    5: (1, -1, 0, 0.5),
+    6: (1, -1, 0, 0.5, -2),
+    7: (1, -1, 0, 0.5, -0.5, 2),
+    8: (1, -1, 0, 0.5, -0.5, 2, -2),
+}
+
+
+def evaluation(points: int, coefficients: int) -> Array:
+    """Vandermonde's matrix. A polynomial's value "at infinity" is its leading coefficient."""
+    finite = np.vander(np.array(POINTS.get(points, ()), float), coefficients, increasing=True)
+    return np.vstack([finite, np.eye(coefficients)[-1]])
+
+
+class Winograd:
+    parts = 1
+
+    def axes(
+        self, taps: int, size: int, pad: int | None, outputs: int, down: bool
+    ) -> Iterable[Axis]:
+        most = 1 if taps == 1 else min(max(POINTS) - taps + 1, outputs)
+        for m in range(min(2, outputs, taps), most + 1):
+            yield Axis(taps, m + taps - 1, m + taps - 1, m, -(-outputs // m))
+
+    def plane_grid(self, rows: Axis, columns: Axis) -> tuple[int, int]:
+        return rows.length, columns.length
+
+    def matrices(self, rows: Axis, columns: Axis) -> tuple[Transform, Array, Transform]:
+        b = [np.linalg.inv(evaluation(axis.length, axis.length)).T for axis in (rows, columns)]
+        g = [evaluation(axis.length, axis.taps) for axis in (rows, columns)]
+        a = [evaluation(axis.length, axis.outputs) for axis in (rows, columns)]
+        return Transform(b[0], b[1][None]), np.kron(g[0], g[1]), Transform(a[0], a[1][None])
+
+    def describe(self, rows: Axis, columns: Axis) -> str:
+        return f"F({rows.outputs}×{columns.outputs}, {rows.taps}×{columns.taps})"
+
+
+class WinogradConvolution(Transformed):
+    engine = "winograd"
+    method = Winograd()

@@ -1,0 +1,134 @@
+"""What the rest of layertime asks of a device."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from layertime.backends.kernel import AnyKernel, Buffer
+from layertime.graph.plan import Slot, Step
+from layertime.layers.base import Array, Shape
+from layertime.settings import Settings
+
+Call = Callable[[], None]
+DTYPES = {"fp32": np.float32, "tf32": np.float32, "fp64": np.float64, "fp16": np.float16}
+
+
+@dataclass
+class Profile:
+    """One pass over a list of calls, in seconds."""
+
+    total: float
+    calls: list[float]
+    stages: list[dict[str, float]]
+    # On a GPU: the host's time to queue each call, and whether the card may have waited for it.
+    launches: list[float] = field(default_factory=list)
+    host_fell_behind: bool = False
+
+
+@dataclass
+class Readings:
+    """What a device's sensors saw during a run."""
+
+    energy: dict[str, float] | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+class Device(ABC):
+    xp: Any
+    label: str  # "cpu" or "gpu 0"
+    engines: ClassVar[tuple[str, ...]]
+    # Whether per-layer timing changes a pass, so that throughput needs passes of its own.
+    profiling_disturbs: ClassVar[bool] = False
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.dtype = np.dtype(DTYPES[settings.precision])
+        self.scratch_budget = 2**62  # kernels that can trade speed for memory stay within it
+
+    @abstractmethod
+    def kernel(self, step: Step, engine: str | None) -> AnyKernel:
+        """The best kernel for a step; `engine` is the convolution engine asked for, if any."""
+
+    @abstractmethod
+    def memory_limit(self) -> int:
+        """The bytes that a net may take now."""
+
+    @abstractmethod
+    def zeros(self, slot: Slot) -> Array: ...
+
+    @abstractmethod
+    def upload(self, target: Array, values: Array) -> None:
+        """Copy a NumPy array into one of the device's."""
+
+    @abstractmethod
+    def download(self, array: Array) -> Array: ...
+
+    @abstractmethod
+    def accumulate(self, total: Array, part: Array, first: bool) -> None:
+        """total = part if `first`, else total += part."""
+
+    @abstractmethod
+    def uniform(self, shape: Shape) -> Array:
+        """Fresh random numbers in [0, 1)."""
+
+    @abstractmethod
+    def profile(self, calls: Sequence[Call]) -> Profile:
+        """Run the calls, timing each one and its stages."""
+
+    @abstractmethod
+    def wall_time(self, calls: Sequence[Call]) -> float:
+        """Run the calls undisturbed, and give the seconds until the last has finished."""
+
+    @abstractmethod
+    def ceilings(self) -> dict[str, float]:
+        """Measure `gemm_flops_per_s` and `memory_bytes_per_s`, and what a call itself costs."""
+
+    def describe(self) -> dict[str, Any]:
+        """The hardware and libraries; never a host or user name."""
+        return {
+            "device": self.label,
+            "system": f"{platform.system()} {platform.machine()}",
+            "python": platform.python_version(),
+            "numpy": np.__version__,
+        }
+
+    def running(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which to allocate and to run kernels."""
+        return contextlib.nullcontext()
+
+    def for_plain_products(self) -> contextlib.AbstractContextManager[Any]:
+        """The context for a plain layer whose time goes into matrix products."""
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[Readings]:
+        """Watch for whatever would spoil the timing that runs inside."""
+        yield Readings()
+
+    def measure_energy(self, iteration: Call, images: int) -> Readings:
+        return Readings()
+
+    def provide(self, kernels: Sequence[AnyKernel]) -> None:
+        """Allocate the kernels' buffers. Those not kept all lie in one shared arena."""
+        size = max((kernel.buffer_bytes(kept=False) for kernel in kernels), default=0)
+        arena = self.bytes(size)
+        for kernel in kernels:
+            offset = 0
+            for buffer in kernel.buffers:
+                _carve(buffer, self.bytes(buffer.bytes) if buffer.kept else arena[offset:])
+                offset += 0 if buffer.kept else buffer.bytes
+
+    def bytes(self, count: int) -> Array:
+        return self.xp.zeros(count, np.uint8)
+
+
+def _carve(buffer: Buffer, memory: Array) -> None:
+    count = int(np.prod(buffer.shape, dtype=np.int64))
+    buffer.array = memory[: buffer.bytes].view(buffer.dtype)[:count].reshape(buffer.shape)

@@ -1,0 +1,1 @@
+"""Puts a `Plan` on a device: kernels, arrays and synthetic data."""
