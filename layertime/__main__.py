@@ -1,0 +1,3 @@
+from layertime.cli.main import main
+
+main()

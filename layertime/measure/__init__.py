@@ -1,0 +1,1 @@
+"""Runs nets and takes samples. Nothing here prints."""

@@ -1,0 +1,98 @@
+"""Reasons to distrust a result, each with a number and a remedy. None is sought while timing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+
+from layertime.measure.sampler import Iteration
+from layertime.results.result import Result
+from layertime.results.statistics import LEAST_SAMPLES, mean_uncertainty, spread
+from layertime.runtime.bound import BoundNet
+from layertime.runtime.synthetic import sample
+from layertime.units import listing, number_text
+
+NOISY = 0.1
+MOST_DENORMALS = 1e-3
+CEILING_SLACK = 1.25  # the ceiling is a measurement too
+LAUNCH_BOUND = 1.25
+
+
+def about_values(net: BoundNet) -> list[str]:
+    """Infinities and denormals change how fast a processor computes."""
+    flaws: dict[str, list[tuple[str, float]]] = {"not finite": [], "denormal": []}
+    # GPUs compute with denormal halves at full speed, and half-precision gradients abound in them.
+    tiny = 0 if net.device.dtype == np.float16 else np.finfo(net.device.dtype).tiny
+    with net.running():
+        for step, tensors in zip(net.plan.steps, net.tensors, strict=True):
+            arrays = [(f"the output of {step.name}", array) for array in tensors.tops]
+            arrays += [
+                (f"a gradient of {step.name}", a) for a in tensors.gradients if a is not None
+            ]
+            for name, array in arrays:
+                sizes = np.abs(sample(net.device, array))
+                if share := 1 - np.isfinite(sizes).mean():
+                    flaws["not finite"].append((name, share))
+                if (share := ((sizes > 0) & (sizes < tiny)).mean()) > MOST_DENORMALS:
+                    flaws["denormal"].append((name, share))
+    return [
+        f"{found[0][1]:.1%} of the values in {found[0][0]} are {flaw} ({len(found)} arrays have "
+        "some), which can distort times. Check that layer's settings, or try -precision fp64."
+        for flaw, found in flaws.items()
+        if found
+    ]
+
+
+def about_samples(result: Result, iterations: Sequence[Iteration]) -> list[str]:
+    found = [_noise(result), _above_ceiling(result), _launch_bound(result)]
+    if late := sum(any(profile.host_fell_behind for profile in both) for both in iterations):
+        found.append(
+            f"In {late} of {len(iterations)} iterations the card may have waited for the host, "
+            "so some layer times include launch time. Close other programs and run again."
+        )
+    return [doubt for doubt in found if doubt]
+
+
+def _noise(result: Result) -> str | None:
+    samples = result.samples_ms
+    if len(samples) < LEAST_SAMPLES or (variation := spread(samples) or 0) <= NOISY:
+        return None
+    return (
+        f"The samples are noisy: iterations vary by {variation:.0%}, so the total is known to "
+        f"±{mean_uncertainty(samples):.0%}. Close other programs, or pass -iterations auto."
+    )
+
+
+def _above_ceiling(result: Result) -> str | None:
+    if not result.ceilings:
+        return None
+    ceiling = result.ceilings.gemm_flops_per_s
+    rates = {
+        layer.name: rate
+        for layer in result.layers
+        for timing in layer.timings
+        if timing.mean_ms
+        and (rate := 1e3 * (timing.executed_flops or 0) / timing.mean_ms) > CEILING_SLACK * ceiling
+    }
+    if not rates:
+        return None
+    return (
+        f"{listing(list(rates))} executed up to {number_text(max(rates.values()) / 1e9)} GFLOP/s, "
+        f"above the measured ceiling of {number_text(ceiling / 1e9)}. One of the two measurements "
+        "is wrong: run `layertime check`, then time again on an idle machine."
+    )
+
+
+def _launch_bound(result: Result) -> str | None:
+    timings = [timing for layer in result.layers for timing in layer.timings]
+    queuing = sum(timing.launch_ms or 0 for timing in timings)
+    working, whole = sum(timing.mean_ms for timing in timings), fmean(result.samples_ms)
+    if queuing < working / LAUNCH_BOUND or whole < LAUNCH_BOUND * working:
+        return None
+    return (
+        f"This net is launch-bound: the card works for {number_text(working)} ms of an iteration's "
+        f"{number_text(whole)} ms, because Python needs {number_text(queuing)} ms to queue the "
+        "kernels. A CPU may be faster at this size. Raise -batch to fill the card."
+    )

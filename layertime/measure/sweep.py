@@ -1,0 +1,92 @@
+"""Times rivals at each of several values of one setting."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from layertime.errors import InputError, Interrupted, OutOfMemoryError
+from layertime.graph.plan import Plan
+from layertime.graph.planner import make_plan
+from layertime.measure.rivals import Race, Rival
+from layertime.measure.timing import Schedule
+from layertime.results.comparison import Contest
+from layertime.results.sweep import Point, Sweep
+from layertime.runtime.bound import silent
+from layertime.runtime.devices import open_device
+from layertime.runtime.footprint import fitted_kernels
+from layertime.runtime.search import Progress
+from layertime.spec.netspec import NetSpec
+
+AXES = {"batch": int, "width": float, "threads": int}
+
+
+def parse_axis(written: str) -> tuple[str, list[float]]:
+    """`batch=1,8,32` as a name and its values, in rising order."""
+    name, _, values = written.partition("=")
+    try:
+        return name, sorted({AXES[name](value) for value in values.split(",")})
+    except (KeyError, ValueError):
+        raise InputError(
+            f"-over {written} is not a sweep. Write batch=1,8,32 or width=0.5,1,4 or threads=1,2."
+        ) from None
+
+
+def run_sweep(
+    spec: NetSpec,
+    rivals: Sequence[Rival],
+    over: str,
+    values: Sequence[float],
+    schedule: Schedule,
+    progress: Progress = silent,
+) -> Sweep:
+    sweep = Sweep(net=spec.name, over=over)
+    rounds = []
+    for value in values:  # plan them all first, so that bad input shows before a long run
+        change: dict[str, Any] = {over: value}
+        changed = [replace(rival, settings=replace(rival.settings, **change)) for rival in rivals]
+        rounds.append((value, changed, make_plan(spec, changed[0].settings)))
+    try:
+        for value, changed, plan in rounds:
+            gc.collect()
+
+            def labelled(task: str, done: int, total: int, value: float = value) -> None:
+                progress(f"{over} {value:g}: {task}", done, total)
+
+            _run_point(sweep, value, plan, changed, schedule, labelled)
+    except KeyboardInterrupt:
+        raise (Interrupted(sweep) if sweep.points else KeyboardInterrupt) from None
+    return sweep
+
+
+def _run_point(
+    sweep: Sweep,
+    value: float,
+    plan: Plan,
+    rivals: list[Rival],
+    schedule: Schedule,
+    progress: Progress,
+) -> None:
+    problems = {}
+    for rival in rivals:
+        device = open_device(rival.settings)
+        try:
+            fitted_kernels(plan, device, device.memory_limit())
+        except OutOfMemoryError as error:
+            problems[rival.label] = f"does not fit in memory: {error}"
+    contest = Contest(labels=[], runs=[])
+    if fitting := [rival for rival in rivals if rival.label not in problems]:
+        try:
+            contest = Race(plan, fitting, progress).run(schedule)
+        except OutOfMemoryError as error:
+            problems |= {rival.label: f"does not fit in memory: {error}" for rival in fitting}
+    runs = dict(zip(contest.labels, contest.runs, strict=True))
+    for rival in rivals:
+        point = Point(value=value, label=rival.label, problem=problems.get(rival.label))
+        if rival.label in runs:
+            point.run, point.interleaved = len(sweep.runs), contest.interleaved
+            runs[rival.label].warnings += contest.warnings
+            sweep.runs.append(runs[rival.label])
+        sweep.points.append(point)

@@ -1,0 +1,153 @@
+"""The part of pycaffe that people already know."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+
+from layertime.backends.plain import Plain
+from layertime.errors import InputError
+from layertime.graph.plan import Slot
+from layertime.graph.planner import make_plan
+from layertime.layers.base import Array, Shape
+from layertime.measure.timing import Schedule, time_bound
+from layertime.results.result import Result
+from layertime.runtime.bound import BoundNet
+from layertime.settings import PHASES, TRAIN, Settings, parse_shapes
+from layertime.spec.netspec import load_spec
+
+
+class Blob:
+    """`data` and `diff` are NumPy or CuPy views in Caffe's shape. Write with `data[...] = x`."""
+
+    def __init__(
+        self, net: BoundNet, data: Slot, diff: Slot, shape: Shape, ragged: Plain | None = None
+    ) -> None:
+        self._net, self._data, self._diff = net, data, diff
+        self._shape, self._ragged = shape, ragged
+
+    def _view(self, slot: Slot) -> Array:
+        with self._net.running():
+            array = self._net.arrays[slot].reshape(self._shape)
+        if self._ragged is None:
+            return array
+        before = (slice(None),) * (self._ragged.layer.ragged_axis or 0)
+        return array[(*before, slice(self._ragged.length))]
+
+    @property
+    def data(self) -> Array:
+        return self._view(self._data)
+
+    @property
+    def diff(self) -> Array:
+        return self._view(self._diff)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.data.shape)
+
+
+class Net:
+    """A net on a device, filled with seeded random data. The keywords are the command's flags."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        phase: int | str = TRAIN,
+        *,
+        conv: str | None = None,
+        gpu: int | None = None,
+        stage: str | Sequence[str] = (),
+        level: int = 0,
+        batch: int | None = None,
+        shape: Mapping[str, Sequence[int]] | Sequence[str] = (),
+        backward: str = "full",
+        precision: str = "fp32",
+        threads: int | None = None,
+        memory: str | float | None = None,
+        workspace: str | int | None = None,
+        skip_unsupported: bool = False,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(shape, Mapping):
+            shape = parse_shapes([shape] if isinstance(shape, str) else shape)
+        settings = Settings(
+            phase=PHASES[int(phase)] if phase in (0, 1) else str(phase),
+            stage=stage.split(",") if isinstance(stage, str) else stage,
+            level=level,
+            batch=batch,
+            shape=shape,
+            skip_unsupported=skip_unsupported,
+            backward=backward,
+            gpu=gpu,
+            conv=conv,
+            precision=precision,
+            threads=threads,
+            memory=memory,
+            workspace=workspace,
+            seed=seed,
+        )
+        plan = make_plan(load_spec(os.fspath(model), settings.phase), settings)
+        self._bound = net = BoundNet(plan, settings)
+        for warning in plan.warnings:
+            warnings.warn(warning, stacklevel=2)
+        ragged = {
+            edge: kernel
+            for kernel in net.kernels
+            if isinstance(kernel, Plain) and kernel.layer.ragged_axis is not None
+            for edge in kernel.step.tops
+        }
+        self.blobs = {
+            name: Blob(net, edge.data, edge.diff, edge.shape, ragged.get(edge))
+            for name, edge in plan.blobs.items()
+        }
+        self.params = {
+            step.name: [
+                Blob(net, weight.data, weight.diff, param.shape)
+                for weight, param in zip(step.weights, step.layer.params, strict=True)
+            ]
+            for step in plan.steps
+            if step.weights
+        }
+        self.inputs = [edge.name for edge in plan.inputs]
+        self.outputs = sorted({edge.name for edge in plan.outputs})
+
+    def forward(self, **inputs: Array) -> dict[str, Array]:
+        """Run every layer, after copying in any NumPy `inputs`. Returns the outputs' data."""
+        net = self._bound
+        self._assign(inputs, self.inputs, "data")
+        for edge in net.plan.inputs:
+            # An input that in-place layers turn into an output is known by its last array.
+            named = net.plan.blobs[edge.name]
+            if named.data is not edge.data and named.shape == edge.shape:
+                net.arrays[edge.data][...] = net.arrays[named.data]
+        net.run(net.forward_calls)
+        return {name: self.blobs[name].data for name in self.outputs}
+
+    def backward(self, **output_diffs: Array) -> None:
+        """Compute the gradients of the latest forward. Parameter gradients are overwritten."""
+        self._assign(output_diffs, self.outputs, "diff")
+        self._bound.run(self._bound.backward_calls)
+
+    def _assign(self, arrays: Mapping[str, Array], allowed: list[str], part: str) -> None:
+        for name, values in arrays.items():
+            if name not in allowed:
+                raise InputError(f"{name} is not one of {', '.join(allowed)}.")
+            with self._bound.running():
+                self._bound.device.upload(getattr(self.blobs[name], part), values)
+
+
+def time_net(
+    net: Net,
+    iterations: int | str = 50,
+    *,
+    warmup: int = 1,
+    epoch_size: int | None = None,
+    time_limit: float = 60,
+) -> Result:
+    """Time every layer on the data and weights that the net holds. Gradients are overwritten.
+
+    With `iterations="auto"`, it stops once the total is known to 2%, or after `time_limit` seconds.
+    """
+    return time_bound(net._bound, Schedule(iterations, warmup, time_limit, epoch_size))

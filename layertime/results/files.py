@@ -1,0 +1,81 @@
+"""Opens and saves results."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from layertime.atomic import write_file
+from layertime.errors import InputError, Place
+from layertime.results.caffe_log import looks_like_log, read_log
+from layertime.results.decoding import DamageError
+from layertime.results.json_form import FORMATS, VERSION, Record, from_json, to_json, to_text
+from layertime.results.result import Result
+from layertime.spec.source import decode_text, read_bytes
+
+MAX_FILE_BYTES = 2**29
+_REMEDY = "Give a file saved with -format json, or a log of `caffe time`."
+
+
+def save_result(result: Result, path: str | os.PathLike[str]) -> None:
+    """Write a result as JSON. An existing file is replaced only once the new one is complete."""
+    write_file(path, to_text(to_json(result)).encode())
+
+
+def load_result(path: str | os.PathLike[str]) -> Result:
+    """Open a result saved as JSON, or a log of `caffe time`."""
+    record = load_record(os.fspath(path))
+    if not isinstance(record, Result):
+        raise InputError(
+            f"{path} holds a {FORMATS[type(record)]}. Open it with `layertime report`."
+        )
+    return record
+
+
+def load_record(file: str, batch: int | None = None) -> Record:
+    try:
+        raw = read_bytes(file, MAX_FILE_BYTES)
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}. {_REMEDY}") from None
+    if len(raw) > MAX_FILE_BYTES:
+        raise InputError(f"{file}: larger than any result. {_REMEDY}")
+    text = decode_text(raw)
+    is_json = text.lstrip().startswith("{")
+    if looks_like_log(text) and not (is_json and '"format"' in text):
+        return read_log(text.encode(errors="replace").decode(), file, batch)
+    if not is_json:
+        cause = "is neither a layertime result nor a Caffe log" if text.strip() else "is empty"
+        raise InputError(f"{file} {cause}. {_REMEDY}")
+    content = _parse(text, file)
+    kind = next((kind for kind, name in FORMATS.items() if name == content.get("format")), None)
+    if kind is None:
+        raise InputError(f"{file} is JSON, but not a layertime result. {_REMEDY}")
+    version = content.get("version")
+    if type(version) is int and version > VERSION:
+        raise InputError(
+            f"{file} has format version {version}, newer than this layertime reads ({VERSION}). "
+            "Upgrade layertime."
+        )
+    try:
+        if type(version) is not int or version < 1:
+            raise DamageError("version should be a whole number from 1")
+        return from_json(kind, content)
+    except DamageError as damage:
+        raise InputError(f"{file} is damaged: {damage}. Save the result again.") from None
+
+
+def _parse(text: str, file: str) -> dict[str, Any]:
+    def refuse(constant: str) -> None:
+        raise ValueError(f"it holds {constant}")
+
+    try:
+        content: dict[str, Any] = json.loads(text, parse_constant=refuse)
+    except json.JSONDecodeError as error:
+        cut = not text.rstrip().endswith("}") or error.pos >= len(text.rstrip())
+        cause = "is truncated" if cut else f"is damaged: {error.msg}"
+        place = Place(file, error.lineno, error.colno)
+        raise InputError(f"this JSON {cause}. Save the result again.", place) from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is damaged: {error}. Save the result again.") from None
+    return content

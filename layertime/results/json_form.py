@@ -1,0 +1,110 @@
+"""Results as JSON and back. `docs/result-format.md` is the reference."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+from statistics import median
+from typing import Any
+
+from layertime.results.comparison import Comparison, Contest
+from layertime.results.decoding import DamageError, decode
+from layertime.results.explanation import Explanation, NetExplanation
+from layertime.results.result import Ceilings, Result, Timing
+from layertime.results.statistics import spread
+from layertime.results.sweep import Sweep
+
+Record = Result | Contest | Sweep | Explanation | NetExplanation
+
+VERSION = 1
+FORMATS: dict[type, str] = {
+    Result: "layertime-result",
+    Contest: "layertime-comparison",
+    Sweep: "layertime-sweep",
+    Explanation: "layertime-explanation",
+    NetExplanation: "layertime-net-explanation",
+}
+
+
+def to_text(content: dict[str, Any]) -> str:
+    return json.dumps(content, indent=1, allow_nan=False) + "\n"
+
+
+def to_json(record: Record) -> dict[str, Any]:
+    content = {"format": FORMATS[type(record)], "version": VERSION} | asdict(record)
+    if isinstance(record, Result):
+        _add_derived(content, record)
+        return content
+    content["runs"] = [to_json(run) for run in record.runs]
+    if isinstance(record, Contest):
+        content["comparisons"] = [_comparison(comparison) for comparison in record.comparisons]
+    if isinstance(record, Sweep):
+        content["leads"] = [asdict(lead) for lead in record.leads()]
+        content["crossover"] = record.crossover()
+    return content
+
+
+def _add_derived(content: dict[str, Any], result: Result) -> None:
+    for written, layer in zip(content["layers"], result.layers, strict=True):
+        for direction, timing in zip(("forward", "backward"), layer.timings, strict=False):
+            written[direction] |= _timing_figures(timing, result.ceilings)
+    figures = ("forward_s", "backward_s", "forward_images_per_s", "images_per_s", "epoch_s")
+    content["totals"] = {name: getattr(result, name) for name in figures} | content["totals"]
+
+
+def _timing_figures(timing: Timing, ceilings: Ceilings | None) -> dict[str, Any]:
+    return {
+        "mean_ms": timing.mean_ms,
+        "median_ms": median(timing.samples_ms),
+        "spread": spread(timing.samples_ms),
+        "stages_ms": timing.stages_ms,
+        "roofline_share": ceilings.share(timing) if ceilings else None,
+    }
+
+
+def _comparison(comparison: Comparison) -> dict[str, Any]:
+    content = asdict(comparison)
+    content["layers"] = [layer | layer["speedup"] for layer in content["layers"]]
+    total: dict[str, Any] = content.pop("total")
+    return total | content | {"largest_difference": comparison.largest_difference}
+
+
+def from_json(kind: type, content: dict[str, Any]) -> Record:
+    record: Record = decode(kind, content)
+    for run in [record] if isinstance(record, Result) else record.runs:
+        _check_run(run)
+    if isinstance(record, Contest):
+        counts = {
+            len(record.runs),
+            len(record.labels),
+            len(record.output_differences or record.runs),
+        }
+        _require(len(counts) == 1 and len(record.runs) > 1, "runs and labels do not match")
+    elif isinstance(record, Sweep):
+        used = [point.run for point in record.points if point.run is not None]
+        _require(used == list(range(len(record.runs))), "points and runs do not match")
+    elif not isinstance(record, Result):
+        _require(bool(record.runs) and all(run.ceilings for run in record.runs), "runs are missing")
+    return record
+
+
+def _check_run(run: Result) -> None:
+    totals = run.totals
+    _require(
+        run.net.batch > 0 and run.settings.iterations > 0, "batch and iterations must be positive"
+    )
+    _require(bool(run.layers), "layers is empty")
+    matched = len(totals.backward_samples_ms) in (0, len(totals.forward_samples_ms))
+    complete = matched and any(totals.forward_samples_ms) and any(run.samples_ms)
+    _require(complete, "totals has samples missing")
+    if run.ceilings:
+        _require(min(asdict(run.ceilings).values()) > 0, "ceilings must be positive")
+    for layer in run.layers:
+        series = [s for t in layer.timings for s in (t.samples_ms, *t.stage_samples_ms.values())]
+        lengths = set(map(len, series))
+        _require(len(lengths) == 1 and 0 not in lengths, f"layer {layer.name} has samples missing")
+
+
+def _require(condition: bool, damage: str) -> None:
+    if not condition:
+        raise DamageError(damage)

@@ -1,0 +1,173 @@
+"""One timed run. It holds raw samples; every other figure is derived from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+PASSIVE_ENGINE = "none"
+
+
+@dataclass(kw_only=True)
+class Timing:
+    """One direction of one layer. FLOPs and bytes are for a batch, and None if unknown."""
+
+    samples_ms: list[float]
+    flops: int | None = None
+    executed_flops: int | None = None
+    bytes: int | None = None
+    stage_samples_ms: dict[str, list[float]] = field(default_factory=dict)
+    launch_ms: float | None = None  # on a GPU, the host's mean time to queue the layer
+
+    @property
+    def mean_ms(self) -> float:
+        return fmean(self.samples_ms)
+
+    @property
+    def stages_ms(self) -> dict[str, float]:
+        return {stage: fmean(samples) for stage, samples in self.stage_samples_ms.items()}
+
+
+@dataclass(kw_only=True)
+class LayerResult:
+    name: str
+    type: str
+    engine: str = ""
+    details: dict[str, str] = field(default_factory=dict)
+    shape: list[int] | None = None  # of the first top
+    parameters: int = 0
+    forward: Timing
+    backward: Timing | None = None
+
+    @property
+    def timings(self) -> list[Timing]:
+        return [self.forward, self.backward] if self.backward else [self.forward]
+
+    @property
+    def samples_ms(self) -> list[float]:
+        """Forward plus backward, for each iteration."""
+        return [sum(both) for both in zip(*(t.samples_ms for t in self.timings), strict=True)]
+
+    @property
+    def mean_ms(self) -> float:
+        return sum(timing.mean_ms for timing in self.timings)
+
+    @property
+    def flops(self) -> int:
+        return sum(timing.flops or 0 for timing in self.timings)
+
+    @property
+    def bytes(self) -> int:
+        return sum(timing.bytes or 0 for timing in self.timings)
+
+
+@dataclass(kw_only=True)
+class NetInfo:
+    name: str
+    batch: int
+    skipped: list[str] = field(default_factory=list)
+    memory_bytes: int | None = None
+
+
+@dataclass(kw_only=True)
+class RunSettings:
+    iterations: int
+    conv: str = "im2col"
+    backward: str = "full"
+    precision: str = "fp32"
+    gradients: str = "all"  # what the backward mode came to: all, parameters, none or unknown
+    phase: str = "TRAIN"
+    warmup: int = 1
+    epoch_size: int | None = None
+
+
+@dataclass(kw_only=True)
+class Totals:
+    """Whole-net passes. A Caffe log has only their means, but samples of both together."""
+
+    forward_samples_ms: list[float]
+    backward_samples_ms: list[float] = field(default_factory=list)
+    iteration_samples_ms: list[float] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Ceilings:
+    gemm_flops_per_s: float
+    memory_bytes_per_s: float
+    call_overhead_s: float
+
+    def limits_ms(self, timing: Timing) -> tuple[float, float]:
+        """The least time that the arithmetic, and that the memory traffic, would take."""
+        flops = timing.flops if timing.executed_flops is None else timing.executed_flops
+        compute = (flops or 0) / self.gemm_flops_per_s
+        return 1e3 * compute, 1e3 * (timing.bytes or 0) / self.memory_bytes_per_s
+
+    def share(self, *timings: Timing) -> float | None:
+        """The roofline's time over the measured time: 1 is as fast as the hardware allows."""
+        limit = sum(max(self.limits_ms(timing)) for timing in timings)
+        taken = sum(timing.mean_ms for timing in timings)
+        return limit / taken if limit and taken else None
+
+
+@dataclass(kw_only=True)
+class Energy:
+    watts: float
+    joules_per_image: float
+    images_per_s_per_watt: float
+    seconds: float
+
+
+@dataclass(kw_only=True)
+class Result:
+    """The attributes are those of the JSON form, which `docs/result-format.md` describes."""
+
+    net: NetInfo
+    settings: RunSettings
+    machine: dict[str, Any] = field(default_factory=dict)
+    ceilings: Ceilings | None = None
+    layers: list[LayerResult]
+    totals: Totals
+    energy: Energy | None = None
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def images(self) -> int:
+        return self.net.batch * self.settings.iterations
+
+    @property
+    def forward_s(self) -> float:
+        return self._seconds(self.totals.forward_samples_ms)
+
+    @property
+    def backward_s(self) -> float | None:
+        samples = self.totals.backward_samples_ms
+        return self._seconds(samples) if samples else None
+
+    @property
+    def forward_images_per_s(self) -> float:
+        return self.images / self.forward_s
+
+    @property
+    def images_per_s(self) -> float | None:
+        return None if self.backward_s is None else self.images / (self.forward_s + self.backward_s)
+
+    @property
+    def epoch_s(self) -> float | None:
+        size = self.settings.epoch_size
+        return size / (self.images_per_s or self.forward_images_per_s) if size else None
+
+    @property
+    def samples_ms(self) -> list[float]:
+        """Each whole iteration: forward, and backward if it ran."""
+        totals = self.totals
+        if totals.iteration_samples_ms or not totals.backward_samples_ms:
+            return totals.iteration_samples_ms or totals.forward_samples_ms
+        return [
+            f + b
+            for f, b in zip(totals.forward_samples_ms, totals.backward_samples_ms, strict=True)
+        ]
+
+    def _seconds(self, samples_ms: list[float]) -> float:
+        return fmean(samples_ms) * self.settings.iterations / 1e3

@@ -1,0 +1,94 @@
+"""Runs over a range of one setting, and where the lead changes hands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import groupby
+from statistics import fmean
+
+from layertime.results.comparison import whole_speedup
+from layertime.results.result import Result
+from layertime.units import number_text
+
+
+@dataclass(kw_only=True)
+class Point:
+    value: float
+    label: str
+    run: int | None = None  # its place in the sweep's runs
+    problem: str | None = None  # why there is no run
+    interleaved: bool = False
+
+
+@dataclass(frozen=True)
+class Lead:
+    """A stretch of values over which one rival is fastest, or none clearly is."""
+
+    label: str | None
+    first: float
+    last: float
+
+
+@dataclass(kw_only=True)
+class Sweep:
+    net: str
+    over: str
+    points: list[Point] = field(default_factory=list)
+    runs: list[Result] = field(default_factory=list)
+
+    @property
+    def labels(self) -> list[str]:
+        return list(dict.fromkeys(point.label for point in self.points))
+
+    def measured(self) -> list[tuple[Point, Result]]:
+        return [(point, self.runs[point.run]) for point in self.points if point.run is not None]
+
+    def leads(self) -> list[Lead]:
+        values = sorted({point.value for point, _ in self.measured()})
+        stretches = [(label, list(group)) for label, group in groupby(values, self._leader)]
+        return [Lead(label, group[0], group[-1]) for label, group in stretches]
+
+    def _leader(self, value: float) -> str | None:
+        rivals = [pair for pair in self.measured() if pair[0].value == value]
+        (point, best), *others = sorted(rivals, key=lambda pair: -throughput(pair[1]))
+        if others and whole_speedup(others[0][1], best, point.interleaved).verdict != "faster":
+            return None
+        return point.label
+
+    def crossover(self) -> str:
+        """For example: cpu is faster up to batch 4, gpu 0 from batch 8."""
+        if not self.runs:
+            return "No point could run."
+        if len(self.labels) == 1:
+            point, run = max(self.measured(), key=lambda pair: throughput(pair[1]))
+            return f"The most images/s, {number_text(throughput(run))}, came at {self.over} {point.value:g}."
+        leads, clauses = self.leads(), list[str]()
+        word = "faster" if len(self.labels) == 2 else "fastest"
+        for lead in leads:
+            span = self._span(lead, leads)
+            if lead.label is None:
+                clauses.append(f"no clear lead {span}")
+            elif any(word in clause for clause in clauses):
+                clauses.append(f"{lead.label} {span}")
+            else:
+                clauses.append(f"{lead.label} is {word} {span}")
+        return ", ".join(clauses) + "."
+
+    def _span(self, lead: Lead, leads: list[Lead]) -> str:
+        first, last = (f"{self.over} {value:g}" for value in (lead.first, lead.last))
+        if len(leads) == 1:
+            return f"at every {self.over} tried"
+        if lead is leads[0]:
+            return f"up to {last}"
+        if lead is leads[-1]:
+            return f"from {first}"
+        return f"at {first}" if first == last else f"from {first} to {lead.last:g}"
+
+
+def throughput(run: Result) -> float:
+    """Images/s over whichever directions ran."""
+    return run.images_per_s or run.forward_images_per_s
+
+
+def latency_ms(run: Result) -> float:
+    return fmean(run.samples_ms)
