@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 MOST_PROBLEMS_SHOWN = 100
@@ -45,6 +46,15 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, partial: Any) -> None:
         super().__init__()
         self.partial = partial
+
+
+@contextmanager
+def partial_as(convert: Callable[[Any], Any]) -> Iterator[None]:
+    """Put an interruption's partial work into the form that the caller would have returned."""
+    try:
+        yield
+    except Interrupted as stop:
+        raise Interrupted(convert(stop.partial)) from None
 
 
 def all_at_once(problems: Sequence[object]) -> InputError:

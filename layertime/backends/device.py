@@ -99,6 +99,9 @@ class Device(ABC):
             "numpy": np.__version__,
         }
 
+    def precisions(self) -> list[str]:
+        return ["fp32", "fp64"]
+
     def running(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which to allocate and to run kernels."""
         return contextlib.nullcontext()

@@ -62,7 +62,7 @@ def label_options(image: Shape | None, scores: Shape | None) -> list[Option]:
 
 
 def no_clue(spec: LayerSpec, top: int) -> InputError:
-    batch = _source(spec).values.get("batch_size", ["N"])[0]
+    batch = _source(spec).get("batch_size", "N")
     return spec.error(
         f"the file does not say what shape {spec.tops[top]} has, and its data is never opened. "
         f"Pass -shape {spec.tops[top]}={batch},C,H,W with its real sizes."

@@ -101,8 +101,7 @@ class BatchNorm(Normalizing):
 
     def read_dialect(self) -> None:
         settings, shape = self.settings, (self.channels,)
-        stated = "use_global_stats" in settings
-        self.uses_batch = not settings["use_global_stats"] if stated else self.spec.phase == "TRAIN"
+        self.uses_batch = not settings.get("use_global_stats", self.spec.phase == "TEST")
         self.eps = settings["eps"]
         unbiased = self.count / max(self.count - 1, 1)
         self.running = RunningStatistics(0, 1, 2, settings["moving_average_fraction"], 1, unbiased)

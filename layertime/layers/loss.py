@@ -58,7 +58,7 @@ class Normalized(Labelled):
         self.ignored = settings["ignore_label"]
         if "normalize" in settings:
             default = "VALID" if settings["normalize"] else "BATCH_SIZE"
-        mode = settings["normalization"] if "normalization" in settings else default
+        mode = settings.get("normalization", default)
         everything = math.prod(self.bottoms[1])
         fixed = {"FULL": everything, "BATCH_SIZE": self.split[0], "NONE": 1}
         # None stands for the count of labels that are not ignored.

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from layertime.backends.kernel import AnyKernel
-from layertime.errors import InputError, Interrupted, did_you_mean
+from layertime.errors import InputError, did_you_mean, partial_as
 from layertime.graph.plan import Plan, Step
 from layertime.graph.planner import isolate
 from layertime.layers.base import Shape
@@ -15,8 +15,8 @@ from layertime.layers.dense import InnerProduct
 from layertime.layers.pooling import Pooling
 from layertime.layers.window import Window
 from layertime.measure.rivals import Race, Rival
-from layertime.measure.timing import Schedule
-from layertime.results.explanation import Explanation, Gemm, StageWork
+from layertime.measure.timing import Schedule, time_model
+from layertime.results.explanation import Explanation, Gemm, NetExplanation, StageWork
 from layertime.results.result import Result
 from layertime.runtime.bound import silent
 from layertime.runtime.devices import open_device
@@ -51,6 +51,13 @@ def find_step(plan: Plan, name: str) -> Step:
     raise InputError(f"{plan.name} has no layer named {name}.{hint}")
 
 
+def explain_net(
+    plan: Plan, settings: Settings, schedule: Schedule, progress: Progress = silent
+) -> NetExplanation:
+    with partial_as(lambda result: NetExplanation(runs=[result])):
+        return NetExplanation(runs=[time_model(plan, settings, schedule, progress)])
+
+
 def explain_layer(
     plan: Plan,
     step: Step,
@@ -72,10 +79,8 @@ def explain_layer(
             facts.fallbacks = {e: kernels[e].engine for e in device.engines if e not in asked}
         return facts
 
-    try:
+    with partial_as(lambda contest: explanation(contest.runs)):
         return explanation(Race(isolate(plan, step), rivals, progress).run(schedule).runs)
-    except Interrupted as stop:
-        raise Interrupted(explanation(stop.partial.runs)) from None
 
 
 def _facts(step: Step, kernel: AnyKernel, runs: list[Result]) -> Explanation:

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import gc
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from layertime.errors import Interrupted
+from layertime.errors import Interrupted, partial_as
 from layertime.graph.plan import Plan
 from layertime.layers.base import Array, Values
 from layertime.measure.agreement import relative_error
 from layertime.measure.sampler import Iteration
 from layertime.measure.timing import Schedule, preflight, time_in_turn
-from layertime.results.comparison import Contest
+from layertime.results.comparison import Contest, distinct
 from layertime.results.result import Result
 from layertime.runtime.bound import BoundNet, silent
 from layertime.runtime.devices import open_device
@@ -59,15 +58,6 @@ def variants(
     return [replace(rival, label=label) for rival, label in zip(rivals, labels, strict=True)]
 
 
-def distinct(labels: Sequence[str]) -> list[str]:
-    seen: Counter[str] = Counter()
-    numbered = []
-    for label in labels:
-        seen[label] += 1
-        numbered.append(label if seen[label] == 1 else f"{label} ({seen[label]})")
-    return numbered
-
-
 class Race:
     """All rivals at once, one iteration each in turn; or in blocks, if they do not fit together."""
 
@@ -82,14 +72,12 @@ class Race:
         for rival in self.rivals:
             self.warnings += preflight(self.plan, rival.settings)
         together = self._fit_together()
-        try:
+        with partial_as(lambda runs: self._contest(runs, together)):
             if together:
                 nets = [self._build(index) for index in range(len(self.rivals))]
                 runs = time_in_turn(nets, schedule, self.progress)
             else:
                 runs = self._run_in_blocks(schedule)
-        except Interrupted as stop:
-            raise Interrupted(self._contest(stop.partial, together)) from None
         return self._contest(runs, together)
 
     def _contest(self, runs: list[Result], interleaved: bool) -> Contest:

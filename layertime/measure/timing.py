@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from layertime.backends.device import Device
-from layertime.errors import InputError, Interrupted
+from layertime.errors import InputError, Interrupted, partial_as
 from layertime.graph.plan import Plan
 from layertime.measure import doubts
 from layertime.measure.agreement import check_convolutions
@@ -83,10 +83,8 @@ def preflight(plan: Plan, settings: Settings) -> list[str]:
 
 
 def time_bound(net: BoundNet, schedule: Schedule, progress: Progress = silent) -> Result:
-    try:
+    with partial_as(lambda results: results[0]):
         return time_in_turn([net], schedule, progress)[0]
-    except Interrupted as stop:
-        raise Interrupted(stop.partial[0]) from None
 
 
 def time_in_turn(

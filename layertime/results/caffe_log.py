@@ -21,6 +21,7 @@ _LONGEST_LINE = 2000
 # Lines that only our own logs have, for what Caffe's would not let a reader work out.
 GRADIENTS_LINE = "Gradients computed: "
 SKIPPED_LINE = "Partial net, left out: "
+TYPE_LINE = "Layer type: "
 ENGINE_LINE = "Timed by layertime with engine and precision: "
 
 
@@ -61,6 +62,8 @@ class _Log:
             self.phase = self.phase or found[1]
         elif found := re.match(r"Use GPU with device ID (\d+)", line):
             self.device = f"gpu {found[1]}"
+        elif self.built and line.startswith(TYPE_LINE):
+            self.types[self.built[-1][0]] = line.removeprefix(TYPE_LINE)
         elif line.startswith("Creating Layer "):
             self.built.append((line.removeprefix("Creating Layer ").split(" (")[0], []))
         elif self.built and (found := re.search(r"Top shape[^:]*: ((?:\d{1,10} )*)\(\d+\)", line)):

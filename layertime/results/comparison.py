@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
@@ -122,6 +123,21 @@ class Contest:
         )
 
 
+def distinct(labels: Sequence[str]) -> list[str]:
+    """The labels, with repeats numbered."""
+    return [label if not count else f"{label} ({count + 1})" for label, count in _counted(labels)]
+
+
+def _counted(names: Sequence[str]) -> list[tuple[str, int]]:
+    """Each name, and how often it has come before."""
+    seen: Counter[str] = Counter()
+    counted = []
+    for name in names:
+        counted.append((name, seen[name]))
+        seen[name] += 1
+    return counted
+
+
 def whole_speedup(baseline: Result, rival: Result, paired: bool) -> Speedup:
     return speedup(baseline.samples_ms, _per_batch(rival.samples_ms, rival, baseline), paired)
 
@@ -136,12 +152,7 @@ def _samples(layer: LayerResult, scope: str) -> list[float]:
 
 def _by_name(run: Result) -> dict[tuple[str, int], LayerResult]:
     """Caffe lets layers share a name, so a key also counts earlier ones."""
-    seen: Counter[str] = Counter()
-    keyed = {}
-    for layer in run.layers:
-        keyed[layer.name, seen[layer.name]] = layer
-        seen[layer.name] += 1
-    return keyed
+    return dict(zip(_counted([layer.name for layer in run.layers]), run.layers, strict=True))
 
 
 def _scope(a: Result, b: Result, old: LayerResult | None, new: LayerResult) -> str:

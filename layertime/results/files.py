@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from layertime.atomic import write_file
 from layertime.errors import InputError, Place
 from layertime.results.caffe_log import looks_like_log, read_log
+from layertime.results.comparison import Contest, distinct
 from layertime.results.decoding import DamageError
 from layertime.results.json_form import FORMATS, VERSION, Record, from_json, to_json, to_text
 from layertime.results.result import Result
+from layertime.settings import check_count
 from layertime.spec.source import decode_text, read_bytes
 
 MAX_FILE_BYTES = 2**29
@@ -33,7 +36,32 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     return record
 
 
+def load_contest(files: Sequence[str], batch: int | None = None) -> Contest:
+    """Saved runs as rivals of the first. A saved comparison brings all of its runs."""
+    labels, runs = [], []
+    short = len({os.path.basename(file) for file in files}) == len(set(files))
+    for file in files:
+        record, label = load_record(file, batch), os.path.basename(file) if short else file
+        if isinstance(record, Contest) and len(files) == 1:
+            return record
+        if isinstance(record, Contest):
+            labels += [f"{label}: {name}" for name in record.labels]
+            runs += record.runs
+        elif isinstance(record, Result):
+            labels.append(label)
+            runs.append(record)
+        else:
+            raise InputError(
+                f"{file} holds a {FORMATS[type(record)]}. Open it alone with `report`."
+            )
+    if len(runs) < 2:
+        raise InputError(f"{files[0]} holds one run. Give a second file to compare it with.")
+    return Contest(labels=distinct(labels), runs=runs)
+
+
 def load_record(file: str, batch: int | None = None) -> Record:
+    """Whatever a file holds. `batch` is for a Caffe log that does not show its own."""
+    check_count("-batch", batch, 1)
     try:
         raw = read_bytes(file, MAX_FILE_BYTES)
     except OSError as error:

@@ -36,6 +36,7 @@ class LayerResult:
     engine: str = ""
     details: dict[str, str] = field(default_factory=dict)
     shape: list[int] | None = None  # of the first top
+    outputs: int = 0  # values in all tops
     parameters: int = 0
     forward: Timing
     backward: Timing | None = None

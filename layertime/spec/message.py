@@ -40,6 +40,10 @@ class Message:
             return self.values[name][0]
         return Message(declared.kind, self.place) if declared.kind in SCHEMA else declared.default
 
+    def get(self, name: str, otherwise: Any) -> Any:
+        """The value as written, for fields whose default depends on something else."""
+        return self.values.get(name, [otherwise])[0]
+
     def place_of(self, name: str, index: int = 0) -> Place:
         """Where a field is written, or where its block starts if it is absent."""
         places = self.places.get(name, [])

@@ -122,5 +122,5 @@ def _input_layer(net: Message) -> Message:
 
 def _layer_spec(layer: Message, phase: str) -> LayerSpec:
     name = layer["name"] or next(iter(layer["top"]), f"line{layer.place.line}")
-    phase = layer["phase"] if "phase" in layer else phase
+    phase = layer.get("phase", phase)
     return LayerSpec(name, layer["type"], tuple(layer["bottom"]), tuple(layer["top"]), phase, layer)

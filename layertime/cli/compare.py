@@ -1,0 +1,82 @@
+"""`layertime compare`"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from layertime.cli import flags as f
+from layertime.cli.delivery import Delivery
+from layertime.errors import InputError, RunError
+from layertime.measure.rivals import Race
+from layertime.reports.formats import FORMATS
+from layertime.results.comparison import Contest
+from layertime.results.files import load_contest
+
+EXAMPLES = (
+    "-model caffenet -batch 32 -iterations 10",
+    "-model caffenet -gpu 0 -conv im2col,cudnn",
+    "-model resnet20 -devices cpu,0",
+    "old.json new.json -fail-if-slower 10",
+    "caffe-time.log new.json",
+)
+RIVAL_FORMATS = [name for name in FORMATS if name != "caffe"]
+OWN = [
+    click.argument("files", nargs=-1),
+    f.flag(
+        "fail-if-slower", "PERCENT", "Exit 1 on a significant slowdown beyond this.", type=float
+    ),
+]
+
+
+@f.command(
+    "compare",
+    EXAMPLES,
+    f.NET,
+    f.DEVICE,
+    f.RIVALS,
+    f.ENGINE,
+    f.schedule_flags(),
+    OWN,
+    f.output_flags(RIVAL_FORMATS),
+    f.PLOT,
+)
+def compare(files: tuple[str, ...], fail_if_slower: float | None, **flags: Any) -> None:
+    """Say which is faster, where, and whether that is real.
+
+    With -model, the lists in -conv, -devices and -precision run interleaved; with none of them,
+    the device's engines do. FILES are saved results or `caffe time` logs. The first is the baseline.
+    """
+    delivery = Delivery(flags, RIVAL_FORMATS, files)
+    if fail_if_slower is not None and not 0 <= fail_if_slower < 1e9:
+        raise InputError("-fail-if-slower takes a percentage from 0, such as 10.")
+    if bool(files) == bool(flags["model"]):
+        raise InputError("Give either -model, to run rivals now, or two or more saved files.")
+    if files:
+        contest = load_contest(files, flags["batch"])
+        delivery.record(contest)
+    else:
+        console, schedule = delivery.console, f.schedule_from(flags)
+        rivals = f.rivals_from(flags, console, engines_by_default=True)
+        if len(rivals) < 2:
+            raise InputError("There is only one rival. List more, as in -conv im2col,auto.")
+        race = Race(f.plan_from(flags, rivals[0].settings, console), rivals, console.progress)
+        contest = delivery.run(lambda: race.run(schedule))
+    if fail_if_slower is not None:
+        _gate(contest, fail_if_slower)
+
+
+def _gate(contest: Contest, percent: float) -> None:
+    for comparison in contest.comparisons:
+        rival, speedup = comparison.rival, comparison.total.speedup
+        if speedup is None or comparison.total.verdict == "unknown":
+            cause = comparison.other_work or "there are fewer than 3 samples"
+            raise InputError(
+                f"-fail-if-slower cannot judge {rival}, because {cause}. Time both alike."
+            )
+        if comparison.slower_by_more_than(percent):
+            raise RunError(
+                f"{rival} takes {1 / speedup - 1:.1%} longer than {comparison.baseline}; "
+                f"-fail-if-slower allows {percent:g}%."
+            )

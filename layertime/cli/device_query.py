@@ -1,0 +1,23 @@
+"""`layertime device_query`"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from layertime.cli import flags as f
+from layertime.cli.delivery import Delivery
+from layertime.reports.overview_reports import device_document
+from layertime.runtime.devices import open_device
+
+
+@f.command(
+    "device_query", ("", "-gpu 0 -precision tf32"), f.DEVICE, f.output_flags(f.OVERVIEW_FORMATS)
+)
+def device_query(**flags: Any) -> None:
+    """Show the device, its libraries and its measured ceilings."""
+    delivery = Delivery(flags, f.OVERVIEW_FORMATS)
+    settings = f.settings_from(flags, delivery.console)
+    device = open_device(settings)
+    machine, ceilings = device.describe(), device.ceilings()
+    document = device_document(machine, ceilings, settings.precision)
+    delivery.overview(document, {"machine": machine, "ceilings": ceilings}, [machine | ceilings])

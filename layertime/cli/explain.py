@@ -1,0 +1,82 @@
+"""`layertime explain`"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from layertime.cli import flags as f
+from layertime.cli.delivery import Delivery
+from layertime.errors import InputError
+from layertime.graph.plan import Plan
+from layertime.graph.planner import make_plan
+from layertime.measure.explain import (
+    LONE_LAYER,
+    explain_layer,
+    explain_net,
+    find_step,
+    lone_convolution,
+)
+from layertime.settings import Settings
+
+EXAMPLES = (
+    "-model caffenet -layer conv2",
+    "-model caffenet",
+    "-input 128,96,27,27 -kernel 5 -filters 256 -pad 2 -group 2",
+)
+_FIELDS = {
+    "kernel": "kernel_size",
+    "filters": "num_output",
+    "stride": "stride",
+    "pad": "pad",
+    "dilation": "dilation",
+    "group": "group",
+}
+OWN = [
+    f.flag("layer", "NAME", "The layer to explain; without it, the whole net."),
+    f.flag("input", "N,C,H,W", "Instead of -model: the input of one convolution."),
+    *(f.flag(name, "N", f"With -input: its {field}.") for name, field in _FIELDS.items()),
+]
+
+
+@f.command(
+    "explain",
+    EXAMPLES,
+    OWN,
+    f.NET,
+    f.DEVICE,
+    f.ENGINE,
+    f.schedule_flags("auto", 5),
+    f.output_flags(f.OVERVIEW_FORMATS),
+)
+def explain(layer: str | None, **flags: Any) -> None:
+    """Show why a layer, or a whole net, costs what it does."""
+    delivery = Delivery(flags, f.OVERVIEW_FORMATS)
+    console, schedule = delivery.console, f.schedule_from(flags)
+    settings = f.settings_from(flags, console)
+    if any(flags[name] for name in ("input", *_FIELDS)):
+        plan, layer = _lone_plan(flags, settings), layer or LONE_LAYER
+    else:
+        plan = f.plan_from(flags, settings, console)
+    if layer is None:
+        delivery.run(lambda: explain_net(plan, settings, schedule, console.progress))
+    else:
+        step = find_step(plan, layer)
+        delivery.run(lambda: explain_layer(plan, step, settings, schedule, console.progress))
+
+
+def _lone_plan(flags: f.Flags, settings: Settings) -> Plan:
+    if flags["model"] or not all(flags[name] for name in ("input", "kernel", "filters")):
+        raise InputError("Give either -model, or all of -input, -kernel and -filters.")
+    fields = {
+        field: f.integers_from(flags[name], name) for name, field in _FIELDS.items() if flags[name]
+    }
+    try:
+        return make_plan(
+            lone_convolution(tuple(f.integers_from(flags["input"], "input")), fields), settings
+        )
+    except InputError as error:  # there is no file for a position to point into
+        cause = re.sub(r"flags:\d+:\d+: (layer \w+: )?", "", str(error))
+        for name, field in _FIELDS.items():
+            cause = re.sub(rf"^{field}\b", f"-{name}", cause, flags=re.MULTILINE)
+        raise InputError(cause) from None

@@ -1,0 +1,47 @@
+"""`layertime models`"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+
+from layertime.atomic import write_file
+from layertime.cli import flags as f
+from layertime.cli.console import write
+from layertime.cli.delivery import Delivery
+from layertime.errors import InputError, did_you_mean
+from layertime.graph.planner import make_plan
+from layertime.reports.overview_reports import models_document
+from layertime.runtime.inspection import inspect_plan
+from layertime.settings import Settings
+from layertime.spec.netspec import spec_from_text
+from layertime.spec.source import bundled_nets
+from layertime.units import listing
+
+OWN = [click.argument("name", required=False), f.flag("model", "NAME", "The same as NAME.")]
+
+
+@f.command(
+    "models", ("", "caffenet -output mine.prototxt"), OWN, f.output_flags(f.OVERVIEW_FORMATS)
+)
+def models(name: str | None, model: str | None, **flags: Any) -> None:
+    """List the bundled nets, or print one."""
+    delivery, texts, name = Delivery(flags, f.OVERVIEW_FORMATS), bundled_nets(), name or model
+    if name is None:
+        plans = {name: make_plan(spec_from_text(text), Settings()) for name, text in texts.items()}
+        nets = {name: inspect_plan(plan, Settings()) for name, plan in plans.items()}
+        figures = ("batch", "parameters", "forward_macs", "memory_bytes")
+        rows = [
+            {"name": name} | {key: getattr(net, key) for key in figures}
+            for name, net in nets.items()
+        ]
+        delivery.overview(models_document(nets), {"models": rows}, rows)
+    elif name not in texts:
+        hint = did_you_mean(name, texts) or f" There are {listing(list(texts), most=20)}."
+        raise InputError(f"No bundled net is named {name}.{hint}")
+    elif delivery.output:
+        write_file(delivery.output, texts[name].encode())
+    else:
+        write(texts[name], sys.stdout, as_utf8=True)

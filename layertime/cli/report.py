@@ -1,0 +1,29 @@
+"""`layertime report`"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from layertime.cli import flags as f
+from layertime.cli.delivery import Delivery
+from layertime.reports.formats import FORMATS
+from layertime.results.files import load_contest, load_record
+
+EXAMPLES = (
+    "run.json -output run.html",
+    "old.json new.json -format markdown",
+    "run.json -plot slide.png",
+)
+OWN = [
+    click.argument("files", nargs=-1, required=True),
+    f.flag("batch", "N", "The batch size of a Caffe log that does not show it.", type=int),
+]
+
+
+@f.command("report", EXAMPLES, OWN, f.output_flags(FORMATS), f.PLOT)
+def report(files: tuple[str, ...], batch: int | None, **flags: Any) -> None:
+    """Render saved results or `caffe time` logs; several are compared."""
+    delivery = Delivery(flags, FORMATS, files)
+    delivery.record(load_contest(files, batch) if files[1:] else load_record(files[0], batch))

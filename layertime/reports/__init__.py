@@ -1,0 +1,1 @@
+"""Renders results. Every report is a pure function of them."""

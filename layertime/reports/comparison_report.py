@@ -1,0 +1,161 @@
+"""What `compare` says."""
+
+from __future__ import annotations
+
+from statistics import fmean
+
+from layertime.reports.document import ABSENT, Document, Table, Text, ms_text, remarks_of
+from layertime.reports.timing_report import backward_text, device_text, partial_mark
+from layertime.results.comparison import Comparison, Contest
+from layertime.results.result import Result
+from layertime.results.statistics import Speedup
+from layertime.units import listing, number_text
+
+
+def comparison_document(contest: Contest) -> Document:
+    first = contest.runs[0]
+    names = " and ".join(dict.fromkeys(run.net.name + partial_mark(run) for run in contest.runs))
+    facts = shared_facts(contest.runs)
+    facts.append(
+        (
+            "samples",
+            "interleaved"
+            if contest.interleaved
+            else "not interleaved, so drift counts as a difference",
+        )
+    )
+    blocks: list[Table | Text] = [_runs_table(contest)]
+    for comparison, run in zip(contest.comparisons, contest.runs[1:], strict=True):
+        blocks += [_layer_table(comparison, first, run), _conclusion(comparison, first, run)]
+    return Document(
+        f"{names}: {listing(contest.labels)}",
+        facts,
+        blocks,
+        remarks_of_runs(contest.labels, contest.runs, contest.warnings),
+    )
+
+
+def shared_facts(runs: list[Result]) -> list[tuple[str, str]]:
+    facts = [("device", device_text(run.machine)) for run in runs]
+    return list(dict.fromkeys(facts + [("backward", backward_text(run)) for run in runs]))
+
+
+def remarks_of_runs(labels: list[str], runs: list[Result], general: list[str]) -> list[str]:
+    """A warning names its run, unless all the runs have it."""
+    warnings = [
+        warning if all(warning in other.warnings for other in runs) else f"{label}: {warning}"
+        for label, run in zip(labels, runs, strict=True)
+        for warning in run.warnings
+    ]
+    return remarks_of(general + warnings, [note for run in runs for note in run.notes])
+
+
+def speedup_cells(speedup: Speedup) -> list[str]:
+    value = ABSENT if speedup.speedup is None else f"{speedup.speedup:.2f}×"
+    interval = ABSENT if speedup.low is None else f"{speedup.low:.2f}–{speedup.high:.2f}"
+    return [value, interval, speedup.verdict]
+
+
+def _runs_table(contest: Contest) -> Table:
+    powered = any(run.energy for run in contest.runs)
+    verdicts = [["", "", "baseline"]] + [speedup_cells(c.total) for c in contest.comparisons]
+    rows = [
+        [
+            label + partial_mark(run),
+            str(run.net.batch),
+            str(run.settings.iterations),
+            ms_text(fmean(run.samples_ms)),
+            number_text(run.forward_images_per_s),
+            number_text(run.images_per_s) if run.images_per_s else ABSENT,
+            *[number_text(run.energy.images_per_s_per_watt) if run.energy else ABSENT] * powered,
+            *verdict,
+        ]
+        for label, run, verdict in zip(contest.labels, contest.runs, verdicts, strict=True)
+    ]
+    headers = ["run", "batch", "iterations", "ms", "forward images/s", "images/s"]
+    headers += ["per watt"] * powered + ["speed-up", "95% interval", "verdict"]
+    return Table("", headers, rows, (0, len(headers) - 1))
+
+
+def _layer_table(comparison: Comparison, baseline: Result, run: Result) -> Table:
+    """Where batch sizes differ, times are for one image."""
+    per_image = baseline.net.batch != run.net.batch
+    scale, unit = (1 / baseline.net.batch, "ms an image") if per_image else (1, "ms")
+    measured = comparison.largest_difference is not None
+
+    def row(
+        name: str, kind: str, times: list[float | None], cells: list[str], error: float | None
+    ) -> list[str]:
+        difference = ABSENT if error is None else f"{error:.0e}" if error else "0"
+        shown = [ms_text(None if time is None else time * scale) for time in times]
+        return [name, kind, *shown, *cells, *[difference] * measured]
+
+    rows = []
+    for layer in comparison.layers:
+        cells = speedup_cells(layer.speedup)
+        cells[2] = {"none": "other work", "forward": f"{cells[2]} (forward)"}.get(
+            layer.scope, cells[2]
+        )
+        if layer.type != "Input":
+            rows.append(
+                row(layer.name, layer.type, [layer.baseline_ms, layer.ms], cells, layer.difference)
+            )
+    like, mark = baseline.net.batch / run.net.batch, partial_mark(baseline) or partial_mark(run)
+    forwards = [
+        fmean(baseline.totals.forward_samples_ms),
+        like * fmean(run.totals.forward_samples_ms),
+    ]
+    wholes = [fmean(baseline.samples_ms), like * fmean(run.samples_ms)]
+    footer = [
+        row(f"forward{mark}", "", [*forwards], speedup_cells(comparison.forward), None),
+        row(
+            f"total{mark}",
+            "",
+            [*wholes],
+            speedup_cells(comparison.total),
+            comparison.largest_difference,
+        ),
+    ]
+    headers = [
+        "layer",
+        "type",
+        comparison.baseline,
+        comparison.rival,
+        "speed-up",
+        "95% interval",
+        "verdict",
+    ]
+    title = f"{comparison.rival} against {comparison.baseline}, in {unit}"
+    return Table(title, headers + ["difference"] * measured, rows, (0, 1, 6), footer)
+
+
+def _verdict(speedup: Speedup, rival: str, baseline: str) -> str:
+    value, interval, verdict = speedup_cells(speedup)
+    if speedup.low is None:
+        return f"{rival} ran at {value} the speed of {baseline}, on too few samples for a verdict"
+    relation = "shows no clear difference from" if verdict == "same" else f"is {verdict} than"
+    return f"{rival} {relation} {baseline}: {value} the speed (95% interval {interval})"
+
+
+def _conclusion(comparison: Comparison, baseline: Result, run: Result) -> Text:
+    names, mark = (
+        (comparison.rival, comparison.baseline),
+        partial_mark(baseline) or partial_mark(run),
+    )
+    lines = [f"What differs: {'; '.join(comparison.differences)}."] * bool(comparison.differences)
+    if comparison.other_work:
+        lines.append(f"There is no total speed-up, because {comparison.other_work}.")
+        if comparison.forward.speedup is not None:
+            lines.append(f"Forward alone, {_verdict(comparison.forward, *names)}{mark}.")
+        return Text(lines, headline=True)
+    lines.append(f"{_verdict(comparison.total, *names)}{mark}.")
+    main, total = comparison.main_layers()
+    if main and comparison.total.verdict != "same":
+        parts = [f"{layer.name} ({ms_text(abs(layer.saved_ms))} ms)" for layer in main]
+        share = sum(layer.saved_ms for layer in main) / total
+        portion = f"{share:.0%}" if share <= 1 else "all"
+        lines.append(
+            f"Of the {ms_text(abs(total))} ms {'saved' if total > 0 else 'lost'} on a batch of "
+            f"{baseline.net.batch}, {portion} is in {listing(parts)}."
+        )
+    return Text(lines, headline=True)

@@ -1,0 +1,111 @@
+"""Results as CSV: one rectangle of unrounded numbers, for spreadsheets and data frames."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from statistics import fmean, median
+from typing import Any
+
+from layertime.reports.document import output_text, printable
+from layertime.results.comparison import Contest
+from layertime.results.json_form import Record
+from layertime.results.result import Result
+from layertime.results.statistics import spread
+from layertime.results.sweep import Sweep, latency_ms
+
+Row = Mapping[str, Any]
+
+
+def render(rows: Sequence[Row]) -> str:
+    text = io.StringIO()
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list):
+        return output_text(value).replace("×", "x")
+    if not isinstance(value, str):
+        return value
+    # A spreadsheet would run a name that starts like a formula; an apostrophe keeps it text.
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def rows_of(record: Record) -> list[Row]:
+    if isinstance(record, Contest):
+        return list(_comparison_rows(record))
+    if isinstance(record, Sweep):
+        return list(_sweep_rows(record))
+    runs = [record] if isinstance(record, Result) else record.runs
+    return [row for run in runs for row in _layer_rows(run)]
+
+
+def _layer_rows(result: Result) -> Iterator[Row]:
+    for layer in result.layers:
+        row: dict[str, Any] = {"layer": layer.name, "type": layer.type, "engine": layer.engine}
+        row |= {"shape": layer.shape, "parameters": layer.parameters}
+        stages = {}
+        for direction, timing in (("forward", layer.forward), ("backward", layer.backward)):
+            row |= {
+                f"{direction}_ms": timing and timing.mean_ms,
+                f"{direction}_median_ms": timing and median(timing.samples_ms),
+                f"{direction}_spread": timing and spread(timing.samples_ms),
+                f"{direction}_flops": timing and timing.flops,
+                f"{direction}_executed_flops": timing and timing.executed_flops,
+                f"{direction}_bytes": timing and timing.bytes,
+            }
+            means = timing.stages_ms if timing else {}
+            stages |= {f"{direction}_{stage}_ms": ms for stage, ms in means.items()}
+        yield row | {"batch": result.net.batch, "partial_net": bool(result.net.skipped)} | stages
+
+
+def _comparison_rows(contest: Contest) -> Iterator[Row]:
+    """After each rival's layers comes its total, whose `layer` is empty."""
+    first = contest.runs[0]
+    for comparison, run in zip(contest.comparisons, contest.runs[1:], strict=True):
+        names = {"baseline": comparison.baseline, "rival": comparison.rival}
+        partial = {"partial_net": bool(first.net.skipped or run.net.skipped)}
+        for layer in comparison.layers:
+            row = {"layer": layer.name, "type": layer.type, "scope": layer.scope}
+            times = {"baseline_ms": layer.baseline_ms, "ms": layer.ms}
+            yield {
+                **names,
+                **row,
+                **times,
+                **asdict(layer.speedup),
+                "difference": layer.difference,
+                **partial,
+            }
+        like = first.net.batch / run.net.batch
+        times = {"baseline_ms": fmean(first.samples_ms), "ms": like * fmean(run.samples_ms)}
+        largest = comparison.largest_difference
+        yield {
+            **names,
+            "type": "total",
+            **times,
+            **asdict(comparison.total),
+            "difference": largest,
+            **partial,
+        }
+
+
+def _sweep_rows(sweep: Sweep) -> Iterator[Row]:
+    for point in sweep.points:
+        run = None if point.run is None else sweep.runs[point.run]
+        yield {
+            sweep.over: point.value,
+            "run": point.label,
+            "images_per_s": run and run.images_per_s,
+            "forward_images_per_s": run and run.forward_images_per_s,
+            "latency_ms": run and latency_ms(run),
+            "memory_bytes": run and run.net.memory_bytes,
+            "partial_net": run and bool(run.net.skipped),
+            "problem": point.problem,
+        }

@@ -1,0 +1,136 @@
+"""Chooses the renderer for a kind of record and a format."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from datetime import datetime
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from layertime.errors import InputError, RunError
+from layertime.reports import caffe_format, csv_format, markdown, terminal, trace_format
+from layertime.reports.comparison_report import comparison_document, speedup_cells
+from layertime.reports.document import Document, ms_text
+from layertime.reports.layer_lesson import lesson_document
+from layertime.reports.net_lesson import net_lesson_document
+from layertime.reports.sweep_report import sweep_document
+from layertime.reports.timing_report import partial_mark, timing_document
+from layertime.results.comparison import Contest
+from layertime.results.explanation import Explanation, NetExplanation
+from layertime.results.json_form import Record, to_json, to_text
+from layertime.results.result import Result
+from layertime.results.sweep import Sweep, throughput
+from layertime.units import number_text
+
+if TYPE_CHECKING:
+    from layertime.reports.figures import Plot
+
+FORMATS = ("table", "markdown", "csv", "json", "caffe", "html", "trace")
+_EXTENSIONS = {
+    ".trace.json": "trace",
+    ".trace": "trace",
+    ".json": "json",
+    ".md": "markdown",
+    ".markdown": "markdown",
+    ".csv": "csv",
+    ".html": "html",
+    ".htm": "html",
+    ".log": "caffe",
+}
+MOST_TILES = 5
+
+
+def format_for(path: str) -> str:
+    return next((name for end, name in _EXTENSIONS.items() if path.lower().endswith(end)), "table")
+
+
+def require_report_extra(wanted_for: str) -> None:
+    if missing := [name for name in ("matplotlib", "jinja2") if not importlib.util.find_spec(name)]:
+        raise RunError(
+            f"{wanted_for} needs {' and '.join(missing)}. Install the report extra: "
+            'pip install ".[report]" in layertime\'s checkout, or pip install matplotlib jinja2.'
+        )
+
+
+def document_of(record: Record) -> Document:
+    if isinstance(record, Contest):
+        return comparison_document(record)
+    if isinstance(record, Sweep):
+        return sweep_document(record)
+    if isinstance(record, Explanation):
+        return lesson_document(record)
+    if isinstance(record, NetExplanation):
+        return net_lesson_document(record.runs[0])
+    return timing_document(record)
+
+
+def render(record: Record, name: str, encoding: str = "utf-8") -> str:
+    """Only tables adapt to `encoding`; the other formats are UTF-8."""
+    if name == "json":
+        return to_text(to_json(record))
+    if name == "csv":
+        return csv_format.render(csv_format.rows_of(record))
+    if name == "trace":
+        return trace_format.render(*_labelled_runs(record))
+    if name == "caffe":
+        if not isinstance(record, Result):
+            raise InputError("-format caffe describes a single run. Choose another format.")
+        return caffe_format.render(record, datetime.now(), os.getpid())
+    if name == "html":
+        from layertime.reports import html_format
+
+        return html_format.render(document_of(record), _tiles(record), plots_of(record))
+    return render_document(document_of(record), name, encoding)
+
+
+def render_document(document: Document, name: str, encoding: str = "utf-8") -> str:
+    return markdown.render(document) if name == "markdown" else terminal.render(document, encoding)
+
+
+def plots_of(record: Record) -> list[Plot]:
+    """The main figure comes first."""
+    from layertime.reports.rival_figures import comparison_plots, sweep_plots
+    from layertime.reports.timing_figures import timing_plots
+
+    if isinstance(record, Contest):
+        return comparison_plots(record)
+    if isinstance(record, Sweep):
+        return sweep_plots(record)
+    return timing_plots(record if isinstance(record, Result) else record.runs[0])
+
+
+def _labelled_runs(record: Record) -> tuple[list[str], list[Result]]:
+    if isinstance(record, Contest):
+        return record.labels, record.runs
+    if isinstance(record, Sweep):
+        return [f"{p.label}, {record.over} {p.value:g}" for p, _ in record.measured()], record.runs
+    runs = [record] if isinstance(record, Result) else record.runs
+    return [f"{run.net.name}, {run.settings.conv}" for run in runs], runs
+
+
+def _tiles(record: Record) -> list[tuple[str, str]]:
+    """The headline figures of a page."""
+    if isinstance(record, Result):
+        tiles = [(number_text(record.forward_images_per_s), "images/s forward")]
+        if record.images_per_s:
+            tiles.insert(0, (number_text(record.images_per_s), "images/s forward + backward"))
+        tiles.append((ms_text(fmean(record.samples_ms)), "ms an iteration"))
+        return [(value, meaning + partial_mark(record)) for value, meaning in tiles]
+    if not isinstance(record, Contest | Sweep):
+        return []
+    pairs = list(zip(*_labelled_runs(record), strict=True))
+    if isinstance(record, Sweep):
+        pairs = sorted(pairs, key=lambda pair: -throughput(pair[1]))[:1]
+    tiles = [
+        (
+            number_text(throughput(run)),
+            f"{'' if run.images_per_s else 'forward '}images/s: {label}{partial_mark(run)}",
+        )
+        for label, run in pairs
+    ]
+    for comparison in record.comparisons if isinstance(record, Contest) else ():
+        if comparison.total.speedup:
+            value, _, verdict = speedup_cells(comparison.total)
+            tiles.append((value, f"{comparison.rival}: {verdict}"))
+    return tiles[:MOST_TILES]

@@ -1,0 +1,130 @@
+"""What `explain` says about a whole net: where its FLOPs, parameters and time sit, and why."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from layertime.reports.document import (
+    ABSENT,
+    Document,
+    Table,
+    Text,
+    giga_rate_text,
+    ms_text,
+    ratio,
+    remarks_of,
+    share_text,
+)
+from layertime.reports.layer_lesson import balance, limit_of
+from layertime.reports.timing_report import by_type, facts_of, title_of
+from layertime.results.result import Ceilings, LayerResult, Result
+from layertime.units import listing, number_text
+
+SLOWEST_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Group:
+    """Some layers, and their shares of the net's time, FLOPs and parameters."""
+
+    name: str
+    layers: list[LayerResult]
+    time: float
+    flops: float
+    parameters: float
+
+    @property
+    def intensity(self) -> float:
+        return ratio(sum(x.flops for x in self.layers), sum(x.bytes for x in self.layers)) or 0
+
+    def limit(self, ceilings: Ceilings) -> str:
+        """The limit under which most of its time is spent."""
+        weights: Counter[str] = Counter()
+        for layer in self.layers:
+            weights.update({limit_of(layer, ceilings)[0]: layer.mean_ms})  # type: ignore[dict-item]
+        return weights.most_common(1)[0][0]
+
+
+def group_of(name: str, layers: list[LayerResult], result: Result) -> Group:
+    shares = (
+        ratio(
+            sum(getattr(x, amount) for x in layers), sum(getattr(x, amount) for x in result.layers)
+        )
+        for amount in ("mean_ms", "flops", "parameters")
+    )
+    return Group(name, layers, *(share or 0 for share in shares))
+
+
+def type_groups(result: Result) -> list[Group]:
+    groups = [group_of(name, layers, result) for name, layers in by_type(result).items()]
+    return [group for group in groups if any(layer.engine != "none" for layer in group.layers)]
+
+
+def net_lesson_document(result: Result) -> Document:
+    assert result.ceilings is not None
+    slowest = sorted(result.layers, key=lambda layer: -layer.mean_ms)[:SLOWEST_SHOWN]
+    groups = type_groups(result)
+    blocks: list[Table | Text] = [
+        _table("type", groups, result.ceilings),
+        _table("slowest layers", [group_of(x.name, [x], result) for x in slowest], result.ceilings),
+        Text(_findings(groups, result, result.ceilings) if groups else [], headline=True),
+    ]
+    return Document(
+        title_of(result), facts_of(result), blocks, remarks_of(result.warnings, result.notes)
+    )
+
+
+def _table(header: str, groups: list[Group], ceilings: Ceilings) -> Table:
+    rows = []
+    for group in groups:
+        ms = sum(layer.mean_ms for layer in group.layers)
+        rows.append(
+            [
+                group.name,
+                ms_text(ms),
+                *(share_text(share, 1) for share in (group.time, group.flops, group.parameters)),
+                number_text(group.intensity) if group.intensity else ABSENT,
+                giga_rate_text(sum(layer.flops for layer in group.layers), ms),
+                group.limit(ceilings),
+            ]
+        )
+    headers = [header, "ms", "time", "FLOPs", "parameters", "FLOPs a byte", "GFLOP/s", "limit"]
+    return Table("", headers, rows, (0, 7))
+
+
+def _findings(groups: list[Group], result: Result, ceilings: Ceilings) -> list[str]:
+    busiest = max(groups, key=lambda group: group.flops)
+    heaviest = max(groups, key=lambda group: group.parameters)
+    lines = [
+        f"{busiest.name} has {busiest.flops:.0%} of the FLOPs and takes {busiest.time:.0%} of the "
+        f"time. It does {number_text(busiest.intensity)} FLOPs a byte where this device breaks even "
+        f"at {number_text(balance(ceilings))}, and its limit is {busiest.limit(ceilings)}."
+    ]
+    if heaviest.parameters and heaviest is not busiest:
+        line = f"{heaviest.name} has {heaviest.parameters:.0%} of the parameters but {heaviest.flops:.0%} of the FLOPs"
+        uses = [_uses(group, result) for group in (heaviest, busiest)]
+        if all(uses):
+            line += f": forward uses each of its weights {uses[0]} for an image, and each of {busiest.name}'s {uses[1]}"
+        lines.append(
+            f"{line}. It takes {heaviest.time:.0%} of the time, limited by {heaviest.limit(ceilings)}."
+        )
+    elif heaviest.parameters:
+        lines.append(
+            f"It also has {heaviest.parameters:.0%} of the parameters; forward uses each {_uses(heaviest, result)} for an image."
+        )
+    light = [g for g in groups if g not in (busiest, heaviest) and g.intensity < balance(ceilings)]
+    if light:
+        rest = group_of("", [layer for group in light for layer in group.layers], result)
+        lines.append(
+            f"Together, {listing([group.name for group in light])} take {rest.time:.0%} of the time for "
+            f"{rest.flops:.1%} of the FLOPs: at {number_text(rest.intensity, 2)} FLOPs a byte, "
+            f"the limit is {rest.limit(ceilings)}, not arithmetic."
+        )
+    return lines
+
+
+def _uses(group: Group, result: Result) -> str:
+    macs = sum(layer.forward.flops or 0 for layer in group.layers) / 2 / result.net.batch
+    uses = round(ratio(macs, sum(layer.parameters for layer in group.layers)) or 0)
+    return "" if not uses else "once" if uses == 1 else f"{uses:,} times"

@@ -1,0 +1,110 @@
+"""What the commands that time no net say: `inspect`, `models`, `device_query` and `check`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from layertime.reports.document import ABSENT, Document, Table, Text, output_text, remarks_of
+from layertime.results.inspection import Inspection
+from layertime.units import bytes_text, count_text, listing, number_text, plural
+
+_MACHINE_LABELS = {
+    "blas": "BLAS",
+    "cuda": "CUDA",
+    "cudnn": "cuDNN",
+    "cupy": "CuPy",
+    "numpy": "NumPy",
+}
+
+
+def inspection_document(net: Inspection) -> Document:
+    rows = []
+    for layer in net.layers:
+        gradients = ["data"] * layer.data_gradient + ["parameters"] * layer.parameter_gradient
+        counts = (f"{n:,}" if n else ABSENT for n in (layer.parameters, layer.forward_macs))
+        rows.append(
+            [
+                layer.name,
+                layer.type,
+                output_text(layer.shape),
+                *counts,
+                ", ".join(gradients) or ABSENT,
+            ]
+        )
+    mark = " (partial net)" if net.skipped else ""
+    footer = [[f"total{mark}", "", "", f"{net.parameters:,}", f"{net.forward_macs:,}", ""]]
+    headers = ["layer", "type", "output", "parameters", "forward MACs", "gradients"]
+    parts = listing([f"{bytes_text(size)} of {purpose}" for purpose, size in net.memory.items()])
+    summary = [
+        f"Forward takes {net.forward_macs // net.batch:,} MACs an image{mark}.",
+        f"Timing needs about {bytes_text(net.memory_bytes)}{mark}: {parts}.",
+    ]
+    return Document(
+        f"{net.name}{mark}, batch {net.batch}, {plural(len(net.layers), 'layer')}",
+        [("left out", listing(net.skipped, most=8))] if net.skipped else [],
+        [Table("", headers, rows, (0, 1, 2, 5), footer), Text(summary)],
+        remarks_of(net.warnings, net.notes),
+    )
+
+
+def models_document(nets: Mapping[str, Inspection]) -> Document:
+    rows = [
+        [
+            name,
+            output_text(net.layers[0].shape),
+            str(len(net.layers)),
+            count_text(net.parameters),
+            count_text(net.forward_macs / net.batch),
+            bytes_text(net.memory_bytes),
+        ]
+        for name, net in nets.items()
+    ]
+    headers = ["name", "input", "layers", "parameters", "MACs an image", "memory"]
+    hint = Text(
+        ["Time one with `layertime time -model NAME`; print one with `layertime models NAME`."]
+    )
+    return Document("Bundled nets", [], [Table("", headers, rows, (0, 1)), hint])
+
+
+def device_document(
+    machine: Mapping[str, Any], ceilings: Mapping[str, float], precision: str
+) -> Document:
+    facts = []
+    for key, value in machine.items():
+        if key.endswith("_bytes"):
+            facts.append((key.removesuffix("_bytes").replace("_", " "), bytes_text(value)))
+        elif key.endswith("_mhz"):
+            facts.append((key.removesuffix("_mhz").replace("_", " "), f"{value} MHz"))
+        elif key not in ("device", "name"):
+            facts.append(
+                (_MACHINE_LABELS.get(key, key.replace("_", " ")), str(value or "not found"))
+            )
+    rows = [
+        [f"GEMM in {precision}", number_text(ceilings["gemm_flops_per_s"] / 1e9), "GFLOP/s"],
+        ["memory, read + written", number_text(ceilings["memory_bytes_per_s"] / 1e9), "GB/s"],
+        ["starting one piece of work", number_text(ceilings["call_overhead_s"] * 1e6), "µs"],
+    ]
+    table = Table("", ["measured ceiling", "", ""], rows, (0, 2))
+    return Document(f"{machine['device']}: {machine['name']}", facts, [table])
+
+
+def check_document(device: str, checks: Sequence[Mapping[str, Any]]) -> Document:
+    rows = [
+        [
+            *(check[key] for key in ("type", "case", "engine", "precision")),
+            "not finite" if check["error"] is None else f"{check['error']:.1e}",
+            f"{check['tolerance']:.0e}",
+            "ok" if check["passed"] else "MISMATCH",
+        ]
+        for check in checks
+    ]
+    headers = ["layer", "case", "kernel", "precision", "error", "allowed", ""]
+    passed = sum(check["passed"] for check in checks)
+    verdict = Text([f"{passed} of {plural(len(checks), 'check')} agree with the plain version."])
+    facts = [
+        ("device", device),
+        ("error", "largest error over largest value, in outputs and gradients"),
+    ]
+    title = "Tuned kernels against plain NumPy in float64"
+    return Document(title, facts, [Table("", headers, rows, (0, 1, 2, 3, 6)), verdict])

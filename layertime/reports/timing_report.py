@@ -1,0 +1,256 @@
+"""What `time` says."""
+
+from __future__ import annotations
+
+from statistics import fmean, median
+
+from layertime.reports.document import (
+    ABSENT,
+    Document,
+    Table,
+    Text,
+    bar,
+    giga_rate_text,
+    ms_text,
+    output_text,
+    ratio,
+    remarks_of,
+    share_text,
+)
+from layertime.results.comparison import GRADIENTS
+from layertime.results.result import LayerResult, Result
+from layertime.results.statistics import spread
+from layertime.units import bytes_text, listing, number_text, plural
+
+# In the order in which they are shown.
+STAGE_NAMES = {
+    "im2col": "im2col",
+    "pad": "pad",
+    "reorder": "reorder",
+    "input_transform": "input transform",
+    "weight_transform": "weight transform",
+    "gemm": "GEMM",
+    "weight_gemm": "dW GEMM",
+    "data_gemm": "dX GEMM",
+    "direct": "direct",
+    "convolution": "convolution",
+    "weight_gradient": "dW",
+    "data_gradient": "dX",
+    "output_transform": "output transform",
+    "col2im": "col2im",
+    "bias": "bias",
+    "wait": "wait",
+}
+_NOT_ENGINES = ("", "none", "tuned", "plain")
+
+
+def timing_document(result: Result) -> Document:
+    blocks: list[Table | Text] = [_layer_table(result), *_stage_tables(result)]
+    blocks += [*_engine_table(result), type_table(result), _accounting(result), throughputs(result)]
+    remarks = remarks_of(result.warnings, result.notes)
+    return Document(title_of(result), facts_of(result), blocks, remarks)
+
+
+def partial_mark(result: Result) -> str:
+    return " (partial net)" if result.net.skipped else ""
+
+
+def title_of(result: Result) -> str:
+    count = plural(result.settings.iterations, "iteration")
+    return f"{result.net.name}{partial_mark(result)}, batch {result.net.batch}, {count}"
+
+
+def device_text(machine: dict[str, object]) -> str:
+    parts = [str(machine[key]) for key in ("name",) if key in machine]
+    if "threads" in machine:
+        parts.append(f"{machine['threads']} thread{'' if machine['threads'] == 1 else 's'}")
+    labels = {"blas": "BLAS", "cuda": "CUDA", "cudnn": "cuDNN", "cupy": "CuPy", "numpy": "NumPy"}
+    parts += [f"{label} {machine[key]}" for key, label in labels.items() if machine.get(key)]
+    return f"{machine.get('device', 'unknown')}: {', '.join(parts)}".removesuffix(": ")
+
+
+def facts_of(result: Result, engine: bool = True) -> list[tuple[str, str]]:
+    settings, facts = result.settings, [("device", device_text(result.machine))]
+    if ceilings := result.ceilings:
+        rates = (
+            number_text(rate / 1e9)
+            for rate in (ceilings.gemm_flops_per_s, ceilings.memory_bytes_per_s)
+        )
+        facts.append(
+            ("ceilings", "GEMM {} GFLOP/s and memory {} GB/s, measured here".format(*rates))
+        )
+    if engine:
+        text = f"{settings.conv}, {settings.precision}"
+        workspace = result.machine.get("workspace_bytes")
+        if isinstance(workspace, int) and any(layer.engine == "cudnn" for layer in result.layers):
+            text += f", cuDNN workspace up to {bytes_text(workspace)}"
+        if result.net.memory_bytes:
+            text += f", about {bytes_text(result.net.memory_bytes)} of memory"
+        facts.append(("engine", text))
+    facts.append(("backward", backward_text(result)))
+    if result.net.skipped:
+        facts.append(("left out", listing(result.net.skipped, most=8)))
+    return facts
+
+
+def backward_text(result: Result) -> str:
+    settings = result.settings
+    meaning = GRADIENTS.get(settings.gradients, settings.gradients)
+    if settings.gradients == "all":
+        meaning = "all the gradients that training needs"
+    if settings.gradients == "parameters":
+        meaning += ", as in `caffe time` on a net without a loss"
+    return f"{settings.backward}: {meaning}; phase {settings.phase}"
+
+
+def _times(layers: list[LayerResult]) -> list[str]:
+    backward = [layer.backward.mean_ms for layer in layers if layer.backward]
+    forward = ms_text(sum(layer.forward.mean_ms for layer in layers))
+    return [forward, ms_text(sum(backward)) if backward else "skipped"]
+
+
+def _layer_table(result: Result) -> Table:
+    total = sum(layer.mean_ms for layer in result.layers)
+    largest = max(layer.mean_ms for layer in result.layers)
+    rows = [
+        [
+            layer.name,
+            layer.type,
+            output_text(layer.shape),
+            *_times([layer]),
+            share_text(spread(layer.samples_ms) if layer.bytes else None),
+            share_text(ratio(layer.mean_ms, total), 1),
+            bar(ratio(layer.mean_ms, largest) or 0),
+            giga_rate_text(layer.flops, layer.mean_ms),
+            share_text(result.ceilings.share(*layer.timings) if result.ceilings else None),
+        ]
+        for layer in result.layers
+    ]
+    flops = sum(layer.flops for layer in result.layers)
+    footer = [f"sum{partial_mark(result)}", "", "", *_times(result.layers), "", "", ""]
+    headers = ["layer", "type", "output", "forward ms", "backward ms", "spread", "share", ""]
+    return Table(
+        "",
+        [*headers, "GFLOP/s", "roofline"],
+        rows,
+        left=(0, 1, 2, 7),
+        footer=[[*footer, giga_rate_text(flops, total), ""]],
+    )
+
+
+def convolutions(result: Result) -> list[LayerResult]:
+    return [layer for layer in result.layers if layer.engine not in _NOT_ENGINES]
+
+
+def stages_in(layers: list[LayerResult]) -> list[str]:
+    seen = {stage for layer in layers for t in layer.timings for stage in t.stage_samples_ms}
+    return [stage for stage in STAGE_NAMES if stage in seen] + sorted(seen - STAGE_NAMES.keys())
+
+
+def _stage_tables(result: Result) -> list[Table]:
+    tables = []
+    for engine in dict.fromkeys(layer.engine for layer in convolutions(result)):
+        layers = [layer for layer in result.layers if layer.engine == engine]
+        stages, rows = stages_in(layers), []
+        for layer in layers:
+            for direction, timing in zip(("forward", "backward"), layer.timings, strict=False):
+                means = timing.stages_ms
+                covered = share_text(ratio(sum(means.values()), timing.mean_ms))
+                rows.append(
+                    [layer.name, direction, *(ms_text(means.get(s)) for s in stages), covered]
+                )
+        timings = [timing for layer in layers for timing in layer.timings]
+        whole = sum(timing.mean_ms for timing in timings)
+        sums = [sum(timing.stages_ms.get(stage, 0) for timing in timings) for stage in stages]
+        shares = [share_text(ratio(part, whole)) for part in (*sums, sum(sums))]
+        headers = ["layer", "pass", *(STAGE_NAMES.get(stage, stage) for stage in stages), "covered"]
+        title = f"Convolution stages under {engine}, in ms"
+        tables.append(Table(title, headers, rows, (0, 1), [["share", "", *shares]]))
+    return tables
+
+
+def _engine_table(result: Result) -> list[Table]:
+    """Which engine ran each convolution, unless the stage table has said all there is."""
+    layers = convolutions(result)
+    if result.settings.conv == "im2col" and not any(layer.details for layer in layers):
+        return []
+    rows = []
+    for layer in layers:
+        counts = [timing.executed_flops for timing in layer.timings]
+        executed = 0 if None in counts else sum(filter(None, counts))
+        how = [f"{key.replace('_', ' ')}: {text}" for key, text in layer.details.items()] or [""]
+        giga = [number_text(count / 1e9) if count else ABSENT for count in (layer.flops, executed)]
+        rate = giga_rate_text(executed, layer.mean_ms)
+        rows.append([layer.name, layer.engine, how[0], *giga, rate])
+        rows += [[layer.name, "", line, "", "", ""] for line in how[1:]]
+    headers = ["layer", "engine", "how", "direct GFLOP", "executed", "executed GFLOP/s"]
+    return [
+        Table("Engines, and the arithmetic that they really do", headers, rows, (0, 1, 2))
+    ] * bool(rows)
+
+
+def by_type(result: Result) -> dict[str, list[LayerResult]]:
+    """The slowest type first."""
+    groups: dict[str, list[LayerResult]] = {}
+    for layer in result.layers:
+        groups.setdefault(layer.type or "unknown", []).append(layer)
+    return dict(sorted(groups.items(), key=lambda item: -sum(x.mean_ms for x in item[1])))
+
+
+def type_table(result: Result) -> Table:
+    total = sum(layer.mean_ms for layer in result.layers)
+    rows = [
+        [
+            name,
+            ", ".join(dict.fromkeys(layer.engine for layer in layers)),
+            str(len(layers)),
+            *_times(layers),
+            share_text(ratio(sum(layer.mean_ms for layer in layers), total), 1),
+        ]
+        for name, layers in by_type(result).items()
+        if any(layer.engine != "none" for layer in layers)
+    ]
+    headers = ["type", "kernels", "layers", "forward ms", "backward ms", "share"]
+    return Table(f"By layer type{partial_mark(result)}", headers, rows, (0, 1))
+
+
+def _accounting(result: Result) -> Text:
+    layers, samples = sum(layer.mean_ms for layer in result.layers), result.samples_ms
+    whole = fmean(samples)
+    lines = [
+        f"The layers sum to {ms_text(layers)} ms and the whole net{partial_mark(result)} takes "
+        f"{ms_text(whole)} ms: a gap of {whole - layers:.3f} ms ({(whole - layers) / whole:.1%})."
+    ]
+    if len(samples) > 1:
+        lines.append(
+            f"Times are means. Iterations took {ms_text(min(samples))} to {ms_text(max(samples))} ms, "
+            f"with a median of {ms_text(median(samples))}."
+        )
+    return Text(lines)
+
+
+def throughputs(result: Result) -> Text:
+    def decimal(value: float) -> str:
+        return f"{value:.1f}" if value >= 10 else number_text(value)
+
+    images, mark, forward = result.images, partial_mark(result), f"{decimal(result.forward_s)} s"
+    rate = decimal(result.forward_images_per_s)
+    lines = [f"Forward:             {images} / Tf = {images} / {forward} = {rate} images/s{mark}"]
+    if result.backward_s is not None and result.images_per_s is not None:
+        lines.append(
+            f"Forward + backward:  {images} / (Tf + Tb) = {images} / ({forward} + "
+            f"{decimal(result.backward_s)} s) = {decimal(result.images_per_s)} images/s{mark}"
+        )
+    if result.epoch_s is not None:
+        work = "forward compute" if result.backward_s is None else "compute"
+        size = result.settings.epoch_size
+        lines.append(
+            f"One epoch:           {size:,} images take {decimal(result.epoch_s)} s of {work}{mark}"
+        )
+    if energy := result.energy:
+        lines.append(
+            f"Energy:              {number_text(energy.watts)} W, {number_text(energy.joules_per_image)} J "
+            f"an image, {number_text(energy.images_per_s_per_watt)} images/s per watt, "
+            f"over {number_text(energy.seconds)} s{mark}"
+        )
+    return Text(lines, headline=True)

@@ -1,0 +1,35 @@
+"""What `inspect` finds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(kw_only=True)
+class PlannedLayer:
+    name: str
+    type: str
+    engine: str
+    shape: list[int] | None
+    parameters: int
+    forward_macs: int
+    data_gradient: bool
+    parameter_gradient: bool
+
+
+@dataclass(kw_only=True)
+class Inspection:
+    """MACs are for a batch. `parameters` counts a shared one once."""
+
+    name: str
+    batch: int
+    blobs: dict[str, list[int]]
+    params: dict[str, list[list[int]]]
+    layers: list[PlannedLayer]
+    parameters: int
+    forward_macs: int
+    memory_bytes: int
+    memory: dict[str, int]
+    skipped: list[str]
+    warnings: list[str]
+    notes: list[str]

@@ -1,0 +1,52 @@
+"""Shapes, work and memory of a net, found without running it."""
+
+from __future__ import annotations
+
+import math
+
+from layertime.graph.plan import Plan
+from layertime.results.inspection import Inspection, PlannedLayer
+from layertime.runtime.devices import open_device
+from layertime.runtime.footprint import first_kernels, footprint, remedy
+from layertime.settings import Settings
+from layertime.units import bytes_text
+
+
+def inspect_plan(plan: Plan, settings: Settings) -> Inspection:
+    device = open_device(settings)
+    kernels = first_kernels(plan, device)
+    memory, warnings = footprint(plan, device, kernels), list(plan.warnings)
+    if sum(memory.values()) > (limit := device.memory_limit()):
+        warnings.append(
+            f"This is more than the {bytes_text(limit)} at hand. {remedy(plan, device, limit)}"
+        )
+    return Inspection(
+        name=plan.name,
+        batch=plan.batch,
+        blobs={edge.name: list(edge.shape) for step in plan.steps for edge in step.tops},
+        params={
+            step.name: [list(param.shape) for param in step.layer.params]
+            for step in plan.steps
+            if step.weights
+        },
+        layers=[
+            PlannedLayer(
+                name=step.name,
+                type=step.type,
+                engine=kernel.engine,
+                shape=list(step.tops[0].shape) if step.tops else None,
+                parameters=sum(math.prod(param.shape) for param in step.layer.params),
+                forward_macs=step.layer.macs,
+                data_gradient=step.wants_data_gradient,
+                parameter_gradient=any(step.wanted[len(step.bottoms) :]),
+            )
+            for step, kernel in zip(plan.steps, kernels, strict=True)
+        ],
+        parameters=plan.elements()["parameters"],
+        forward_macs=sum(step.layer.macs for step in plan.steps),
+        memory_bytes=sum(memory.values()),
+        memory=memory,
+        skipped=plan.skipped,
+        warnings=warnings,
+        notes=plan.notes,
+    )
