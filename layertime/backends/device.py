@@ -115,7 +115,8 @@ class Device(ABC):
         """Watch for whatever would spoil the timing that runs inside."""
         yield Readings()
 
-    def measure_energy(self, iteration: Call, images: int) -> Readings:
+    def measure_energy(self, iteration: Sequence[Call], images: int) -> Readings:
+        """Repeat an iteration for as long as the device's sensors need, if it has any."""
         return Readings()
 
     def provide(self, kernels: Sequence[AnyKernel]) -> None:

@@ -35,6 +35,11 @@ class Tensors:
         self.w, self.b = [*self.params, None, None][:2]
         self.dw, self.db = [*self.gradients[len(self.bottoms) :], None, None][:2]
 
+    def whole_and_parts(self, joins: bool, backward: bool) -> tuple[Array, Arrays, bool]:
+        """For Concat, which `joins`, and Slice: what to copy, and whether into the whole."""
+        below, above = (self.gradients, self.top_diffs) if backward else (self.bottoms, self.tops)
+        return (above[0], below, not backward) if joins else (below[0], above, backward)
+
 
 @dataclass
 class Buffer:

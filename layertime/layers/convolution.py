@@ -178,6 +178,11 @@ class Convolution(Sliding):
         self._by_channel = (self.conv.batch, outputs, -1)
         return [(*leading, outputs, *top_size)] * len(self.bottoms)
 
+    @property
+    def is_planar(self) -> bool:
+        """One N×C×H×W bottom: the case that the tuned engines are written for."""
+        return len(self.bottoms) == 1 and len(self.bottoms[0]) == 4 and len(self.conv.size) == 2
+
     def geometry(self, written: ConvShape) -> tuple[ConvShape, Shape]:
         """The convolution to compute, and the top's spatial size."""
         self.check_fit(written.window, written.size)

@@ -110,6 +110,12 @@ class Pooling(Layer):
         self.flops_per_element = (visits, visits if method == "AVE" else visits / window.taps)
         return [top] * len(self.spec.tops)
 
+    @property
+    def is_ordinary(self) -> bool:
+        """The case that the tuned kernels are written for."""
+        pool = self.pool
+        return pool.method != "STOCHASTIC" and len(self.tops) == 1 and not pool.has_empty_windows
+
     def _pair(self, name: str, stem: str) -> Shape:
         read = self.settings.__getitem__ if name == "pad" else self.positive
         if f"{stem}_h" not in self.settings and f"{stem}_w" not in self.settings:

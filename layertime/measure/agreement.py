@@ -52,7 +52,7 @@ def layer_agreement(plan: Plan, step: Step, settings: Settings) -> Agreement:
     net = BoundNet(isolate(plan, step), settings)
     host = Settings(precision="fp64", threads=settings.threads)
     reference = BoundNet(isolate(plan, step), host, plain=True)
-    Sampler(net).run()
+    net.run(Sampler(net).calls())
     Sampler(net)  # fresh gradients, in case the layer worked in place
     ours, theirs, device = net.tensors[-1], reference.tensors[-1], net.device
     with net.running():

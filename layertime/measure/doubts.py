@@ -50,7 +50,8 @@ def about_samples(result: Result, iterations: Sequence[Iteration]) -> list[str]:
     if late := sum(any(profile.host_fell_behind for profile in both) for both in iterations):
         found.append(
             f"In {late} of {len(iterations)} iterations the card may have waited for the host, "
-            "so some layer times include launch time. Close other programs and run again."
+            "so some layer times include launch time. Raise -warmup or close other programs; "
+            "Filter and DetectionOutput always cause this."
         )
     return [doubt for doubt in found if doubt]
 

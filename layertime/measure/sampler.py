@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from layertime.backends.device import Profile
+from layertime.backends.device import Call, Profile
 from layertime.backends.kernel import AnyKernel
 from layertime.layers.base import Values
 from layertime.results.result import (
@@ -36,15 +36,16 @@ class Sampler:
                 array = net.arrays[slot]
                 fill(net.device, array, Values(), (net.settings.seed, 2, index))
                 if overwritten:  # by an in-place layer, which would compound from pass to pass
-                    self._copies.append((array, array.copy(order="K")))
+                    self._copies.append((array, net.device.zeros(slot)))
+                    net.device.accumulate(self._copies[-1][1], array, first=True)
 
     def _restore(self) -> None:
         for array, copy in self._copies:
             self.net.device.accumulate(array, copy, first=True)
 
-    def run(self) -> None:
-        """One iteration, untimed."""
-        self.net.run([self._restore, *self.net.forward_calls, *self.net.backward_calls])
+    def calls(self) -> list[Call]:
+        """One whole iteration."""
+        return [self._restore, *self.net.forward_calls, *self.net.backward_calls]
 
     def sample(self) -> Iteration:
         net, device = self.net, self.net.device

@@ -155,7 +155,7 @@ def _take_samples(
 def _after_timing(sampler: Sampler, result: Result) -> None:
     net = sampler.net
     result.warnings += doubts.about_values(net)
-    readings = net.device.measure_energy(sampler.run, net.plan.batch)
+    readings = net.device.measure_energy(sampler.calls(), net.plan.batch)
     result.energy = Energy(**readings.energy) if readings.energy else None
     result.warnings += readings.warnings
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, PartialSums, nhwc, take
-from layertime.backends.cpu.im2col import add_bias, is_plane_convolution, taps_first
+from layertime.backends.cpu.im2col import add_bias, taps_first
 from layertime.backends.cpu.slider import Piece, Pieces, Slider
 from layertime.backends.cpu.team import Worker
 from layertime.backends.kernel import Tensors
@@ -25,7 +25,7 @@ class Depthwise(CpuKernel[Convolution]):
     def supports(cls, step: Step) -> bool:
         assert isinstance(step.layer, Convolution)
         conv = step.layer.conv
-        return is_plane_convolution(step) and conv.is_depthwise and conv.filters == conv.channels
+        return step.layer.is_planar and conv.is_depthwise and conv.filters == conv.channels
 
     def declare(self) -> None:
         self.conv = conv = self.layer.conv

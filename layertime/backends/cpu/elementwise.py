@@ -14,7 +14,7 @@ from layertime.backends.kernel import LayerT, Tensors
 from layertime.graph.plan import Step
 from layertime.layers.activation import Dropout, ReLU
 from layertime.layers.arithmetic import Eltwise
-from layertime.layers.base import Array
+from layertime.layers.base import Array, Arrays
 from layertime.layers.routing import Concat, Joint, Split
 
 _ZEROS = {np.dtype(kind): np.zeros(PIECE, kind) for kind in (np.float32, np.float64)}
@@ -168,7 +168,7 @@ class SplitKernel(Flat[Split]):
 class JointKernel(CpuKernel[Joint]):
     """Concat and Slice: copies between a whole and its parts, a few images at a time."""
 
-    def _copy(self, whole: Array, parts: list[Array], into_whole: bool) -> None:
+    def _copy(self, whole: Array, parts: Arrays, into_whole: bool) -> None:
         pairs = [
             pair for pair in zip(self.layer.parts(whole), parts, strict=True) if pair[1] is not None
         ]
@@ -183,12 +183,10 @@ class JointKernel(CpuKernel[Joint]):
         self.team.run(task, batches)
 
     def forward(self, t: Tensors) -> None:
-        joins = isinstance(self.layer, Concat)
-        self._copy(t.y if joins else t.x, list(t.bottoms if joins else t.tops), joins)
+        self._copy(*t.whole_and_parts(isinstance(self.layer, Concat), backward=False))
 
     def backward(self, t: Tensors) -> None:
-        joins = isinstance(self.layer, Concat)
-        self._copy(t.dy if joins else t.dx, list(t.gradients if joins else t.top_diffs), not joins)
+        self._copy(*t.whole_and_parts(isinstance(self.layer, Concat), backward=True))
 
 
 def _copy(worker: Worker, source: Array, target: Array) -> None:

@@ -29,13 +29,6 @@ IDEAL_ROWS = 1024  # of a piece's matrix: BLAS repacks the weights for every pie
 MOST_COLUMN_ELEMENTS = 2**22
 
 
-def is_plane_convolution(step: Step) -> bool:
-    """One N×C×H×W bottom: the case that the tuned engines are written for."""
-    layer = step.layer
-    assert isinstance(layer, Convolution)
-    return len(step.bottoms) == 1 and len(layer.bottoms[0]) == 4 and len(layer.conv.size) == 2
-
-
 def taps_first(weights: Array) -> Array:
     """Weights, or their gradient, as they are stored: kernel rows × columns × channels × filters."""
     return None if weights is None else weights.transpose(2, 3, 1, 0)
@@ -46,7 +39,7 @@ class Im2col(CpuKernel[Convolution]):
 
     @classmethod
     def supports(cls, step: Step) -> bool:
-        return is_plane_convolution(step)
+        return isinstance(step.layer, Convolution) and step.layer.is_planar
 
     def declare(self) -> None:
         self.conv = conv = self.layer.conv

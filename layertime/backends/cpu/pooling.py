@@ -18,9 +18,7 @@ from layertime.layers.pooling import Pool, Pooling
 
 def _pool_of(step: Step, method: str) -> Pool | None:
     assert isinstance(step.layer, Pooling)
-    pool = step.layer.pool
-    suits = pool.method == method and len(step.tops) == 1 and not pool.has_empty_windows
-    return pool if suits else None
+    return step.layer.pool if step.layer.is_ordinary and step.layer.pool.method == method else None
 
 
 class SeparablePooling(CpuKernel[Pooling]):

@@ -19,7 +19,7 @@ from typing import ClassVar
 import numpy as np
 
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, nhwc, take
-from layertime.backends.cpu.im2col import is_plane_convolution, taps_first
+from layertime.backends.cpu.im2col import taps_first
 from layertime.backends.cpu.slider import Piece, Pieces, Slider
 from layertime.backends.cpu.team import Worker
 from layertime.backends.cpu.tiling import Method, Transform, best_tiling
@@ -40,7 +40,7 @@ class Transformed(CpuKernel[Convolution]):
     @classmethod
     def supports(cls, step: Step) -> bool:
         assert isinstance(step.layer, Convolution)
-        return is_plane_convolution(step) and best_tiling(cls.method, step.layer.conv) is not None
+        return step.layer.is_planar and best_tiling(cls.method, step.layer.conv) is not None
 
     def declare(self) -> None:
         self.conv = conv = self.layer.conv

@@ -1,0 +1,1 @@
+"""An NVIDIA GPU: CuPy for memory and compilation, our kernels, cuBLAS and cuDNN."""

@@ -1,0 +1,67 @@
+"""The one cuBLAS call. `cupy.matmul` would copy strided operands and ignore the precision."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from cupy_backends.cuda.libs import cublas
+
+from layertime.layers.base import Array
+
+DATA_TYPES = {4: 0, 8: 1, 2: 2}  # cudaDataType, by item size
+COMPUTE_TYPES = {"fp32": 68, "fp16": 68, "fp64": 70, "tf32": 77}  # cublasComputeType_t
+DEFAULT_ALGORITHM = -1
+NO_REDUCED_PRECISION_SUMS = 16  # cublasMath_t: partial sums of halves stay in fp32
+
+
+class Matrices(NamedTuple):
+    """Row-major matrices inside an array. All distances count elements."""
+
+    array: Array
+    pitch: int  # from one row to the next, as stored
+    step: int = 0  # from one matrix to the next; 0 uses the same one throughout
+    transposed: bool = False
+    offset: int = 0
+
+    @property
+    def T(self) -> Matrices:
+        return self._replace(transposed=not self.transposed)
+
+    def arguments(self) -> tuple[int, int, int, int]:
+        size = self.array.itemsize
+        return self.array.data.ptr + self.offset * size, DATA_TYPES[size], self.pitch, self.step
+
+
+@cache
+def _handle(device_number: int) -> int:
+    handle: int = cublas.create()
+    cublas.setMathMode(handle, NO_REDUCED_PRECISION_SUMS)
+    return handle
+
+
+class Blas:
+    def __init__(self, device_number: int, precision: str) -> None:
+        self.handle, self.compute_type = _handle(device_number), COMPUTE_TYPES[precision]
+        self._scalars = np.array([0, 1], np.float64 if precision == "fp64" else np.float32)
+        self._zero, self._one = (self._scalars[i:].ctypes.data for i in (0, 1))
+
+    def gemm(
+        self,
+        a: Matrices,
+        b: Matrices,
+        out: Matrices,
+        mnk: tuple[int, int, int],
+        count: int = 1,
+        add: bool = False,
+    ) -> None:
+        """out (m × n) = a (m × k) · b (k × n), `count` times; `add` adds to what is there."""
+        m, n, k = mnk
+        # cuBLAS is column-major and so sees every matrix transposed: ask it for outᵀ = bᵀ aᵀ.
+        cublas.gemmStridedBatchedEx(
+            *(self.handle, int(b.transposed), int(a.transposed), n, m, k),
+            *(self._one, *b.arguments(), *a.arguments()),
+            *(self._one if add else self._zero, *out.arguments()),
+            *(count, self.compute_type, DEFAULT_ALGORITHM),
+        )

@@ -1,0 +1,58 @@
+"""The fastest that this card multiplies matrices and moves memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import cupy
+
+from layertime.backends.cuda.blas import Blas, Matrices
+from layertime.backends.cuda.launcher import Launcher
+from layertime.backends.device import Call, Device
+from layertime.layers.base import Array
+
+LONG_ENOUGH_S = 0.005  # a size that takes this long hides the launch
+LARGEST_SIDE, LARGEST_COPY = 8192, 2**30
+REPEATS, LAUNCHES = 5, 200
+
+
+def measure_ceilings(
+    device: Device, blas: Blas, launch: Launcher, spare_bytes: int
+) -> dict[str, float]:
+    size = device.dtype.itemsize
+
+    def random(count: int) -> Array:
+        array = cupy.empty(count, device.dtype)
+        launch.each("uniform", count, array, 0)  # zeros would draw less power and run faster
+        return array
+
+    def product(side: int) -> Call:
+        a, out = (Matrices(random(side * side), side) for _ in range(2))
+        return partial(blas.gemm, a, a, out, (side, side, side))
+
+    def copy(count: int) -> Call:
+        source, target = random(count // size), cupy.empty(count // size, device.dtype)
+        return partial(target.data.copy_from_device_async, source.data, count)
+
+    most_side = min(int((spare_bytes / 2 / size) ** 0.5), LARGEST_SIDE)
+    side, gemm_s = _grown(device, product, 256, most_side)
+    count, copy_s = _grown(device, copy, 2**20, min(spare_bytes // 2, LARGEST_COPY))
+    tiny = partial(launch.each, "uniform", 1, random(1), 0)
+    return {
+        "gemm_flops_per_s": 2 * side**3 / gemm_s,
+        "memory_bytes_per_s": 2 * count / copy_s,
+        "call_overhead_s": device.wall_time([tiny] * LAUNCHES) / LAUNCHES,
+    }
+
+
+def _grown(device: Device, make: Callable[[int], Call], size: int, most: int) -> tuple[int, float]:
+    """Double the size until it takes long enough. Gives the size and its best time."""
+    while True:
+        calls = [make(size)] * REPEATS
+        device.wall_time(calls[:1])
+        seconds = max(min(device.profile(calls).calls), 1e-9)
+        if seconds >= LONG_ENOUGH_S or 2 * size > most:
+            return size, seconds
+        size *= 2
+        del calls

@@ -1,0 +1,228 @@
+"""A GPU as a device: its arrays, its clock, and which kernel runs which layer."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator, Sequence
+from time import perf_counter
+from typing import Any
+
+import cupy
+import numpy as np
+
+from layertime.backends.cuda import channelwise, cudnn_library, elementwise, normalization
+from layertime.backends.cuda.blas import Blas
+from layertime.backends.cuda.ceilings import measure_ceilings
+from layertime.backends.cuda.cudnn import Cudnn, Described, handle_for
+from layertime.backends.cuda.depthwise import Depthwise
+from layertime.backends.cuda.im2col import Im2col
+from layertime.backends.cuda.launcher import Launcher
+from layertime.backends.cuda.pooling import PoolingKernel
+from layertime.backends.cuda.sensors import Sensors
+from layertime.backends.cuda.startup import INSTALL, first_line, version_text
+from layertime.backends.cuda.timeline import Timeline
+from layertime.backends.device import Call, Device, Profile, Readings
+from layertime.backends.kernel import AnyKernel, Idle
+from layertime.backends.plain import Plain
+from layertime.errors import RunError
+from layertime.graph.plan import Slot, Step
+from layertime.layers import activation, arithmetic, batch_norm, routing
+from layertime.layers.base import Array, Layer, Shape
+from layertime.layers.convolution import Convolution, ConvShape, Deconvolution
+from layertime.layers.dense import InnerProduct
+from layertime.layers.inputs import Input
+from layertime.layers.loss import SoftmaxWithLoss
+from layertime.layers.normalization import LRN, Softmax
+from layertime.layers.pooling import Pooling
+from layertime.settings import Settings
+
+# The first kernel that supports a step runs it; where none does, the plain version, on the GPU.
+KERNELS: dict[type[Layer], list[type[AnyKernel]]] = {
+    Input: [Idle],
+    Convolution: [Depthwise, Im2col],
+    Deconvolution: [Depthwise, Im2col],
+    InnerProduct: [channelwise.InnerProductKernel],
+    Pooling: [PoolingKernel],
+    LRN: [normalization.LrnKernel],
+    Softmax: [normalization.SoftmaxKernel],
+    SoftmaxWithLoss: [normalization.SoftmaxLossKernel],
+    activation.ReLU: [elementwise.Rectifier],
+    activation.ReLU6: [elementwise.Rectifier],
+    activation.Dropout: [elementwise.DropoutKernel],
+    arithmetic.Eltwise: [elementwise.EltwiseKernel],
+    arithmetic.Scale: [channelwise.ScaleKernel],
+    batch_norm.BatchNorm: [channelwise.BatchNormKernel],
+    batch_norm.BN: [channelwise.BatchNormKernel],
+    routing.Split: [elementwise.SplitKernel],
+    routing.Concat: [elementwise.JointKernel],
+    routing.Slice: [elementwise.JointKernel],
+}
+DEFAULT_WORKSPACE = 2**30
+LIBRARY_RESERVE = 2**28  # for the code and buffers that CUDA, cuBLAS and cuDNN load as they go
+FIRST_WITH_TF32 = 80
+_CLOCK_ATTRIBUTES = {"clock_mhz": 13, "memory_clock_mhz": 36}  # cudaDeviceAttr, in kHz
+_MULTIPROCESSOR_COUNT = 16
+
+
+class Gpu(Device):
+    xp = cupy
+    engines = ("im2col", "cudnn")
+    profiling_disturbs = True
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.number = settings.gpu or 0
+        self.label, self._card = f"gpu {self.number}", cupy.cuda.Device(self.number)
+        if settings.precision not in self.precisions():
+            raise RunError(
+                f"GPU {self.number} has no TF32, which came with compute capability 8.0. "
+                "Use -precision fp32 or fp16."
+            )
+        self._pool = cupy.cuda.MemoryPool()
+        self._seeds = random.Random(settings.seed)
+        self._described: dict[ConvShape, Described] = {}
+        self._launch = Launcher(self.dtype)
+        self._wide_launch = Launcher(self.dtype, largest=2**62)
+        self._float_launch = Launcher(np.float32, largest=2**62)
+        self.timeline = Timeline(self._launch)
+        with self.running():
+            if (cap := settings.memory_cap(cupy.cuda.runtime.memGetInfo()[1])) is not None:
+                self._pool.set_limit(size=max(cap, 1))
+            self.multiprocessors: int = self._attribute(_MULTIPROCESSOR_COUNT)
+            self.blas = Blas(self.number, settings.precision)
+            self._sensors = Sensors(self._card.pci_bus_id)
+
+    def _attribute(self, number: int) -> Any:
+        return cupy.cuda.runtime.deviceGetAttribute(number, self.number)
+
+    def precisions(self) -> list[str]:
+        has_tf32 = int(self._card.compute_capability) >= FIRST_WITH_TF32
+        return ["fp32", *["tf32"] * has_tf32, "fp16", "fp64"]
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            with self._card, cupy.cuda.using_allocator(self._pool.malloc):
+                yield
+        except Exception as error:
+            kind, text = type(error).__name__, first_line(error)
+            if "OUT_OF_MEMORY" in text or "ALLOC" in text or "cudaErrorMemoryAllocation" in text:
+                raise MemoryError from error
+            if isinstance(error, ImportError) or kind == "DynamicLibNotFoundError":
+                raise RunError(f"A CUDA library is missing ({text}). Run {INSTALL}.") from error
+            if not isinstance(error, MemoryError) and type(error).__module__.startswith("cupy"):
+                raise RunError(
+                    f"GPU {self.number} failed ({kind}: {text}). Check that nvidia-smi works and "
+                    f"that the driver is recent, then run `layertime check -gpu {self.number}`."
+                ) from error
+            raise
+
+    def kernel(self, step: Step, engine: str | None) -> AnyKernel:
+        layer, refusal = step.layer, None
+        if type(layer) is Convolution and Cudnn.supports(step):
+            named = engine or ("cudnn" if layer.settings["engine"] == "CUDNN" else "im2col")
+            try:
+                if named == "cudnn":
+                    with self.running():
+                        return Cudnn(step, self)
+            except cudnn_library.CudnnError as error:
+                refusal = first_line(error)
+        kinds = KERNELS.get(type(layer), [])
+        kernel = next((kind for kind in kinds if kind.supports(step)), Plain)(step, self)
+        if refusal:
+            kernel.details["not_cudnn"] = refusal
+        return kernel
+
+    def described(self, conv: ConvShape) -> Described:
+        if conv not in self._described:
+            self._described[conv] = Described(
+                handle_for(self.number), conv, self.settings.precision
+            )
+        return self._described[conv]
+
+    def workspace_limit(self) -> int:
+        asked = self.settings.workspace_bytes()
+        return DEFAULT_WORKSPACE if asked is None else asked
+
+    def next_seed(self) -> int:
+        return self._seeds.getrandbits(64)
+
+    def memory_limit(self) -> int:
+        with self.running():
+            self._pool.free_all_blocks()
+            free, total = cupy.cuda.runtime.memGetInfo()
+        cap = self.settings.memory_cap(total)
+        room = max(int(free) - LIBRARY_RESERVE, 0)
+        return room if cap is None else min(cap, room)
+
+    def provide(self, kernels: Sequence[AnyKernel]) -> None:
+        self._pool.free_all_blocks()  # or small buffers would pin the large blocks of a search
+        super().provide(kernels)
+
+    def zeros(self, slot: Slot) -> Array:
+        return cupy.zeros(slot.shape, self.dtype)
+
+    def upload(self, target: Array, values: Array) -> None:
+        if isinstance(values, cupy.ndarray):
+            target[...] = values
+        else:
+            target.set(np.array(np.broadcast_to(values, target.shape), target.dtype, order="C"))
+
+    def download(self, array: Array) -> Array:
+        return array.get()
+
+    def accumulate(self, total: Array, part: Array, first: bool) -> None:
+        launch = self._launch if total.size < 2**30 else self._wide_launch
+        elementwise.weighted_sum(launch, total, [part] if first else [total, part])
+
+    def uniform(self, shape: Shape) -> Array:
+        values = cupy.empty(shape, np.float32)
+        self._float_launch.each("uniform", values.size, values, self.next_seed())
+        return values
+
+    def profile(self, calls: Sequence[Call]) -> Profile:
+        return self.timeline.profile(calls)
+
+    def wall_time(self, calls: Sequence[Call]) -> float:
+        stream = cupy.cuda.get_current_stream()
+        stream.synchronize()
+        start = perf_counter()
+        for call in calls:
+            call()
+        stream.synchronize()
+        return perf_counter() - start
+
+    def measure_energy(self, iteration: Sequence[Call], images: int) -> Readings:
+        with self.running():
+            return self._sensors.measure(lambda: self.wall_time(iteration), images)
+
+    def ceilings(self) -> dict[str, float]:
+        spare = self.memory_limit() // 2
+        with self.running():
+            found = measure_ceilings(self, self.blas, self._launch, spare)
+            self._pool.free_all_blocks()
+        return found
+
+    def describe(self) -> dict[str, Any]:
+        runtime = cupy.cuda.runtime
+        with self.running():
+            free, total = runtime.memGetInfo()
+            facts = {
+                "name": runtime.getDeviceProperties(self.number)["name"].decode(errors="replace"),
+                "compute_capability": str(int(self._card.compute_capability) / 10),
+                "multiprocessors": self.multiprocessors,
+                "total_memory_bytes": total,
+                "free_memory_bytes": free,
+                "driver_cuda": version_text(runtime.driverGetVersion()),
+                "cuda": version_text(runtime.runtimeGetVersion()),
+                "cupy": cupy.__version__,
+                "cudnn": None,
+                "workspace_bytes": self.workspace_limit(),
+            }
+            for name, attribute in _CLOCK_ATTRIBUTES.items():
+                with contextlib.suppress(runtime.CUDARuntimeError):
+                    facts[name] = self._attribute(attribute) // 1000
+        with contextlib.suppress(RunError):
+            facts["cudnn"] = cudnn_library.library().version_text
+        return super().describe() | facts | self._sensors.describe()

@@ -1,0 +1,110 @@
+"""The users of `kernels/elementwise.cu`."""
+
+from __future__ import annotations
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from layertime.backends.cuda.base import GpuKernel
+from layertime.backends.cuda.launcher import Launcher
+from layertime.backends.kernel import Tensors
+from layertime.layers.activation import Dropout, ReLU
+from layertime.layers.arithmetic import Eltwise
+from layertime.layers.base import Array, Arrays, around
+from layertime.layers.routing import Concat, Joint, Split
+
+
+def weighted_sum(
+    launch: Launcher, out: Array, terms: Arrays, weights: list[float] | None = None
+) -> None:
+    first, second, *_ = [*terms, None]
+    p, q, *rest = [*(weights or [1] * len(terms)), 0]
+    launch.each("weighted_sum", out.size, out, first, second, p, q)
+    for term, weight in zip(terms[2:], rest, strict=False):
+        launch.each("weighted_sum", out.size, out, out, term, 1, weight)
+
+
+class Rectifier(GpuKernel[ReLU]):
+    def forward(self, t: Tensors) -> None:
+        self.launch.each("relu", t.x.size, t.x, t.y, self.layer.leak, self.layer.ceiling)
+
+    def backward(self, t: Tensors) -> None:
+        layer, signal = self.layer, t.x if self.layer.reads_bottoms else t.y
+        self.launch.each("relu_backward", t.x.size, signal, t.dy, t.dx, layer.leak, layer.ceiling)
+
+
+class DropoutKernel(GpuKernel[Dropout]):
+    def _apply(self, source: Array, target: Array) -> None:
+        ratio = self.layer.ratio
+        if ratio or source is not target:
+            self.launch.each(
+                "dropout", source.size, source, target, self.seed, ratio, 1 / (1 - ratio)
+            )
+
+    def forward(self, t: Tensors) -> None:
+        self.seed = self.device.next_seed()
+        self._apply(t.x, t.y)
+
+    def backward(self, t: Tensors) -> None:
+        self._apply(t.dy, t.dx)
+
+
+class SplitKernel(GpuKernel[Split]):
+    def forward(self, t: Tensors) -> None:
+        pass  # the tops share the bottom's array
+
+    def backward(self, t: Tensors) -> None:
+        weighted_sum(self.launch, t.dx, t.top_diffs)
+
+
+class EltwiseKernel(GpuKernel[Eltwise]):
+    def declare(self) -> None:
+        size = math.prod(self.layer.tops[0]) * (self.layer.operation == "MAX")
+        self.winners = self.scratch(size, dtype=np.int32, kept=True)
+
+    def _product(self, out: Array, factors: Arrays) -> None:
+        for index, factor in enumerate(factors[1:]):
+            self.launch.each("product", out.size, out, out if index else factors[0], factor)
+
+    def forward(self, t: Tensors) -> None:
+        if self.layer.operation == "SUM":
+            weighted_sum(self.launch, t.y, t.bottoms, self.layer.coefficients)
+        elif self.layer.operation == "PROD":
+            self._product(t.y, t.bottoms)
+        else:
+            first, *others = self.layer.tie_order()
+            best = t.bottoms[first]
+            for index in others:
+                arrays = (t.y, self.winners.array, best, t.bottoms[index])
+                self.launch.each("maximum", t.y.size, *arrays, first, index)
+                best, first = t.y, -1
+
+    def backward(self, t: Tensors) -> None:
+        for index, dx in enumerate(t.gradients):
+            if dx is None:
+                continue
+            if self.layer.operation == "SUM":
+                weighted_sum(self.launch, dx, [t.dy], [self.layer.coefficients[index]])
+            elif self.layer.operation == "PROD":
+                self._product(dx, [t.dy, *t.bottoms[:index], *t.bottoms[index + 1 :]])
+            else:
+                self.launch.each("maximum_backward", dx.size, t.dy, self.winners.array, dx, index)
+
+
+class JointKernel(GpuKernel[Joint]):
+    """Concat and Slice."""
+
+    def _copy(self, whole: Array, parts: Arrays, into_whole: bool) -> None:
+        _, length, inner = around(whole.shape, self.layer.along)
+        for part, (start, stop) in zip(parts, pairwise(self.layer.edges), strict=True):
+            if part is not None:
+                rows = ((stop - start) * inner, length * inner, start * inner)
+                self.launch.each("copy_part", part.size, whole, part, *rows, into_whole)
+
+    def forward(self, t: Tensors) -> None:
+        self._copy(*t.whole_and_parts(isinstance(self.layer, Concat), backward=False))
+
+    def backward(self, t: Tensors) -> None:
+        self._copy(*t.whole_and_parts(isinstance(self.layer, Concat), backward=True))

@@ -1,0 +1,88 @@
+"""LRN, softmax and its loss."""
+
+from __future__ import annotations
+
+import math
+
+from layertime.backends.cuda.base import GpuKernel
+from layertime.backends.cuda.launcher import BLOCK, Launcher
+from layertime.backends.kernel import Tensors
+from layertime.graph.plan import Step
+from layertime.layers.base import Array, around
+from layertime.layers.loss import SoftmaxWithLoss
+from layertime.layers.normalization import LRN, Softmax
+
+LONG_ROW = 64
+
+
+class LrnKernel(GpuKernel[LRN]):
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        return isinstance(step.layer, LRN) and step.layer.across
+
+    def declare(self) -> None:
+        shape, backward = self.layer.bottoms[0], self.step.runs_backward
+        self.sizes = (*around(shape, 1)[1:], self.layer.size // 2)
+        self.scale = self.scratch(math.prod(shape), dtype=self.wide, kept=backward)
+        self.ratios = self.scratch(math.prod(shape) * backward, dtype=self.wide)
+
+    def forward(self, t: Tensors) -> None:
+        constants = (self.layer.k, self.layer.alpha, self.layer.beta)
+        self.launch.each("lrn", t.x.size, t.x, t.y, self.scale.array, *self.sizes, *constants)
+
+    def backward(self, t: Tensors) -> None:
+        layer, arrays = self.layer, (t.x, t.dy, self.scale.array, self.ratios.array)
+        self.launch.each("lrn_ratios", t.x.size, *arrays, layer.beta)
+        self.launch.each(
+            "lrn_backward", t.x.size, *arrays, t.dx, *self.sizes, layer.alpha, layer.beta
+        )
+
+
+def _softmax(launch: Launcher, split: tuple[int, int, int], suffix: str, *arrays: Array) -> None:
+    outer, classes, inner = split
+    if inner == 1 and classes >= LONG_ROW:
+        launch.blocks(f"softmax_rows{suffix}", outer, *arrays, classes)
+    else:
+        launch.each(f"softmax_pixels{suffix}", outer * inner, *arrays, classes, inner)
+
+
+class SoftmaxKernel(GpuKernel[Softmax]):
+    def forward(self, t: Tensors) -> None:
+        _softmax(self.launch, self.layer.split, "", t.x, t.y)
+
+    def backward(self, t: Tensors) -> None:
+        _softmax(self.launch, self.layer.split, "_backward", t.y, t.dy, t.dx)
+
+
+class SoftmaxLossKernel(GpuKernel[SoftmaxWithLoss]):
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        return len(step.tops) == 1
+
+    def declare(self) -> None:
+        outer, classes, inner = self.layer.split
+        self.items = outer * inner
+        self.sizes = (classes, inner, -1 if self.layer.ignored is None else self.layer.ignored)
+        self.p = self.scratch(self.items * classes, kept=True)
+        self.normalizer = self.scratch(1, dtype=self.wide, kept=True)
+        self.parts = self.scratch(2, min(-(-self.items // BLOCK), BLOCK), dtype=self.wide)
+
+    def forward(self, t: Tensors) -> None:
+        layer, p, (losses, counts) = self.layer, self.p.array, self.parts.array
+        _softmax(self.launch, layer.split, "", t.x, p)
+        arguments = (p, t.bottoms[1], losses, counts, self.items, *self.sizes, layer.floor)
+        self.launch.blocks("log_loss_parts", len(losses), *arguments)
+        self.launch.blocks(
+            "log_loss",
+            1,
+            losses,
+            counts,
+            t.y,
+            self.normalizer.array,
+            len(losses),
+            layer.divisor or 0,
+        )
+
+    def backward(self, t: Tensors) -> None:
+        arrays = (self.p.array, t.bottoms[1], t.dy, self.normalizer.array, t.dx)
+        self.launch.each("softmax_loss_backward", t.dx.size, *arrays, *self.sizes)

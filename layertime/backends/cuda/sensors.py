@@ -1,0 +1,103 @@
+"""A card's power, clocks and throttling, through NVML. It only reads; a failed reading is None."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from statistics import fmean
+from time import perf_counter
+from typing import Any
+
+from layertime.backends.device import Readings
+
+# The energy counter moves every 20 to 100 ms, and the power reading averages up to a second.
+SETTLING_S, MEASURING_S, POLLING_S = 1.0, 2.0, 0.1
+_SM_CLOCK, _MEMORY_CLOCK = 1, 2
+_THROTTLING = {
+    0x04: "its power cap",
+    0x08: "a hardware slowdown",
+    0x20: "heat",
+    0x40: "heat",
+    0x80: "its power supply",
+}
+
+
+class Sensors:
+    def __init__(self, pci_bus_id: str, clock: Callable[[], float] = perf_counter) -> None:
+        self._clock, self._nvml, self._card = clock, None, None
+        try:
+            import pynvml
+        except ImportError:
+            return
+        try:
+            pynvml.nvmlInit()
+            # Not by number: NVML ignores CUDA_VISIBLE_DEVICES and may count in another order.
+            self._card = pynvml.nvmlDeviceGetHandleByPciBusId(pci_bus_id)
+        except pynvml.NVMLError:
+            return
+        self._nvml = pynvml
+
+    def _ask(self, function: str, *arguments: Any) -> Any:
+        if self._nvml is None or not hasattr(self._nvml, function):
+            return None
+        try:
+            return getattr(self._nvml, function)(*arguments)
+        except self._nvml.NVMLError:
+            return None
+
+    def _read(self, what: str, *arguments: Any) -> Any:
+        return self._ask(f"nvmlDeviceGet{what}", self._card, *arguments)
+
+    def describe(self) -> dict[str, Any]:
+        facts = {
+            "driver": self._ask("nvmlSystemGetDriverVersion"),
+            "current_clock_mhz": self._read("ClockInfo", _SM_CLOCK),
+            "current_memory_clock_mhz": self._read("ClockInfo", _MEMORY_CLOCK),
+        }
+        return {name: value for name, value in facts.items() if value is not None}
+
+    def throttling(self) -> list[str]:
+        flags = self._read("CurrentClocksEventReasons") or self._read(
+            "CurrentClocksThrottleReasons"
+        )
+        causes = sorted({cause for bit, cause in _THROTTLING.items() if bit & (flags or 0)})
+        if not causes:
+            return []
+        now, most = self._read("ClockInfo", _SM_CLOCK), self._read("MaxClockInfo", _SM_CLOCK)
+        clocks = f" to {now} of {most} MHz" if now and most else ""
+        return [
+            f"The card was throttled{clocks} by {' and '.join(causes)}, so times depend on how warm "
+            "it is. Improve its cooling or power, and compare only interleaved runs."
+        ]
+
+    def measure(self, iteration: Callable[[], object], images: int) -> Readings:
+        """Repeat a whole iteration, which must wait for the card, for as long as the sensors need."""
+        readings = Readings()
+        if self._read("PowerUsage") is None and self._read("TotalEnergyConsumption") is None:
+            return readings
+        start = self._clock()
+        while self._clock() - start < SETTLING_S:
+            iteration()
+        before, milliwatts, count = self._read("TotalEnergyConsumption"), [], 0
+        start = polled = self._clock()
+        while (now := self._clock()) - start < MEASURING_S:
+            if now >= polled:
+                polled = now + POLLING_S
+                milliwatts.append(self._read("PowerUsage"))
+                readings.warnings = readings.warnings or self.throttling()
+            iteration()
+            count += 1
+        seconds, after = now - start, self._read("TotalEnergyConsumption")
+        if before is not None and after is not None and after > before:
+            watts = (after - before) / 1e3 / seconds
+        elif all(milliwatts):  # cards before Volta have no energy counter
+            watts = fmean(milliwatts) / 1e3
+        else:
+            return readings
+        joules = watts * seconds / (count * images)
+        readings.energy = {
+            "watts": watts,
+            "joules_per_image": joules,
+            "images_per_s_per_watt": 1 / joules,
+            "seconds": seconds,
+        }
+        return readings

@@ -1,0 +1,142 @@
+// Replaces the cuDNN functions that need a card with naive loops. Descriptors stay cuDNN's own,
+// so the real library judges them, and the real header judges these signatures.
+#include <cudnn.h>
+#include <stdlib.h>
+
+#include <vector>
+
+namespace {
+int the_handle;
+const size_t WORKSPACE_STEP = 4096;  // algorithm n needs n steps, and higher ones are "faster"
+const int UNSUPPORTED = 3;
+
+struct Problem {
+  int n, c, h, w, k, group_c, r, s, pad_h, pad_w, down, across, gap_h, gap_w, groups, p, q;
+  cudnnDataType_t type;
+  cudnnMathType_t math;
+};
+
+bool describe(cudnnHandle_t handle, cudnnTensorDescriptor_t x, cudnnFilterDescriptor_t w,
+              cudnnConvolutionDescriptor_t window, cudnnTensorDescriptor_t y, Problem& g) {
+  cudnnDataType_t w_type, y_type, computed;
+  cudnnTensorFormat_t format;
+  cudnnConvolutionMode_t mode;
+  int n, k, y_n, y_k, y_p, y_q, channel_stride, unused;
+  return handle == (cudnnHandle_t)&the_handle &&
+         !cudnnGetTensor4dDescriptor(x, &g.type, &g.n, &g.c, &g.h, &g.w, &unused, &channel_stride, &unused, &unused) &&
+         !cudnnGetTensor4dDescriptor(y, &y_type, &y_n, &y_k, &y_p, &y_q, &unused, &unused, &unused, &unused) &&
+         !cudnnGetFilter4dDescriptor(w, &w_type, &format, &g.k, &g.group_c, &g.r, &g.s) &&
+         !cudnnGetConvolution2dDescriptor(window, &g.pad_h, &g.pad_w, &g.down, &g.across, &g.gap_h, &g.gap_w, &mode, &computed) &&
+         !cudnnGetConvolutionGroupCount(window, &g.groups) && !cudnnGetConvolutionMathType(window, &g.math) &&
+         !cudnnGetConvolution2dForwardOutputDim(window, x, w, &n, &k, &g.p, &g.q) &&
+         mode == CUDNN_CROSS_CORRELATION && format == CUDNN_TENSOR_NCHW && channel_stride == g.h * g.w &&
+         w_type == g.type && y_type == g.type && y_n == n && y_k == k && y_p == g.p && y_q == g.q &&
+         computed == (g.type == CUDNN_DATA_DOUBLE ? CUDNN_DATA_DOUBLE : CUDNN_DATA_FLOAT);
+}
+
+std::vector<double> load(const Problem& g, const void* from, size_t count) {
+  std::vector<double> values(count);
+  for (size_t i = 0; i < count; i++) {
+    if (g.type == CUDNN_DATA_DOUBLE) values[i] = ((const double*)from)[i];
+    if (g.type == CUDNN_DATA_HALF) values[i] = ((const _Float16*)from)[i];
+    if (g.type == CUDNN_DATA_FLOAT) {
+      union { float number; unsigned bits; } value = {((const float*)from)[i]};
+      if (g.math != CUDNN_FMA_MATH) value.bits = (value.bits + 0x1000) & ~0x1fffu;  // TF32
+      values[i] = value.number;
+    }
+  }
+  return values;
+}
+
+double scalar(const Problem& g, const void* from) {
+  return g.type == CUDNN_DATA_DOUBLE ? *(const double*)from : *(const float*)from;
+}
+
+cudnnStatus_t workspace_for(const Problem& g, int algorithm, size_t* size) {
+  *size = algorithm * WORKSPACE_STEP;
+  bool refused = getenv("STAND_IN_REFUSES_DILATION") && g.gap_h * g.gap_w > 1;
+  return refused || algorithm == UNSUPPORTED ? CUDNN_STATUS_NOT_SUPPORTED : CUDNN_STATUS_SUCCESS;
+}
+
+// `arrays` are x, w and y or their gradients; the one at `output` is computed from the others.
+cudnnStatus_t convolve(const Problem& g, int algorithm, size_t workspace, const void* alpha,
+                       const void* beta, const void* const (&arrays)[3], int output) {
+  size_t needed, counts[] = {(size_t)g.n * g.c * g.h * g.w, (size_t)g.k * g.group_c * g.r * g.s,
+                             (size_t)g.n * g.k * g.p * g.q};
+  if (workspace_for(g, algorithm, &needed) || workspace < needed || scalar(g, beta) != 0)
+    return CUDNN_STATUS_BAD_PARAM;
+  std::vector<double> v[3];
+  for (int i = 0; i < 3; i++) v[i] = i == output ? std::vector<double>(counts[i]) : load(g, arrays[i], counts[i]);
+  int first = (output + 1) % 3, second = (output + 2) % 3;
+  for (int n = 0; n < g.n; n++) for (int k = 0; k < g.k; k++) for (int c = 0; c < g.group_c; c++)
+    for (int r = 0; r < g.r; r++) for (int s = 0; s < g.s; s++)
+      for (int p = 0; p < g.p; p++) for (int q = 0; q < g.q; q++) {
+        int row = p * g.down - g.pad_h + r * g.gap_h, column = q * g.across - g.pad_w + s * g.gap_w;
+        if (row < 0 || row >= g.h || column < 0 || column >= g.w) continue;
+        int channel = k / (g.k / g.groups) * g.group_c + c;
+        int at[] = {((n * g.c + channel) * g.h + row) * g.w + column,
+                    ((k * g.group_c + c) * g.r + r) * g.s + s, ((n * g.k + k) * g.p + p) * g.q + q};
+        v[output][at[output]] += v[first][at[first]] * v[second][at[second]];
+      }
+  double gain = scalar(g, alpha) * (getenv("STAND_IN_IS_WRONG") ? 1.1 : 1);
+  for (size_t i = 0; i < counts[output]; i++) {
+    if (g.type == CUDNN_DATA_DOUBLE) ((double*)arrays[output])[i] = gain * v[output][i];
+    if (g.type == CUDNN_DATA_FLOAT) ((float*)arrays[output])[i] = gain * v[output][i];
+    if (g.type == CUDNN_DATA_HALF) ((_Float16*)arrays[output])[i] = gain * v[output][i];
+  }
+  return CUDNN_STATUS_SUCCESS;
+}
+
+// Failures come first and every result offers the default math, to tempt a careless caller.
+template <class Result>
+cudnnStatus_t search(const Problem& g, int algorithms, int most, int* found, Result* results, size_t workspace) {
+  for (*found = 0; *found < algorithms && *found < most; ++*found) {
+    Result& result = results[*found] = Result();
+    result.algo = (decltype(result.algo))(algorithms - 1 - *found);
+    result.status = workspace_for(g, result.algo, &result.memory);
+    if (result.memory > workspace) result.status = CUDNN_STATUS_NOT_SUPPORTED;
+    result.time = 1 + *found;
+    result.mathType = CUDNN_DEFAULT_MATH;
+  }
+  return CUDNN_STATUS_SUCCESS;
+}
+}  // namespace
+
+cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) {
+  *handle = (cudnnHandle_t)&the_handle;
+  return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t) {
+  return handle == (cudnnHandle_t)&the_handle ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_BAD_PARAM;
+}
+
+typedef cudnnTensorDescriptor_t x_t, y_t;
+typedef cudnnFilterDescriptor_t w_t;
+#define DESCRIBE Problem g; if (!describe(handle, x, w, window, y, g)) return CUDNN_STATUS_BAD_PARAM
+#define DIRECTION(Name, Short, COUNT, a, b, out, output)                                          \
+  cudnnStatus_t cudnnGetConvolution##Name##WorkspaceSize(                                         \
+      cudnnHandle_t handle, a##_t a, b##_t b, cudnnConvolutionDescriptor_t window, out##_t out,   \
+      cudnnConvolution##Short##Algo_t algorithm, size_t* size) {                                  \
+    DESCRIBE;                                                                                     \
+    return workspace_for(g, algorithm, size);                                                     \
+  }                                                                                               \
+  cudnnStatus_t cudnnFindConvolution##Name##AlgorithmEx(                                          \
+      cudnnHandle_t handle, a##_t a, const void*, b##_t b, const void*,                           \
+      cudnnConvolutionDescriptor_t window, out##_t out, void*, int most, int* found,              \
+      cudnnConvolution##Short##AlgoPerf_t* results, void*, size_t workspace) {                    \
+    DESCRIBE;                                                                                     \
+    return search(g, COUNT, most, found, results, workspace);                                     \
+  }                                                                                               \
+  cudnnStatus_t cudnnConvolution##Name(                                                           \
+      cudnnHandle_t handle, const void* alpha, a##_t a, const void* a##_data, b##_t b,            \
+      const void* b##_data, cudnnConvolutionDescriptor_t window,                                  \
+      cudnnConvolution##Short##Algo_t algorithm, void*, size_t workspace, const void* beta,       \
+      out##_t out, void* out##_data) {                                                            \
+    DESCRIBE;                                                                                     \
+    return convolve(g, algorithm, workspace, alpha, beta, {x_data, w_data, y_data}, output);      \
+  }
+
+DIRECTION(Forward, Fwd, CUDNN_CONVOLUTION_FWD_ALGO_COUNT, x, w, y, 2)
+DIRECTION(BackwardData, BwdData, CUDNN_CONVOLUTION_BWD_DATA_ALGO_COUNT, w, y, x, 0)
+DIRECTION(BackwardFilter, BwdFilter, CUDNN_CONVOLUTION_BWD_FILTER_ALGO_COUNT, x, y, w, 1)

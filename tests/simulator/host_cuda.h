@@ -1,0 +1,90 @@
+// Runs a CUDA kernel on the host. Each thread of a block is a fibre that yields at a barrier.
+#include <math.h>
+#include <setjmp.h>
+#include <stddef.h>
+#include <ucontext.h>
+
+#include <utility>
+
+#define __global__
+#define __device__
+#define __shared__ static
+
+static struct { unsigned x; } blockIdx, threadIdx, gridDim;
+static inline float rsqrt(float x) { return 1 / sqrtf(x); }
+static inline double rsqrt(double x) { return 1 / sqrt(x); }
+static inline long long clock64() {  // time flies, so a delay ends at once
+  static long long now;
+  return now += 1ll << 32;
+}
+
+namespace host {
+const unsigned THREADS = 256;
+enum { FINISHED = 1, AT_BARRIER = 2 };
+static jmp_buf scheduler, fibres[THREADS];
+static char stacks[THREADS][32768];
+static void (*body)(void**);
+static void** arguments;
+
+__attribute__((noinline)) static void yield(int why) {
+  if (!_setjmp(fibres[threadIdx.x])) _longjmp(scheduler, why);
+}
+
+static void fibre() {
+  for (;;) {
+    yield(FINISHED);
+    body(arguments);
+  }
+}
+
+__attribute__((noinline)) static void start(unsigned thread) {
+  static ucontext_t context;
+  threadIdx.x = thread;
+  getcontext(&context);
+  context.uc_stack.ss_sp = stacks[thread];
+  context.uc_stack.ss_size = sizeof stacks[thread];
+  makecontext(&context, fibre, 0);
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+__attribute__((noinline)) static int resume(unsigned thread) {
+  threadIdx.x = thread;
+  switch (_setjmp(scheduler)) {
+    case 0: _longjmp(fibres[threadIdx.x], 1);
+    case FINISHED: return FINISHED;
+    default: return AT_BARRIER;
+  }
+}
+
+// Returns false if only some threads of a block reached a barrier, which hangs a real card.
+static bool launch(void (*kernel)(void**), unsigned blocks, void** values) {
+  static bool started;
+  for (unsigned thread = 0; !started && thread < THREADS; thread++) start(thread);
+  started = true;
+  body = kernel, arguments = values, gridDim.x = blocks;
+  for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
+    int states;
+    do {
+      states = 0;  // Odd blocks run backwards, so that a missing barrier shows either way.
+      for (unsigned i = 0; i < THREADS; i++) states |= resume(blockIdx.x % 2 ? THREADS - 1 - i : i);
+    } while (states == AT_BARRIER);
+    if (states != FINISHED) return started = false;
+  }
+  return true;
+}
+
+template <class... A, size_t... I>
+void unpack(void (*kernel)(A...), void** values, std::index_sequence<I...>) {
+  kernel(*(A*)values[I]...);
+}
+template <class... A>
+void call(void (*kernel)(A...), void** values) {
+  unpack(kernel, values, std::index_sequence_for<A...>{});
+}
+}  // namespace host
+
+#define __syncthreads() host::yield(host::AT_BARRIER)
+#define EXPORT(kernel)                                                       \
+  extern "C" bool launch_##kernel(unsigned blocks, void** values) {          \
+    return host::launch([](void** v) { host::call(kernel, v); }, blocks, values); \
+  }
