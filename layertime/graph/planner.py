@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
 
+from layertime.errors import InputError
 from layertime.graph import storage
 from layertime.graph.gradients import assign_loss_weights, choose_gradients
 from layertime.graph.plan import Edge, Plan, Step
@@ -23,6 +25,11 @@ def make_plan(net: NetSpec, settings: Settings) -> Plan:
     if settings.width != 1:
         specs = scale_width(specs, settings.width)
     wiring = Wiring(net, specs, settings)
+    if refusal := wiring.nothing_left():
+        with contextlib.suppress(InputError):
+            wiring = Wiring(net, specs, settings, bridging=True)
+        if wiring.nothing_left():
+            raise refusal
     assign_loss_weights(wiring.steps)
     steps = insert_splits(wiring.steps)
     read = {edge for step in steps for edge in step.bottoms}

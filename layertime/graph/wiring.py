@@ -31,8 +31,12 @@ class _Unsettled:
 
 
 class Wiring:
-    def __init__(self, net: NetSpec, specs: list[LayerSpec], settings: Settings) -> None:
-        self.net, self.settings = net, settings
+    """With `bridging`, a skipped layer is assumed to give what it gets, so its readers can run."""
+
+    def __init__(
+        self, net: NetSpec, specs: list[LayerSpec], settings: Settings, bridging: bool = False
+    ) -> None:
+        self.net, self.settings, self._bridging = net, settings, bridging
         self.steps: list[Step] = []
         self.skipped: list[str] = []
         self.notes: list[str] = []
@@ -97,19 +101,26 @@ class Wiring:
     def _skip(self, spec: LayerSpec) -> None:
         """Leave a layer out. Its readers go too, unless -shape says what they would get."""
         self.skipped.append(spec.name)
+        source = (
+            self._edges.get(spec.bottoms[0]) if len(spec.bottoms) == len(spec.tops) == 1 else None
+        )
         self._edges.update(dict.fromkeys(spec.tops))
+        stand_in = replace(spec, type="Input", bottoms=())
         if given := tuple(top for top in spec.tops if top in self.settings.shape):
-            self._add_input(replace(spec, type="Input", bottoms=(), tops=given))
+            self._add_input(replace(stand_in, tops=given))
+        elif self._bridging and source and source not in self._unsettled:
+            reason = f"as the bottom of the unknown {spec.type}, without which nothing could run"
+            self._add_input(stand_in, [Option(source.shape, reason)])
 
-    def _add_input(self, spec: LayerSpec) -> None:
+    def _add_input(self, spec: LayerSpec, assumed: list[Option] | None = None) -> None:
         if spec.bottoms:
             raise spec.error(f"{spec.type} takes no bottom. Remove it.")
         tops = [Edge(name, ()) for name in spec.tops]
         step = Step(spec.name, spec.type, Input(spec, [()] * len(tops)), [], tops)
         for index, edge in enumerate(tops):
-            options = self._shapes.options(spec, index)
+            options = assumed or self._shapes.options(spec, index)
             self._unsettled[edge] = _Unsettled(spec, index, options, tops[0])
-            if options and not options[0].reason:
+            if assumed or (options and not options[0].reason):
                 self._settle(edge, options[0])
         self._given.update(spec.tops)
         self._edges.update(zip(spec.tops, tops, strict=True))
@@ -190,12 +201,19 @@ class Wiring:
         for name in self.settings.shape.keys() - self._given:
             inputs = listing(sorted(self._given), most=10)
             raise InputError(f"-shape names {name}, which is not an input. The inputs: {inputs}.")
-        if all(isinstance(step.layer, Input) for step in self.steps) and self.skipped:
-            first = next(iter(self._unknown.values()))[0]
-            raise first.error(f"every layer needs this unknown {first.type}: nothing is left.")
-        if not self.steps:
+        if not self.steps and not self.skipped:
             cause = "the file's rules leave no layer. Try another -phase, -stage or -level."
             raise InputError(cause, self.net.fields.place)
+
+    def nothing_left(self) -> InputError | None:
+        """The error to raise if skipping has left no layer that computes."""
+        if not self.skipped or not all(isinstance(step.layer, Input) for step in self.steps):
+            return None
+        first = next(iter(self._unknown.values()))[0]
+        return first.error(
+            f"every other layer needs this unknown {first.type}. "
+            f"Pass -shape {[*first.tops, 'BLOB'][0]}=N,C,H,W for what it would give."
+        )
 
     def _likely_causes(self) -> list[str]:
         causes = [warning for warning in self.net.warnings if warning.endswith("?")] + self.notes

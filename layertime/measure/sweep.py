@@ -53,7 +53,7 @@ def run_sweep(
             gc.collect()
 
             def labelled(task: str, done: int, total: int, value: float = value) -> None:
-                progress(f"{over} {value:g}: {task}", done, total)
+                progress(f"{over} {value:.10g}: {task}", done, total)
 
             _run_point(sweep, value, plan, changed, schedule, labelled)
     except KeyboardInterrupt:

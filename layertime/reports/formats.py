@@ -104,7 +104,9 @@ def _labelled_runs(record: Record) -> tuple[list[str], list[Result]]:
     if isinstance(record, Contest):
         return record.labels, record.runs
     if isinstance(record, Sweep):
-        return [f"{p.label}, {record.over} {p.value:g}" for p, _ in record.measured()], record.runs
+        return [
+            f"{p.label}, {record.over} {p.value:.10g}" for p, _ in record.measured()
+        ], record.runs
     runs = [record] if isinstance(record, Result) else record.runs
     return [f"{run.net.name}, {run.settings.conv}" for run in runs], runs
 

@@ -80,7 +80,7 @@ def _draw_speedups(rows: list[tuple[str, Speedup]], figure: Figure) -> None:
 def sweep_plots(sweep: Sweep) -> list[Plot]:
     if not sweep.runs:
         return []
-    names = [f"{point.label}, {sweep.over} {point.value:g}" for point, _ in sweep.measured()]
+    names = [f"{point.label}, {sweep.over} {point.value:.10g}" for point, _ in sweep.measured()]
     caption = "A dashed line lies between two values at which different runs are clearly ahead."
     return [
         Plot(
@@ -116,7 +116,7 @@ def _draw_curves(sweep: Sweep, units: list[str], figure: Figure) -> None:
             )
         axes.set(xscale="log", xlabel=sweep.over, ylabel=unit)
         shown = values[:: 1 + len(values) * len(units) // 17]
-        axes.set_xticks(shown, [f"{value:g}" for value in shown])
+        axes.set_xticks(shown, [f"{value:.10g}" for value in shown])
         axes.xaxis.set_minor_locator(NullLocator())
         axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
         axes.grid()

@@ -13,10 +13,10 @@ from layertime.units import bytes_text, number_text
 def sweep_document(sweep: Sweep) -> Document:
     rows, problems = [], []
     for point in sweep.points:
-        start = [f"{point.value:g}", point.label]
+        start = [f"{point.value:.10g}", point.label]
         if point.run is None:
             rows.append([*start, "does not fit in memory", *[ABSENT] * 4])
-            problems.append(f"{sweep.over} {point.value:g}, {point.label}: {point.problem}")
+            problems.append(f"{sweep.over} {point.value:.10g}, {point.label}: {point.problem}")
             continue
         run = sweep.runs[point.run]
         rows.append(
@@ -36,7 +36,7 @@ def sweep_document(sweep: Sweep) -> Document:
         *[Text(problems)] * bool(problems),
     ]
     blocks.append(Text([sweep.crossover() + mark], headline=True))
-    labels = [f"{sweep.over} {point.value:g}, {point.label}" for point, _ in sweep.measured()]
+    labels = [f"{sweep.over} {point.value:.10g}, {point.label}" for point, _ in sweep.measured()]
     remarks = remarks_of_runs(labels, sweep.runs, [])
     return Document(
         f"{sweep.net}{mark} over {sweep.over}", shared_facts(sweep.runs), blocks, remarks

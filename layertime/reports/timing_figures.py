@@ -158,7 +158,7 @@ def _draw_roofline(result: Result, ceilings: Ceilings, figure: Figure) -> None:
             style = min(len(names), MOST_TYPES - 1)
             xs, ys, _ = zip(*drawn, strict=True)
             marks = axes.scatter(
-                xs, ys, 48, f.COLOURS[style], f.MARKERS[style], edgecolors="white", zorder=3
+                xs, ys, 48, f.COLOURS[style], marker=f.MARKERS[style], edgecolors="white", zorder=3
             )
             if len(names) < MOST_TYPES:
                 handles.append(marks)

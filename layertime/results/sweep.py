@@ -61,7 +61,7 @@ class Sweep:
             return "No point could run."
         if len(self.labels) == 1:
             point, run = max(self.measured(), key=lambda pair: throughput(pair[1]))
-            return f"The most images/s, {number_text(throughput(run))}, came at {self.over} {point.value:g}."
+            return f"The most images/s, {number_text(throughput(run))}, came at {self.over} {point.value:.10g}."
         leads, clauses = self.leads(), list[str]()
         word = "faster" if len(self.labels) == 2 else "fastest"
         for lead in leads:
@@ -75,14 +75,14 @@ class Sweep:
         return ", ".join(clauses) + "."
 
     def _span(self, lead: Lead, leads: list[Lead]) -> str:
-        first, last = (f"{self.over} {value:g}" for value in (lead.first, lead.last))
+        first, last = (f"{self.over} {value:.10g}" for value in (lead.first, lead.last))
         if len(leads) == 1:
             return f"at every {self.over} tried"
         if lead is leads[0]:
             return f"up to {last}"
         if lead is leads[-1]:
             return f"from {first}"
-        return f"at {first}" if first == last else f"from {first} to {lead.last:g}"
+        return f"at {first}" if first == last else f"from {first} to {lead.last:.10g}"
 
 
 def throughput(run: Result) -> float:

@@ -117,7 +117,7 @@ def scalar(item: Field, kind: str) -> Any:
         raise InputError(f"{item.name} takes one value. Write `{item.name}: value`.", item.place)
     value, wanted = _convert(token, kind)
     if value is None:
-        hint = did_you_mean(token.text, ENUMS.get(kind, ()))
+        hint = did_you_mean(token.text, ENUMS.get(kind, ()), cutoff=0.6)
         if token.kind == "word" and kind in ("int", "uint", "float"):
             hint = " If that is a template's placeholder, replace it with a value."
         raise InputError(f"{item.name} must be {wanted}, not {token}.{hint}", token.place)

@@ -97,7 +97,11 @@ def _check(fields: list[Field], file: str, notes: tuple[str, ...]) -> NetSpec:
     if not net["layer"]:
         empty = InputError("this file defines no layer. Give -model a net's prototxt.", net.place)
         raise all_at_once([empty, *checker.warnings()])
-    if net["input"]:
+    # Caffe drops an `input` that has no shape; some files repeat their Input layer's name so.
+    made = {top for layer in net["layer"] if not layer["bottom"] for top in layer["top"]}
+    if net["input"] and (
+        net["input_dim"] or net["input_shape"] or not made.issuperset(net["input"])
+    ):
         net.values["layer"].insert(0, _input_layer(net))
     return NetSpec(net["name"] or Path(file).stem, net, tuple(checker.warnings()), notes)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import re
 from importlib import resources
 from pathlib import Path
@@ -87,11 +88,9 @@ def decode_text(raw: bytes) -> str:
 
 def decode_name(raw: bytes) -> str:
     """A quoted string's bytes as text: UTF-8 if valid, else the likelier legacy encoding."""
-    try:
+    with contextlib.suppress(UnicodeDecodeError):
         return raw.decode("utf-8")
-    except UnicodeDecodeError:
-        pass
-    try:
-        return raw.decode("gb2312")  # every byte of it is high, which Latin-1 words rarely are
-    except UnicodeDecodeError:
-        return raw.decode("latin-1")
+    if not re.search(rb"[A-Za-z][\x80-\xff]{1,2}[a-z]", raw):  # accents amid letters are Latin
+        with contextlib.suppress(UnicodeDecodeError):
+            return raw.decode("gbk")
+    return raw.decode("latin-1")

@@ -45,7 +45,7 @@ class Card:
 
     @property
     def used(self):
-        return sum(map(len, self.blocks.values()))
+        return sum(map(len, list(self.blocks.values())))
 
     def _replace(self, module, name, function):
         """For Python callers, and for CuPy's compiled modules, which import C pointers."""
@@ -122,6 +122,9 @@ class Card:
 
     def _gemm(self, handle, ta, tb, m, n, k, alpha, *rest):
         a, b, beta, c, (count, compute, _) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
+        if compute < 64:  # CuPy's own call, on operands that its kernels never made
+            self.log.append(("foreign", "gemm"))
+            return
         # The combinations of types that cuBLAS documents: A, B, C and the computation.
         known = {(0, 0, 0, 68), (0, 0, 0, 77), (1, 1, 1, 70), (2, 2, 2, 68), (2, 2, 0, 68)}
         assert (a[1], b[1], c[1], compute) in known
@@ -212,5 +215,7 @@ class Card:
         for name in ("gemmEx", "sgemm", "dgemm", "sgemmBatched", "dgemmBatched"):
             setattr(cublas, name, lambda *_, name=name: self.log.append(("foreign", name)))
         # Sorting and `nonzero` are precompiled for a real card, so NumPy stands in.
-        cupy.argsort = lambda array, *a, **k: cupy.asarray(np.argsort(array.get(), *a, **k))
+        cupy.argsort = lambda array, *a, **k: cupy.asarray(
+            np.argsort(np.ones(array.shape), *a, **k)
+        )
         cupy.nonzero = lambda array: tuple(map(cupy.asarray, np.nonzero(np.ones(array.shape))))

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from layertime.backends.cpu.team import Team
+from layertime.backends.cpu.host import usable_cores
+from layertime.backends.cpu.team import Team, Worker
 
-GEMM_SIDE = 1024
+GEMM_SIDE = 960  # not a power of two, at which rows collide in cache
 STREAM_BYTES = 2**28  # several times any cache
 SECONDS_EACH = 0.3
 
@@ -33,10 +34,14 @@ def measure_ceilings(team: Team, dtype: Any, spare_bytes: int) -> dict[str, floa
 
 
 def _gemm_rate(team: Team, dtype: Any) -> float:
-    a = np.ones((GEMM_SIDE, GEMM_SIDE), dtype)
-    outs = [np.empty_like(a) for _ in range(team.size)]
-    seconds = _best_time(lambda: team.run(lambda _, out: np.matmul(a, a, out=out), outs))
-    return 2 * GEMM_SIDE**3 * team.size / seconds
+    """All threads multiply at once, and each one's best time counts."""
+    a, rates = np.ones((GEMM_SIDE, GEMM_SIDE), dtype), {}
+
+    def task(worker: Worker, out: Any) -> None:
+        rates[worker.index] = 2 * GEMM_SIDE**3 / _best_time(lambda: np.matmul(a, a, out=out))
+
+    team.run(task, [np.empty_like(a) for _ in range(min(team.size, usable_cores()))])
+    return sum(rates.values())
 
 
 def _memory_rate(team: Team, size: int) -> float:

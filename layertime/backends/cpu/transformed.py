@@ -84,7 +84,9 @@ class Transformed(CpuKernel[Convolution]):
         if step.wants_weight_gradient:
             self.du = self.scratch(self.planes, matrix + SKEW)
         self.plane_step = max(PIECE // max(matrix, block * widest // self.planes), 1)
-        self.du_term = self.per_worker(min(self.plane_step, self.planes) * matrix * (block < tiles))
+        self.du_term = self.per_worker(
+            min(self.plane_step, self.planes) * matrix * (self.block_pieces < self.pieces.count)
+        )
         self.phased_w = self.scratch(math.prod(axis.taps for axis in self.tiling.axes), matrix)
 
     @cached_property

@@ -1,0 +1,137 @@
+"""Each contestant runs in a process of its own, so that thread pools and memory stay apart."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from layertime import load_result
+from layertime.backends.cpu.host import usable_cores
+from layertime.graph.planner import make_plan
+from layertime.measure.sampler import Sampler
+from layertime.runtime.bound import BoundNet
+from layertime.settings import Settings
+from layertime.spec.netspec import load_spec
+from layertime.spec.source import read_model
+
+# Without these, glibc hands PyTorch's tensors back to the system in every iteration.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
+LEAST_TURN_S = 0.5
+REST_S = 0.2  # idle thread pools spin for a while before they sleep
+
+
+class Resident:
+    """layertime or PyTorch, set up once, which runs a turn whenever it is asked."""
+
+    def __init__(self, tool: str, option: str, model: str, **settings: object) -> None:
+        self.name, self.seconds, self.peak_bytes = f"{tool} {option}", [], 0
+        self._process = subprocess.Popen(
+            [sys.executable, __file__, json.dumps([tool, option, model, settings])],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | (KEEP_MEMORY if tool == "PyTorch" else {}),
+        )
+        self._answer()
+
+    def _answer(self) -> float:
+        if not (line := self._process.stdout.readline()):
+            raise SystemExit(f"{self.name} stopped.")
+        seconds, self.peak_bytes = json.loads(line)
+        time.sleep(REST_S)
+        return seconds
+
+    def take_turn(self) -> None:
+        print(file=self._process.stdin, flush=True)
+        self.seconds.append(self._answer())
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+class Caffe:
+    """`caffe time`, with a loss appended so that its backward does the same work as ours."""
+
+    name, peak_bytes = "Caffe", 0
+
+    def __init__(self, program: str, model: str, batch: int) -> None:
+        plan = make_plan(load_spec(model), Settings())
+        self._program, self.seconds = program, []
+        self._text = read_model(model)[0].replace(f"dim: {plan.batch}", f"dim: {batch}", 1)
+        for index, edge in enumerate(plan.outputs):
+            self._text += (
+                f'layer {{ name: "loss{index}" type: "Reduction" bottom: "{edge.name}" '
+                f'top: "loss{index}" loss_weight: 1 }}\n'
+            )
+        self._batch = batch
+
+    def take_turn(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            model, log = Path(folder, "net.prototxt"), Path(folder, "log")
+            model.write_text(self._text)
+            command = [self._program, "time", "-model", model, "-iterations", "1"]
+            threads = {"OPENBLAS_NUM_THREADS": str(usable_cores())}
+            done = subprocess.run(
+                command, capture_output=True, check=True, env=os.environ | threads
+            )
+            log.write_bytes(done.stderr)
+            result = load_result(log)
+        if result.net.batch != self._batch:
+            raise SystemExit(f"Caffe ran batch {result.net.batch}. Set {self._batch} in the file.")
+        self.seconds.append(result.forward_s + result.backward_s)
+
+    def close(self) -> None:
+        pass
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def _serve(tool: str, option: str, model: str, keywords: dict[str, object]) -> None:
+    settings = Settings(**keywords, conv=option if tool == "layertime" else None)
+    plan = make_plan(load_spec(model), settings)
+    if tool == "layertime":
+        net = BoundNet(plan, settings)
+        calls = Sampler(net).calls()
+
+        def step() -> None:
+            with net.running():
+                net.device.wall_time(calls)
+    else:
+        import torch
+        from torch_peer import iteration
+
+        torch.set_num_threads(usable_cores())
+        device = "cpu" if settings.gpu is None else f"cuda:{settings.gpu}"
+        if settings.gpu is not None:
+            torch.cuda.set_device(settings.gpu)
+        step = iteration(plan, set(option.split("+")), device, settings.precision)
+    step()
+    while True:
+        times: list[float] = []
+        while sum(times) < LEAST_TURN_S:
+            start = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - start)
+        print(json.dumps([median(times), _peak_bytes()]), flush=True)
+        if not sys.stdin.readline():
+            return
+
+
+if __name__ == "__main__":
+    _serve(*json.loads(sys.argv[1]))

@@ -1,0 +1,106 @@
+"""Tuned kernels against the plain versions in float64, over random geometries."""
+
+import sys
+from contextlib import contextmanager
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from layertime.backends.cpu import tiling
+from layertime.measure.agreement import layer_agreement
+from layertime.settings import Settings
+from tests.backends.geometries import convolutions, other_layers, poolings
+from tests.helpers import FORCE, conv, inputs, plan_of
+
+# Threads, and by how much to shrink every piece, so that small layers are cut up as large ones are.
+CUTS = st.tuples(st.sampled_from([1, 2, 3, 7]), st.sampled_from([1, 64, 1024]))
+SIZES = ("PIECE", "LEAST_SHARED", "LEAST_SHARED_MACS", "IDEAL_ROWS", "BLOCK", "LONGEST_ROW")
+
+
+@contextmanager
+def shrunk(factor):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, module in list(sys.modules.items()):
+            for size in SIZES if name.startswith("layertime.backends.cpu.") else ():
+                if hasattr(module, size):
+                    patch.setattr(module, size, max(getattr(module, size) // factor, 1))
+        yield
+
+
+def assert_agrees(text, cuts, ran, engine=None, precision="fp32"):
+    plan = plan_of(text)
+    with shrunk(cuts[1]):
+        found = layer_agreement(
+            plan, plan.steps[-1], Settings(conv=engine, threads=cuts[0], precision=precision)
+        )
+    assert found.engine == ran
+    assert found.error <= (2e-5 if precision == "fp32" else 1e-11)
+
+
+@given(convolutions() | convolutions(kind="Deconvolution") | convolutions(1, 1, 1), CUTS)
+@settings(max_examples=200)
+def test_im2col(text, cuts):
+    assert_agrees(text, cuts, "im2col")
+
+
+@given(convolutions(depthwise=True) | convolutions(most_stride=1, depthwise=True), CUTS)
+def test_depthwise(text, cuts):
+    assert_agrees(text, cuts, "depthwise")
+
+
+@pytest.mark.parametrize("engine", ["winograd", "dft"])
+@given(
+    convolutions(most_stride=1, most_hole=1, most_kernel=7),
+    CUTS,
+    st.sampled_from(["fp32", "fp32", "fp64"]),
+)
+@settings(max_examples=200)
+def test_transformed(engine, text, cuts, precision):
+    assume("kernel_h: 1 kernel_w: 1" not in text)
+    assert_agrees(text, cuts, engine, engine, precision)
+
+
+@pytest.mark.parametrize("engine", ["winograd", "dft"])
+@given(convolutions(most_hole=1, most_kernel=7), CUTS)
+def test_transformed_in_phases(engine, text, cuts):
+    window = plan_of(text).steps[-1].layer.conv.window
+    assume(any(k > stride for k, stride in zip(window.kernel, window.stride, strict=True)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tiling, "LEAST_SAVING_FROM_PHASES", 0)
+        tiling.best_tiling.cache_clear()
+        assert_agrees(text, cuts, engine, engine)
+    tiling.best_tiling.cache_clear()
+
+
+@pytest.mark.parametrize("engine", ["winograd", "dft"])
+@pytest.mark.parametrize(
+    ("channels", "size", "kernel"), [(128, 28, 3), (48, 27, 5), (32, 17, 7), (256, 13, 3)]
+)
+def test_transformed_at_real_sizes(engine, channels, size, kernel):
+    settings = f"num_output: 128 kernel_size: {kernel} pad: {kernel // 2}"
+    assert_agrees(
+        FORCE + inputs(x=(8, channels, size, size)) + conv("x", "y", settings),
+        (2, 1),
+        engine,
+        engine,
+    )
+
+
+@pytest.mark.parametrize("engine", ["winograd", "dft"])
+@pytest.mark.parametrize(
+    "geometry", ["kernel_size: 1", "kernel_size: 3 dilation: 2", "kernel_size: 2 stride: 2"]
+)
+def test_what_an_engine_cannot_take_goes_to_im2col_by_name(engine, geometry):
+    assert_agrees(
+        inputs(x=(2, 3, 9, 9)) + conv("x", "y", f"num_output: 4 {geometry}"),
+        (2, 1),
+        "im2col",
+        engine,
+    )
+
+
+@given(poolings() | other_layers(), CUTS)
+@settings(max_examples=400)
+def test_other_layers(text, cuts):
+    assert_agrees(text, cuts, "tuned")

@@ -1,0 +1,65 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import layertime
+from layertime.cli.main import run
+from tests.helpers import SMALL_CAFFENET
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out, parse_constant=pytest.fail)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs a command line in a scratch folder. An unforeseen exception fails the test."""
+    monkeypatch.setenv("LAYERTIME_DEBUG", "1")
+    monkeypatch.chdir(tmp_path)
+
+    def call(line, *more):
+        status = run([*line.split(), *map(str, more)])
+        return Outcome(status, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_file(content, name="net.prototxt"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write_file
+
+
+@pytest.fixture
+def small(write):
+    """The command line knows it as small.prototxt."""
+    return write(SMALL_CAFFENET, "small.prototxt")
+
+
+@pytest.fixture
+def make_net(write):
+    return lambda text, *phase, **options: layertime.Net(write(text), *phase, **options)

@@ -1,0 +1,47 @@
+"""These tests run on the simulated card, or on a real one if LAYERTIME_TEST_GPU gives its number."""
+
+import importlib.util
+import os
+import shutil
+import sys
+from functools import cache
+
+import pytest
+
+from tests.simulator.card import Card
+
+REAL_GPU = os.environ.get("LAYERTIME_TEST_GPU")
+
+
+@cache
+def _installed():
+    return Card().install()
+
+
+@pytest.fixture
+def simulator_parts():
+    ready = importlib.util.find_spec("cupy") and shutil.which("g++") and sys.platform == "linux"
+    if REAL_GPU:
+        pytest.skip("needs the simulated card")
+    if not ready:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "needs Linux, g++ and the simulator extra"
+        )
+
+
+@pytest.fixture
+def card(simulator_parts):
+    simulated = _installed()
+    simulated.log.clear()
+    yield simulated
+    faults, simulated.faults = simulated.faults, []
+    assert not faults, faults[0]
+
+
+@pytest.fixture
+def gpu(request):
+    """The number of the card to test."""
+    if REAL_GPU:
+        return int(REAL_GPU)
+    request.getfixturevalue("card")
+    return 0

@@ -1,0 +1,282 @@
+"""The command line with -gpu. Simulated times are never asserted on."""
+
+import gc
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from layertime.graph.planner import make_plan
+from layertime.measure.sampler import Sampler
+from layertime.runtime.bound import BoundNet
+from layertime.runtime.devices import open_device
+from layertime.runtime.footprint import fitted_kernels, footprint
+from layertime.settings import Settings
+from layertime.spec.netspec import load_spec
+from tests.helpers import ROOT, SMALL_CAFFENET, conv, inputs, plan_of, result_of
+
+QUICK = "-model small.prototxt -iterations 3"
+
+
+def convolutions(result):
+    return [layer for layer in result["layers"] if layer["type"] == "Convolution"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "fp64"])
+@pytest.mark.parametrize("engine", ["im2col", "cudnn"])
+def test_time(gpu, cli, small, engine, precision):
+    result = cli(f"time {QUICK} -gpu {gpu} -conv {engine} -precision {precision} -format json").json
+    assert result["machine"]["device"] == f"gpu {gpu}" and result["totals"]["images_per_s"] > 0
+    assert not [w for w in result["warnings"] if "wrongly" in w or "not finite" in w]
+    last = convolutions(result)[-1]
+    assert last["engine"] == engine
+    if engine == "im2col":
+        assert last["forward"]["stages_ms"].keys() >= {"im2col", "gemm", "bias"}
+        assert last["backward"]["stages_ms"].keys() >= {
+            "im2col",
+            "weight_gemm",
+            "data_gemm",
+            "col2im",
+            "bias",
+        }
+    else:
+        assert last["details"].keys() == {"forward", "data_gradient", "weight_gradient"}
+        assert last["forward"]["executed_flops"] is None
+
+
+def test_compare_sweep_explain_and_query(gpu, cli, small):
+    report = cli(f"compare {QUICK} -gpu {gpu} -format json").json
+    assert (
+        report["labels"] == ["im2col", "cudnn"]
+        and report["comparisons"][0]["largest_difference"] < 1e-3
+    )
+    report = cli(f"compare {QUICK} -devices cpu,{gpu} -format json").json
+    assert (
+        report["labels"] == ["cpu", f"gpu {gpu}"]
+        and report["comparisons"][0]["largest_difference"] < 1e-4
+    )
+    assert (
+        len(cli(f"sweep {QUICK} -devices cpu,{gpu} -over batch=1,2 -format json").json["runs"]) == 4
+    )
+    assert re.search(
+        r"\ncudnn .* workspace +unknown", cli(f"explain {QUICK} -gpu {gpu} -layer conv2").out
+    )
+    assert "Convolution has" in cli(f"explain {QUICK} -gpu {gpu}").out
+    machine = cli(f"device_query -gpu {gpu} -format json").json["machine"]
+    assert all(
+        machine[key]
+        for key in (
+            "name",
+            "compute_capability",
+            "free_memory_bytes",
+            "clock_mhz",
+            "driver_cuda",
+            "cuda",
+            "cudnn",
+        )
+    )
+    assert {
+        layer["engine"]
+        for layer in convolutions(cli(f"time {QUICK} -gpu {gpu} -conv auto -format json").json)
+    } <= {"im2col", "cudnn"}
+
+
+@pytest.mark.parametrize("engine", ["im2col", "cudnn"])
+@pytest.mark.parametrize("model", ["small", "resnet20", "mobilenet_v1"])
+def test_timed_passes_neither_allocate_nor_synchronise(card, monkeypatch, model, engine):
+    import cupy
+
+    settings = Settings(gpu=0, conv=engine, shape={"data": (1, 3, 16, 16)})
+    net = BoundNet(
+        plan_of(SMALL_CAFFENET) if model == "small" else make_plan(load_spec(model), settings),
+        settings,
+    )
+    calls, requests = Sampler(net).calls(), []
+    with net.running():
+        net.device.profile(calls)
+        card.log.clear()
+        with cupy.cuda.using_allocator(requests.append):
+            net.device.profile(calls)
+    assert requests == [] and card.logged("malloc", "copy", "foreign") == []
+    assert (
+        card.log[0] == ("launch", "delay")
+        and card.logged("sync") == [0]
+        and card.log[-1][0] == "sync"
+    )
+
+
+def test_im2col_has_no_loop_over_images(card):
+    counts = []
+    for batch in (2, 16):
+        net = BoundNet(plan_of(inputs(x=(batch, 4, 6, 6)) + conv("x", "y")), Settings(gpu=0))
+        card.log.clear()
+        net.run(net.forward_calls + net.backward_calls)
+        counts.append(len(card.log))
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize(
+    ("workspace", "forward"),
+    [
+        ("1GiB", "WINOGRAD_NONFUSED, 28.0 KiB"),
+        ("13KiB", "GEMM, 8.00 KiB"),
+        ("0", "IMPLICIT_GEMM, 0 B"),
+    ],
+)
+def test_the_search_keeps_to_the_workspace(card, cli, small, workspace, forward):
+    done = cli(f"time {QUICK} -gpu 0 -conv cudnn -workspace {workspace}")
+    assert f"forward: {forward} workspace" in done.out and "cuDNN workspace up to" in done.out
+
+
+def test_a_refused_geometry_falls_back_by_name(card, cli, write, monkeypatch):
+    monkeypatch.setenv("STAND_IN_REFUSES_DILATION", "1")
+    path = write(
+        inputs(x=(1, 2, 9, 9))
+        + conv("x", "a")
+        + conv("a", "b", "num_output: 2 kernel_size: 3 dilation: 2")
+    )
+    first, second = convolutions(
+        cli("time -gpu 0 -conv cudnn -iterations 1 -format json -model", path).json
+    )
+    assert (first["engine"], second["engine"]) == ("cudnn", "im2col") and "not_cudnn" in second[
+        "details"
+    ]
+
+
+def test_a_layers_own_engine_counts_only_without_the_flag(card, cli, write):
+    path = write(
+        inputs(x=(1, 2, 9, 9)) + conv("x", "a", "num_output: 2 kernel_size: 3 engine: CUDNN")
+    )
+    engines = [
+        cli(f"inspect -format json {flags} -model", path).json["layers"][1]["engine"]
+        for flags in ("-gpu 0", "-gpu 0 -conv im2col", "")
+    ]
+    assert engines == ["cudnn", "im2col", "im2col"]
+
+
+def test_wrong_results_are_caught(card, cli, small, monkeypatch):
+    monkeypatch.setenv("STAND_IN_IS_WRONG", "1")
+    assert "conv2 is computed wrongly by cudnn" in cli(f"time {QUICK} -gpu 0 -conv cudnn").err
+    assert cli("check -gpu 0 -conv cudnn -precision fp32").status == 1
+
+
+def test_a_host_that_falls_behind_is_reported(card, cli, small, monkeypatch):
+    assert "waited for the host" not in cli(f"time {QUICK} -gpu 0").err
+    monkeypatch.setattr(card, "host_is_ahead", False)
+    assert "In 3 of 3 iterations the card may have waited" in cli(f"time {QUICK} -gpu 0").err
+
+
+def test_a_launch_bound_net_is_called_so():
+    from layertime.measure.doubts import about_samples
+
+    result = result_of({"a": [1.0] * 3}, backward=None)
+    result.layers[0].forward.launch_ms = 0.1
+    assert about_samples(result, []) == []
+    result.layers[0].forward.launch_ms, result.totals.forward_samples_ms = 3, [3.2] * 3
+    assert (
+        "launch-bound: the card works for 1.00 ms of an iteration's 3.20 ms"
+        in about_samples(result, [])[0]
+    )
+
+
+@pytest.mark.parametrize("engine", ["im2col", "cudnn"])
+def test_caffenet_fits_two_gibibytes(gpu, engine):
+    settings = Settings(gpu=gpu, conv=engine, memory="2GiB")
+    plan, device = make_plan(load_spec("caffenet"), settings), open_device(settings)
+    kernels = fitted_kernels(plan, device, device.memory_limit())
+    assert sum(footprint(plan, device, kernels).values()) <= 2**31
+    assert kernels[1].engine == engine
+
+
+def test_chunks_shrink_to_the_cap_and_the_pool_keeps_to_it(card):
+    plan = plan_of(inputs(x=(32, 8, 32, 32)) + conv("x", "y", "num_output: 8 kernel_size: 5"))
+    gc.collect()
+    before = card.peak = card.used
+    net = BoundNet(plan, Settings(gpu=0, memory="8MiB"))
+    Sampler(net).sample()
+    assert 1 < net.kernels[1].chunk < 32 and card.peak - before <= 8 * 2**20
+
+
+def test_failures_on_a_working_card(card, cli, small, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
+    done = cli(f"time {QUICK} -gpu 3")
+    assert (done.status, done.out) == (
+        1,
+        "",
+    ) and 'no GPU 3: CUDA sees 1. CUDA_VISIBLE_DEVICES is "2"' in done.err
+    done = cli("time -model caffenet -gpu all -memory 1GiB")
+    assert (
+        done.status == 1
+        and "only GPU 0 is used" in done.err
+        and "largest batch that fits" in done.err
+    )
+
+
+def test_running_out_of_memory_midway_gives_advice(card, cli, small, monkeypatch):
+    import cupy
+
+    monkeypatch.setattr(
+        "layertime.backends.cuda.device.Gpu.zeros", lambda self, slot: cupy.zeros(2**30)
+    )
+    done = cli(f"time {QUICK} -gpu 0 -memory 64MiB")
+    assert done.status == 1 and "ran out of memory" in done.err and "-batch" in done.err
+
+
+def apart(module, line, **environment):
+    command = [sys.executable, "-m", module, *line.split()]
+    return subprocess.run(
+        command, capture_output=True, text=True, cwd=ROOT, env=os.environ | environment
+    )
+
+
+@pytest.mark.parametrize(
+    ("module", "environment", "flags", "message"),
+    [
+        (
+            "layertime",
+            {"CUDA_VISIBLE_DEVICES": ""},
+            "",
+            "No NVIDIA driver was found|There is no GPU 0",
+        ),
+        (
+            "tests.simulator",
+            {"LAYERTIME_CUDNN": "missing.so"},
+            "-conv cudnn",
+            r"cuDNN 9 does not load.*\[cuda13\]",
+        ),
+        (
+            "tests.simulator",
+            {"SIMULATED_CAPABILITY": "6.1"},
+            "",
+            r"6.1, which CUDA 13 no longer supports.*\[cuda12\]",
+        ),
+        ("tests.simulator", {"SIMULATED_CAPABILITY": "3.5"}, "", "the oldest supported is 5.0"),
+        ("tests.simulator", {"SIMULATED_CAPABILITY": "7.5"}, "-precision tf32", "has no TF32"),
+    ],
+)
+def test_a_machine_that_is_not_ready(simulator_parts, module, environment, flags, message):
+    done = apart(module, f"time -model lenet -gpu 0 {flags}", **environment)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert re.search(message, done.stderr) and len(done.stderr.splitlines()) == 1
+
+
+def test_without_cupy(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    done = cli("time -model lenet -gpu 0")
+    assert (
+        (done.status, done.out) == (1, "")
+        and "needs CuPy, which is not installed" in done.err
+        and "[cuda12]" in done.err
+    )
+
+
+def test_im2col_needs_no_cudnn(simulator_parts):
+    done = apart(
+        "tests.simulator",
+        "time -model lenet -batch 1 -iterations 1 -gpu 0 -format json",
+        LAYERTIME_CUDNN="missing.so",
+    )
+    assert json.loads(done.stdout)["machine"]["cudnn"] is None

@@ -1,0 +1,125 @@
+"""What the GPU path computes."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from layertime.measure.agreement import layer_agreement
+from layertime.measure.sampler import Sampler
+from layertime.runtime.bound import BoundNet
+from layertime.runtime.devices import open_device
+from layertime.settings import Settings
+from tests.backends.geometries import convolutions, other_layers, poolings
+from tests.gpu.conftest import REAL_GPU
+from tests.helpers import FORCE, conv, inputs, plan_of
+from tests.layers.cases import DIFFERENTIABLE, one
+from tests.recordings import CAFFE, OPENCV, open_recording, replay
+
+
+def all_tuned(path, gpu):
+    case = np.load(path)
+    device = open_device(Settings(gpu=gpu))
+    steps = plan_of(str(case["prototxt"]), phase=str(case["phase"])).steps
+    return all(device.kernel(step, "im2col").engine != "plain" for step in steps)
+
+
+@pytest.mark.parametrize("engine", ["im2col", "cudnn"])
+def test_recordings(gpu, engine, tmp_path, request, subtests):
+    """In simulation CuPy's own kernels do not run, so only nets without plain layers count."""
+    paths = [path for path in CAFFE + OPENCV if REAL_GPU or all_tuned(path, gpu)]
+    assert len(paths) > 60 and any(path.stem == "net_mini_caffenet" for path in paths)
+    for path in paths:
+        with subtests.test(path.stem):
+            replay(*open_recording(path, tmp_path, gpu=gpu, conv=engine))
+    assert REAL_GPU or request.getfixturevalue("card").logged("foreign") == []
+
+
+def test_check_passes_and_reaches_every_kernel(gpu, cli, request):
+    checks = cli(f"check -gpu {gpu} -format json").json["checks"]
+    assert all(check["passed"] for check in checks)
+    assert {check["precision"] for check in checks} >= {"fp32", "fp16", "fp64"}
+    if not REAL_GPU:
+        from layertime.backends.cuda.launcher import declarations
+
+        card = request.getfixturevalue("card")
+        assert set(declarations()) - set(card.logged("launch")) == {"delay", "uniform"}
+        assert card.logged("foreign") == []
+        errors = [
+            c["error"]
+            for c in checks
+            if c["precision"] == "tf32" and c["engine"] in ("im2col", "cudnn")
+        ]
+        assert min(errors) > 2e-5, "the simulator rounds to TF32 if allowed, so fp32 was strict"
+
+
+def assert_agrees(text, **options):
+    plan = plan_of(text)
+    found = layer_agreement(plan, plan.steps[-1], Settings(**options))
+    assert found.engine != "plain" and found.passed, found
+
+
+ANY_CONVOLUTION = (
+    convolutions()
+    | convolutions(depthwise=True)
+    | convolutions(kind="Deconvolution")
+    | convolutions(1, 1, 1)
+)
+
+
+@given(ANY_CONVOLUTION, st.sampled_from([1, 2**17, 2**29]), st.sampled_from([8, 1024]))
+@settings(max_examples=80)
+def test_im2col_in_any_chunks(gpu, text, chunk_bytes, shortest_slice):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("layertime.backends.cuda.im2col.CHUNK_BYTES", chunk_bytes)
+        patch.setattr("layertime.backends.cuda.im2col.SHORTEST_SLICE", shortest_slice)
+        assert_agrees(text, gpu=gpu)
+
+
+@given(ANY_CONVOLUTION)
+@settings(max_examples=25)
+def test_cudnn(gpu, text):
+    assert_agrees(text, gpu=gpu, conv="cudnn")
+
+
+@given(poolings() | other_layers())
+@settings(max_examples=120)
+def test_other_layers(gpu, text):
+    assert_agrees(text, gpu=gpu)
+
+
+def test_wide_indices_and_a_grid_smaller_than_the_data(gpu, cli, monkeypatch):
+    monkeypatch.setattr("layertime.backends.cuda.launcher.MOST_32_BIT_ELEMENTS", 0)
+    monkeypatch.setattr("layertime.backends.cuda.launcher.MOST_BLOCKS", 3)
+    assert cli(f"check -gpu {gpu} -precision fp32 -conv im2col").status == 0
+
+
+PLAIN_ONLY = {
+    "Accuracy": one("Accuracy", tops="y z", x=(3, 4), label=(3,)),
+    "ArgMax": one("ArgMax", "argmax_param { top_k: 2 out_max_val: true }")
+    + 'layer { type: "ArgMax" bottom: "x" top: "z" }',
+    "Threshold": one("Threshold") + 'layer { type: "Silence" bottom: "y" }',
+    "PriorBox": one(
+        "PriorBox", "prior_box_param { min_size: 4 clip: true }", x=(1, 2, 3, 3), data=(1, 1, 9, 9)
+    ),
+    "DetectionOutput": one(
+        "DetectionOutput",
+        "detection_output_param { num_classes: 2 code_type: CENTER_SIZE }",
+        loc=(2, 12),
+        conf=(2, 6),
+        priors=(1, 2, 12),
+    ),
+    "stochastic": one("Pooling", "pooling_param { pool: STOCHASTIC kernel_size: 2 }"),
+    "two bottoms": inputs(a=(1, 2, 4, 4), b=(1, 2, 4, 4)) + conv("a b", "y z"),
+}
+
+
+@pytest.mark.parametrize("case", DIFFERENTIABLE | PLAIN_ONLY)
+def test_cupy_accepts_every_layer_without_waiting_for_the_card(card, case):
+    net = BoundNet(plan_of(FORCE + (DIFFERENTIABLE | PLAIN_ONLY)[case]), Settings(gpu=0))
+    calls = Sampler(net).calls()
+    card.log.clear()
+    net.run(calls)
+    assert card.log
+    ragged = any(step.layer.ragged_axis is not None for step in net.plan.steps)
+    assert ragged or not (card.logged("sync") or 2 in card.logged("copy"))  # 2: device to host

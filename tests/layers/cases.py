@@ -1,0 +1,133 @@
+"""A small net for every layer type that has a gradient, in each of its modes."""
+
+from tests.helpers import conv, inputs, layer
+
+MAPS = (2, 4, 5, 6)
+
+
+def one(kind, settings="", tops="y", **shapes):
+    shapes = shapes or {"x": MAPS}
+    return inputs(**shapes) + layer(kind, " ".join(shapes), tops, settings)
+
+
+def pooling(settings):
+    return one("Pooling", f"pooling_param {{ {settings} }}")
+
+
+SEQUENCE = {"x": (3, 2, 4), "cont": (3, 2)}
+SCORES = {"x": (3, 4), "label": (3,)}
+DIFFERENTIABLE = {
+    **{
+        kind: one(kind)
+        for kind in ("ReLU", "Sigmoid", "TanH", "AbsVal", "BNLL", "ELU", "Mish", "Exp", "Log")
+    },
+    **{
+        kind: one(kind)
+        for kind in (
+            "PReLU",
+            "Bias",
+            "Softmax",
+            "MVN",
+            "BatchNorm",
+            "BN",
+            "Flatten",
+            "Normalize",
+            "Upsample",
+        )
+    },
+    "ReLU flipped": one("ReLU", "relu_param { negative_slope: -0.5 }"),
+    "ReLU6": inputs(x=MAPS)
+    + layer("Power", "x", "big", "power_param { scale: 6 }")
+    + layer("ReLU6", "big", "y"),
+    "Swish": one("Swish", "swish_param { beta: 1.7 }"),
+    "Clip": one("Clip", "clip_param { min: -0.5 max: 1 }"),
+    "Power": one("Power", "power_param { power: -1.5 scale: -2 shift: 1 }"),
+    "Dropout": one("Dropout", "phase: TEST"),
+    "Scale": one("Scale", "scale_param { bias_term: true }"),
+    "Scale by bottom": one("Scale", "scale_param { axis: 0 }", x=MAPS, s=MAPS[:2]),
+    "Axpy": one("Axpy", a=(2, 4, 1, 1), x=MAPS, z=MAPS),
+    **{
+        f"Eltwise {op}": one(
+            "Eltwise", f"eltwise_param {{ operation: {op} }}", a=MAPS, b=MAPS, c=MAPS
+        )
+        for op in ("SUM", "PROD", "MAX")
+    },
+    **{
+        f"Reduction {op}": one("Reduction", f"reduction_param {{ operation: {op} axis: 2 }}")
+        for op in ("SUM", "ASUM", "SUMSQ", "MEAN")
+    },
+    "BatchNorm scale_bias": one("BatchNorm", "batch_norm_param { scale_bias: true }"),
+    "BatchNorm stored": one(
+        "BatchNorm", "batch_norm_param { use_global_stats: true scale_bias: true }"
+    ),
+    "BatchNorm 3-D": one("BatchNorm", x=(3, 4, 5)),
+    "BN SegNet": one("BN", "bn_param { bn_mode: LEARN }"),
+    "BN frozen": one("BN", "bn_param { frozen: true }"),
+    "LRN": one("LRN", "lrn_param { local_size: 3 }"),
+    "LRN within": one("LRN", "lrn_param { local_size: 3 norm_region: WITHIN_CHANNEL }"),
+    "Normalize by pixel": one(
+        "Normalize", "norm_param { across_spatial: false channel_shared: false }"
+    ),
+    "Normalize L1": one("Normalize", 'normalize_param { normalize_type: "L1" }'),
+    "Convolution": inputs(x=MAPS)
+    + conv("x", "y", "num_output: 6 kernel_size: 3 pad: 2 stride: 2 dilation: 2 group: 2"),
+    "Convolution 3-D": inputs(x=(2, 2, 4, 4, 3)) + conv("x", "y"),
+    "Depthwise": inputs(x=MAPS) + conv("x", "y", kind="ConvolutionDepthwise"),
+    "Deconvolution": inputs(x=MAPS)
+    + conv("x", "y", "num_output: 2 kernel_size: 3 stride: 2 pad: 1", kind="Deconvolution"),
+    "Im2col": inputs(x=MAPS) + conv("x", "y", "kernel_size: 2 pad: 1", kind="Im2col"),
+    "InnerProduct": one(
+        "InnerProduct", "inner_product_param { num_output: 3 axis: 3 transpose: true }"
+    ),
+    "Embed": one("Embed", "embed_param { num_output: 3 input_dim: 5 }"),
+    "max pooling": pooling("kernel_size: 3 stride: 2 pad: 1"),
+    "average pooling": pooling("pool: AVE kernel_size: 3 stride: 2 pad: 1"),
+    "pooling off the map": pooling("kernel_size: 1 stride: 3"),
+    "stochastic pooling": inputs(x=MAPS)
+    + layer("Exp", "x", "e")
+    + layer("Pooling", "e", "y", "phase: TEST pooling_param { pool: STOCHASTIC kernel_size: 2 }"),
+    "SPP": one("SPP", "spp_param { pyramid_height: 2 }"),
+    "ROIPooling": one(
+        "ROIPooling",
+        "roi_pooling_param { pooled_h: 2 pooled_w: 3 spatial_scale: 0.5 }",
+        x=MAPS,
+        rois=(4, 5),
+    ),
+    "unpooling": inputs(x=(2, 3, 4, 6))
+    + layer("Pooling", "x", "p mask", "pooling_param { kernel_size: 2 stride: 2 }")
+    + layer("Upsample", "p mask", "y"),
+    "Interp": one("Interp", "interp_param { height: 7 width: 4 pad_beg: -1 }"),
+    "Concat": one("Concat", a=MAPS, b=MAPS),
+    "Slice": one("Slice", tops="y z"),
+    "Split": one("Split", tops="y z"),
+    "Crop": one("Crop", "crop_param { offset: 1 }", x=MAPS, like=(1, 1, 3, 3)),
+    "Tile": one("Tile", "tile_param { tiles: 2 }"),
+    "Reshape": one("Reshape", "reshape_param { shape { dim: [0, -1, 2, 3] } }"),
+    "Permute": one("Permute", "permute_param { order: [2, 0] }"),
+    "ShuffleChannel": one("ShuffleChannel", "shuffle_channel_param { group: 2 }", x=(2, 6, 2, 2)),
+    "BatchReindex": one("BatchReindex", x=MAPS, index=(5,)),
+    "Filter": one("Filter", x=(8, 3), keep=(8,)),
+    "Parameter": layer("Parameter", "", "y", "parameter_param { shape { dim: 3 } }"),
+    "LSTM": one("LSTM", "recurrent_param { num_output: 3 }", **SEQUENCE, static=(2, 2)),
+    "RNN": one("RNN", "recurrent_param { num_output: 3 }", **SEQUENCE),
+    **{
+        kind: one(kind, **SCORES)
+        for kind in ("SoftmaxWithLoss", "HingeLoss", "MultinomialLogisticLoss")
+    },
+    "InfogainLoss": one("InfogainLoss", **SCORES, h=(4, 4)),
+    "SigmoidCrossEntropyLoss": one("SigmoidCrossEntropyLoss", a=MAPS, b=MAPS),
+    "EuclideanLoss": one("EuclideanLoss", a=MAPS, b=MAPS),
+    "ContrastiveLoss": one(
+        "ContrastiveLoss",
+        "contrastive_loss_param { margin: 9 legacy_version: true }",
+        a=(6, 3),
+        b=(6, 3),
+        same=(6,),
+    ),
+    "in-place chain": inputs(x=MAPS)
+    + conv("x", "y")
+    + "".join(
+        layer(kind, "y", "y", name=kind)
+        for kind in ("BatchNorm", "ReLU", "Scale", "Sigmoid", "Mish", "LRN")
+    ),
+}

@@ -1,0 +1,47 @@
+"""Every backward against finite differences of its forward, in float64."""
+
+import numpy as np
+import pytest
+
+from layertime.layers.base import Layer
+from layertime.runtime.bound import BoundNet
+from layertime.settings import Settings
+from tests.helpers import FORCE, plan_of
+from tests.layers.cases import DIFFERENTIABLE
+
+STEP = 1e-6
+
+
+@pytest.mark.parametrize("plain", [True, False], ids=["plain", "tuned"])
+@pytest.mark.parametrize("case", DIFFERENTIABLE)
+def test_slope_along_a_random_direction(case, plain):
+    plan, random = plan_of(FORCE + DIFFERENTIABLE[case]), np.random.default_rng(0)
+    net = BoundNet(plan, Settings(precision="fp64"), plain=plain)
+    weights = {edge: random.standard_normal(edge.shape) for edge in plan.outputs}
+
+    def objective():
+        net.run(net.forward_calls)
+        return sum((net.arrays[edge.data] * weight).sum() for edge, weight in weights.items())
+
+    objective()
+    for edge, weight in weights.items():
+        net.arrays[edge.diff][...] = weight
+    net.run(net.backward_calls)
+    computed = {slot for step in plan.steps for slot in step.gradients}
+    variables = [item for item in (*plan.inputs, *plan.weights()) if item.diff in computed]
+    assert variables
+    for variable in variables:
+        values, direction = net.arrays[variable.data], random.standard_normal(variable.data.shape)
+        values += STEP * direction
+        above = objective()
+        values -= 2 * STEP * direction
+        below = objective()
+        values += STEP * direction
+        slope = (net.arrays[variable.diff] * direction).sum()
+        assert slope == pytest.approx((above - below) / (2 * STEP), rel=1e-5, abs=1e-7)
+
+
+def test_no_type_with_a_gradient_is_left_out():
+    covered = {type(step.layer) for text in DIFFERENTIABLE.values() for step in plan_of(text).steps}
+    others = {kind.__name__ for kind in set(Layer.registry.values()) - covered}
+    assert others == {"Accuracy", "ArgMax", "DetectionOutput", "PriorBox", "Silence", "Threshold"}

@@ -1,0 +1,53 @@
+"""Replays a net whose results another program recorded. See `data/README.md`."""
+
+import numpy as np
+
+import layertime
+from tests.helpers import DATA
+
+CAFFE = sorted((DATA / "oracle").glob("*.npz"))
+OPENCV = sorted((DATA / "opencv").glob("*.npz"))
+
+
+def _array(net, key):
+    kind, name, *index = key.split("|")
+    blob = net.params[name][int(index[0])] if index else net.blobs[name]
+    return blob.diff if kind.endswith("diff") else blob.data
+
+
+def _each(case, *kinds):
+    return [(key, case[key]) for key in case.files if key.split("|")[0] in kinds]
+
+
+def open_recording(path, folder, **options):
+    case = np.load(path)
+    (folder / "net.prototxt").write_text(str(case["prototxt"]))
+    return case, layertime.Net(folder / "net.prototxt", str(case["phase"]), **options)
+
+
+def replay(case, net, tolerance=1e-4):
+    """Twice, so that stale buffers show."""
+
+    def load(*kinds):
+        for key, values in _each(case, *kinds):
+            target = _array(net, key)
+            target.set(values.astype(target.dtype)) if hasattr(target, "set") else np.copyto(
+                target, values
+            )
+
+    def compare(*kinds):
+        assert _each(case, *kinds)
+        for key, want in _each(case, *kinds):
+            got = _array(net, key)
+            got = got.get() if hasattr(got, "get") else got
+            assert got.shape == want.shape, key
+            assert np.abs(got - want).max() <= tolerance * np.abs(want).max() + 1e-6, key
+
+    for _ in range(2):
+        load("input", "param")
+        net.forward()
+        compare("output")
+        if "# forward only" not in str(case["prototxt"]):
+            load("output_diff")
+            net.backward()
+            compare("input_diff", "param_diff", "param_after")

@@ -1,0 +1,50 @@
+import os
+import shutil
+
+import pytest
+
+from tests.helpers import DATA
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+    )
+    if not program:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("no Chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "column"), [("result", "forward ms"), ("comparison", "ms"), ("sweep", "latency ms")]
+)
+def test_a_report_opens_offline_and_sorts(browser, cli, tmp_path, kind, column):
+    assert cli("report -output page.html", DATA / f"{kind}-v1.json").status == 0
+    page, problems, requests = browser.new_page(offline=True), [], []
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("request", lambda request: requests.append(request.url))
+    address = (tmp_path / "page.html").as_uri()
+    page.goto(address)
+    table = page.locator("table").first
+    place = table.locator("th").all_inner_texts().index(column) + 1
+
+    def values():
+        cells = table.locator(f"tbody td:nth-child({place})").all_inner_texts()
+        return [float(text.replace("–", "-1")) for text in cells]
+
+    def after_a_click():
+        table.locator(f"th:nth-child({place})").click()
+        return values()
+
+    original = values()
+    assert after_a_click() == sorted(original, reverse=True)
+    assert after_a_click() == sorted(original) != sorted(original, reverse=True)
+    assert after_a_click() == original
+    assert page.locator("figure svg").count() >= 2
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert problems == [] and requests == [address]

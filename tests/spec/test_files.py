@@ -1,0 +1,131 @@
+"""Files as people save them, old formats, solvers, and files that are no net."""
+
+import pytest
+
+from tests.helpers import SMALL_CAFFENET, conv, inputs
+
+CLEAN = "# a comment\n" + SMALL_CAFFENET
+SAVED = {
+    "utf-8 mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 big-endian, no mark": CLEAN.encode("utf-16-be"),
+    "utf-16 little-endian, no mark": CLEAN.encode("utf-16-le"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "gbk comment": CLEAN.replace("comment", "卷积層").encode("gbk"),
+    "latin-1 comment": CLEAN.replace("comment", "größe").encode("latin-1"),
+    "tabs": CLEAN.replace(" ", "\t"),
+    "no-break spaces": CLEAN.replace(" ", "\xa0"),
+    "latin-1 no-break spaces": CLEAN.replace(" ", "\xa0").encode("latin-1"),
+    "full-width spaces": CLEAN.replace(" ", "\u3000"),
+    "gbk full-width spaces": CLEAN.replace(" ", "\u3000").encode("gbk"),
+    "curly quotes": CLEAN.replace(': "', ": “").replace('"', "”"),
+    "slash comments": CLEAN.replace("#", "//") + "/* the\nend */",
+    "dos end mark": CLEAN + "\x1a",
+    "colons and semicolons": CLEAN.replace("layer {", "layer : {").replace("}\n", "};\n"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_every_saved_form_reads_like_the_clean_one(cli, write, form):
+    clean = cli("inspect -format json -model", write(CLEAN)).json
+    assert cli("inspect -format json -model", write(SAVED[form])).json == clean
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("卷积", "utf-8"), ("卷积", "gbk"), ("größe", "latin-1")]
+)
+def test_names_keep_their_script(cli, write, name, encoding):
+    path = write((inputs(x=(1, 1, 4, 4)) + conv("x", name)).encode(encoding))
+    assert name in cli("inspect -format json -model", path).json["params"]
+
+
+V0 = """name: "n" input: "x" input_dim: 2 input_dim: 3 input_dim: 8 input_dim: 8
+layers { layer { name: "pad" type: "padding" pad: 1 } bottom: "x" top: "padded" }
+layers { layer { name: "c" type: "conv" num_output: 4 kernelsize: 3 biasterm: false blobs_lr: 0 } bottom: "padded" top: "c" }
+layers { layer { name: "p" type: "pool" pool: AVE kernelsize: 2 stride: 2 } bottom: "c" top: "p" }
+layers { layer { name: "f" type: "innerproduct" num_output: 5 } bottom: "p" top: "f" }"""
+V1 = """name: "n" input: "x" input_shape { dim: 2 dim: 3 dim: 8 dim: 8 }
+layers { name: "c" type: CONVOLUTION bottom: "x" top: "c" blobs_lr: 0 weight_decay: 1
+         convolution_param { num_output: 4 kernel_size: 3 pad: 1 bias_term: false } }
+layers { name: "p" type: 17 bottom: "c" top: "p" pooling_param { pool: 1 kernel_size: 2 stride: 2 } }
+layers { name: "f" type: INNER_PRODUCT bottom: "p" top: "f" inner_product_param { num_output: 5 } }"""
+MIXED = V1.replace(
+    'layers { name: "f" type: INNER_PRODUCT', 'layer { name: "f" type: "InnerProduct"'
+)
+
+
+@pytest.mark.parametrize("text", [V0, V1, MIXED], ids=["v0", "v1", "mixed"])
+def test_old_formats(cli, write, text):
+    net = cli("inspect -format json -model", write(text)).json
+    assert net["blobs"] == {"x": [2, 3, 8, 8], "c": [2, 4, 8, 8], "p": [2, 4, 4, 4], "f": [2, 5]}
+    assert net["params"] == {"c": [[4, 3, 3, 3]], "f": [[5, 64], [5]]}
+    assert [layer["type"] for layer in net["layers"]] == [
+        "Input",
+        "Convolution",
+        "Pooling",
+        "InnerProduct",
+    ]
+    assert [layer["parameter_gradient"] for layer in net["layers"]] == [False, False, False, True]
+    assert not net["warnings"]
+
+
+@pytest.mark.parametrize(
+    "reference", ["models/a/train.prototxt", "train.prototxt", r"C:\elsewhere\\train.prototxt"]
+)
+def test_a_solver_leads_to_its_net(cli, write, reference):
+    write(SMALL_CAFFENET, "caffe/models/a/train.prototxt")
+    solver = write(f'net: "{reference}" base_lr: 0.01', "caffe/models/a/solver.prototxt")
+    done = cli("inspect -format json -model", solver)
+    assert done.json["name"] == "small" and "solver file" in done.err
+
+
+def test_a_solver_may_hold_its_net(cli, write):
+    solver = write(f"base_lr: 0.1 net_param {{ {SMALL_CAFFENET} }}")
+    assert cli("inspect -format json -model", solver).json["name"] == "small"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("base_lr: 0.1", "net.prototxt:1:1: this is a solver file, and it names no net"),
+        (
+            '\nnet: "gone.prototxt"',
+            "net.prototxt:2:1: this is a solver file, and its net gone.prototxt",
+        ),
+        ('net: "net.prototxt"', "a solver too"),
+        (
+            b"\n\x08CaffeNet\x12\x04\x00\x01\x02" + bytes(range(256)),
+            "binary file, such as a .caffemodel",
+        ),
+        (b"#" * (16 * 2**20 + 1), "limit of 16 MiB"),
+        ("", "defines no layer"),
+        ('input: "x" input_dim: 1 layer { type: "ReLU" }', "four input_dim values"),
+        ('layer { name: "a"\n name: "b" }', "net.prototxt:2:2: name is already set on line 1"),
+        ("layer { pooling_param { pool: AVG } }", "Did you mean AVE?"),
+        ('layer { name: "a"\nlayer { name: "b" } }', "net.prototxt:2:1: a layer starts inside"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_unusable_files(cli, write, content, message):
+    done = cli("inspect -model", write(content))
+    assert done.status == 2 and message in done.err
+
+
+def test_an_unknown_field_warns_once_with_its_line(cli, write):
+    odd = "num_output: 2 kernel_size: 1 strid: 2"
+    done = cli(
+        "time -iterations 1 -model",
+        write(inputs(x=(1, 1, 4, 4)) + conv("x", "a", odd) + conv("a", "b", odd)),
+    )
+    assert done.status == 0 and done.err.count("strid ") == 1
+    assert "net.prototxt:2:" in done.err and "Did you mean stride?" in done.err
+
+
+def test_a_typo_that_breaks_a_layer_is_named(cli, write):
+    done = cli(
+        "inspect -model",
+        write(inputs(x=(1, 1, 4, 4)) + conv("x", "a", "num_output: 2 kernal_size: 1")),
+    )
+    assert done.status == 2 and "kernal_size is ignored. Did you mean kernel_size?" in done.err
