@@ -53,7 +53,7 @@ def main() -> int:
             for one in ours + peers
         ]
         print(
-            f"\n{tabulate(rows, ['net', 'run', 'ms', 'speed over the best PyTorch'], floatfmt='.2f')}"
+            "\n" + tabulate(rows, ["net", "run", "ms", "speed over PyTorch's best"], floatfmt=".2f")
         )
         ratio, share = median(ratios(best, ours[1])), gemm_share(model, batch, device)
         print(f"cuDNN path: {ratio:.2f}× PyTorch (target {LEAST_RATIO:.1f}×)")

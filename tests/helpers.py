@@ -29,7 +29,10 @@ def inputs(**shapes):
 
 def layer(kind, bottoms, tops, settings="", name=None):
     name = name or [*tops.split(), kind][0]
-    return f'layer {{ name: "{name}" type: "{kind}" bottom: {bottoms.split()} top: {tops.split()} {settings} }}\n'
+    return (
+        f'layer {{ name: "{name}" type: "{kind}" bottom: {bottoms.split()} top: {tops.split()} '
+        f"{settings} }}\n"
+    )
 
 
 def conv(bottom, top, settings="num_output: 4 kernel_size: 3 pad: 1", more="", kind="Convolution"):
@@ -71,7 +74,7 @@ SMALL_CAFFENET = (
 
 
 def result_of(layers, batch=10, backward=2.0, **settings):
-    """A result with these forward samples for each layer; backward takes `backward` times as long."""
+    """A result with these forward samples; backward takes `backward` times as long."""
 
     def timing(samples, factor):
         flops = int(1e6 * batch * factor)

@@ -49,7 +49,7 @@ class Device(ABC):
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.dtype = np.dtype(DTYPES[settings.precision])
+        self.dtype: np.dtype[Any] = np.dtype(DTYPES[settings.precision])
         self.scratch_budget = 2**62  # kernels that can trade speed for memory stay within it
 
     @abstractmethod

@@ -52,7 +52,8 @@ class Buffer:
 
     @property
     def bytes(self) -> int:
-        return -(-math.prod(self.shape) * np.dtype(self.dtype).itemsize // ALIGNMENT) * ALIGNMENT
+        exact: int = math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return -(-exact // ALIGNMENT) * ALIGNMENT
 
 
 class Kernel(Generic[DeviceT, LayerT]):

@@ -46,7 +46,8 @@ def compare(files: tuple[str, ...], fail_if_slower: float | None, **flags: Any) 
     """Say which is faster, where, and whether that is real.
 
     With -model, the lists in -conv, -devices and -precision run interleaved; with none of them,
-    the device's engines do. FILES are saved results or `caffe time` logs. The first is the baseline.
+    the device's engines do. FILES are saved results or `caffe time` logs.
+    The first rival is the baseline.
     """
     delivery = Delivery(flags, RIVAL_FORMATS, files)
     if fail_if_slower is not None and not 0 <= fail_if_slower < 1e9:

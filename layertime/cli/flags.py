@@ -141,7 +141,7 @@ def output_flags(formats: Sequence[str]) -> list[Decorator]:
 
 
 def settings_from(flags: Flags, console: Console, **replaced: Any) -> Settings:
-    given = {
+    given: dict[str, Any] = {
         "phase": flags.get("phase", "").upper() or "TRAIN",
         "stage": [stage for item in flags.get("stage", ()) for stage in item.split(",") if stage],
         "shape": parse_shapes(flags.get("shape", ())),

@@ -70,7 +70,9 @@ def no_clue(spec: LayerSpec, top: int) -> InputError:
 
 
 def _source(spec: LayerSpec) -> Message:
-    return spec.fields[next((name for name in _SOURCE_BLOCKS if name in spec.fields), "data_param")]
+    block = next((name for name in _SOURCE_BLOCKS if name in spec.fields), "data_param")
+    source: Message = spec.fields[block]
+    return source
 
 
 def _stated(spec: LayerSpec, top: int) -> Shape | None:

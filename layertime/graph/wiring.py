@@ -178,8 +178,9 @@ class Wiring:
         edge.shape = option.shape
         if option.reason:
             self.notes.append(
-                f"{spec.place}: assuming {edge.name} is {shape_text(edge.shape)} ({option.reason}). "
-                f"To state another shape, adapt: -shape {edge.name}={','.join(map(str, edge.shape))}"
+                f"{spec.place}: assuming {edge.name} is {shape_text(edge.shape)} "
+                f"({option.reason}). If that is wrong, adapt this flag: -shape "
+                f"{edge.name}={','.join(map(str, edge.shape))}"
             )
 
     def _finish(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from layertime.layers.base import MANY, Array, Arrays, Layer, Param, Run, Shape, weights
 from layertime.layers.window import Window, col2im, im2col, im2col_elements
@@ -151,7 +151,11 @@ class Sliding(Layer):
 
 
 class Convolution(Sliding):
-    types = ("Convolution", "DepthwiseConvolution", "ConvolutionDepthwise")
+    types: ClassVar[tuple[str, ...]] = (
+        "Convolution",
+        "DepthwiseConvolution",
+        "ConvolutionDepthwise",
+    )
     bottom_count = top_count = (1, MANY)
     linear = reads_bottoms = True
 

@@ -43,7 +43,7 @@ class Recurrent(Layer):
             self.macs += self.batch * rows * depth
         self.params.append(weights((rows, self.width), 2 * self.width))
         self.saved_elements = 8 * self.steps * self.batch * self.width
-        return [(self.steps, self.batch, self.width)] + [state] * self.exposed
+        return [(self.steps, self.batch, self.width), *[state] * self.exposed]
 
     def passes_gradient(self, bottom: int) -> bool:
         return bottom == 0 or (bottom == 2 and self.static)

@@ -98,8 +98,8 @@ def check_convolutions(plan: Plan, settings: Settings) -> list[str]:
         found = layer_agreement(plan, step, settings)
         if not found.passed:
             warnings.append(
-                f"{step.name} is computed wrongly by {found.engine}: its error is {found.error:.1e}, "
-                f"above {found.tolerance:.0e}. Do not trust these times; "
+                f"{step.name} is computed wrongly by {found.engine}: its error is "
+                f"{found.error:.1e}, above {found.tolerance:.0e}. Do not trust these times; "
                 f"run `layertime check -gpu {settings.gpu}`."
             )
     return warnings

@@ -31,8 +31,8 @@ class Case:
         inputs = [f"x{index}" for index in range(len(self.bottoms))]
         outputs = [f"y{index}" for index in range(self.tops)]
         return spec_from_text(
-            f"force_backward: true layer {{ type: 'Input' top: {inputs} input_param {{ {shapes} }} }}"
-            f"layer {{ type: '{self.type}' bottom: {inputs} top: {outputs} {self.settings} }}"
+            f"force_backward: true layer {{ type: 'Input' top: {inputs} input_param {{ {shapes} }} "
+            f"}}layer {{ type: '{self.type}' bottom: {inputs} top: {outputs} {self.settings} }}"
         )
 
 

@@ -142,7 +142,7 @@ class Race:
 
 def _outputs(net: BoundNet) -> list[Array]:
     """The first images of each layer's output. Random layers' are replaced by seeded values."""
-    found = []
+    found: list[Array] = []
     with net.running():
         for index, (call, tensors) in enumerate(zip(net.forward_calls, net.tensors, strict=True)):
             call()

@@ -51,7 +51,7 @@ def _layer_rows(result: Result) -> Iterator[Row]:
     for layer in result.layers:
         row: dict[str, Any] = {"layer": layer.name, "type": layer.type, "engine": layer.engine}
         row |= {"shape": layer.shape, "parameters": layer.parameters}
-        stages = {}
+        stages: dict[str, float] = {}
         for direction, timing in (("forward", layer.forward), ("backward", layer.backward)):
             row |= {
                 f"{direction}_ms": timing and timing.mean_ms,

@@ -65,9 +65,9 @@ def _work(facts: Explanation, ceilings: Ceilings) -> list[str]:
         return ["Forward moves no data: its outputs are already in place."]
     macs = f"{count_text(facts.macs)} MACs, or " if facts.macs else "about " * bool(forward.flops)
     lines = [
-        f"Forward does {macs}{count_text(forward.flops or 0)} FLOPs, on {bytes_text(forward.bytes)}: "
-        f"{number_text((forward.flops or 0) / forward.bytes)} FLOPs a byte. "
-        f"This device breaks even at {number_text(balance(ceilings))}."
+        f"Forward does {macs}{count_text(forward.flops or 0)} FLOPs, on "
+        f"{bytes_text(forward.bytes)}: {number_text((forward.flops or 0) / forward.bytes)} FLOPs a "
+        f"byte. This device breaks even at {number_text(balance(ceilings))}."
     ]
     if backward and forward.flops:
         lines.append(
@@ -80,7 +80,10 @@ def _work(facts: Explanation, ceilings: Ceilings) -> list[str]:
             if factor > 1
             else f"reads {factor:.0%} of the input"
         )
-        line = f"im2col {change}, from {bytes_text(facts.input_bytes)} to {bytes_text(facts.column_bytes)}."
+        line = (
+            f"im2col {change}, from {bytes_text(facts.input_bytes)} to "
+            f"{bytes_text(facts.column_bytes)}."
+        )
         if facts.layer.engine == "im2col" and not any(
             "im2col" in t.stages_ms for t in facts.layer.timings
         ):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 
 from layertime.reports.document import (
@@ -40,10 +40,10 @@ class Group:
 
     def limit(self, ceilings: Ceilings) -> str:
         """The limit under which most of its time is spent."""
-        weights: Counter[str] = Counter()
+        spent: dict[str, float] = defaultdict(float)
         for layer in self.layers:
-            weights.update({limit_of(layer, ceilings)[0]: layer.mean_ms})  # type: ignore[dict-item]
-        return weights.most_common(1)[0][0]
+            spent[limit_of(layer, ceilings)[0]] += layer.mean_ms
+        return max(spent, key=spent.__getitem__)
 
 
 def group_of(name: str, layers: list[LayerResult], result: Result) -> Group:
@@ -98,30 +98,34 @@ def _findings(groups: list[Group], result: Result, ceilings: Ceilings) -> list[s
     heaviest = max(groups, key=lambda group: group.parameters)
     lines = [
         f"{busiest.name} has {busiest.flops:.0%} of the FLOPs and takes {busiest.time:.0%} of the "
-        f"time. It does {number_text(busiest.intensity)} FLOPs a byte where this device breaks even "
-        f"at {number_text(balance(ceilings))}, and its limit is {busiest.limit(ceilings)}."
+        f"time. It does {number_text(busiest.intensity)} FLOPs a byte where this device breaks "
+        f"even at {number_text(balance(ceilings))}, and its limit is {busiest.limit(ceilings)}."
     ]
-    if heaviest.parameters and heaviest is not busiest:
-        line = f"{heaviest.name} has {heaviest.parameters:.0%} of the parameters but {heaviest.flops:.0%} of the FLOPs"
-        uses = [_uses(group, result) for group in (heaviest, busiest)]
-        if all(uses):
-            line += f": forward uses each of its weights {uses[0]} for an image, and each of {busiest.name}'s {uses[1]}"
-        lines.append(
-            f"{line}. It takes {heaviest.time:.0%} of the time, limited by {heaviest.limit(ceilings)}."
-        )
-    elif heaviest.parameters:
-        lines.append(
-            f"It also has {heaviest.parameters:.0%} of the parameters; forward uses each {_uses(heaviest, result)} for an image."
-        )
-    light = [g for g in groups if g not in (busiest, heaviest) and g.intensity < balance(ceilings)]
-    if light:
+    if heaviest.parameters:
+        lines.append(_about_parameters(heaviest, busiest, result, ceilings))
+    others = [group for group in groups if group is not busiest and group is not heaviest]
+    if light := [group for group in others if group.intensity < balance(ceilings)]:
         rest = group_of("", [layer for group in light for layer in group.layers], result)
         lines.append(
-            f"Together, {listing([group.name for group in light])} take {rest.time:.0%} of the time for "
+            f"{rest.time:.0%} of the time goes to {listing([group.name for group in light])}, for "
             f"{rest.flops:.1%} of the FLOPs: at {number_text(rest.intensity, 2)} FLOPs a byte, "
             f"the limit is {rest.limit(ceilings)}, not arithmetic."
         )
     return lines
+
+
+def _about_parameters(heaviest: Group, busiest: Group, result: Result, ceilings: Ceilings) -> str:
+    uses, rival_uses = _uses(heaviest, result), _uses(busiest, result)
+    reuse = f": forward uses each of its weights {uses} for an image" if uses else ""
+    if heaviest is busiest:
+        return f"It also has {heaviest.parameters:.0%} of the parameters{reuse}."
+    if uses and rival_uses:
+        reuse += f", and each of {busiest.name}'s {rival_uses}"
+    return (
+        f"{heaviest.name} has {heaviest.parameters:.0%} of the parameters but {heaviest.flops:.0%} "
+        f"of the FLOPs{reuse}. It takes {heaviest.time:.0%} of the time, and its limit is "
+        f"{heaviest.limit(ceilings)}."
+    )
 
 
 def _uses(group: Group, result: Result) -> str:

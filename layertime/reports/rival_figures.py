@@ -32,7 +32,8 @@ def comparison_plots(contest: Contest) -> list[Plot]:
             plots.append(
                 Plot(
                     f"Speed-up of {comparison.rival} over {comparison.baseline}",
-                    f"{which}Bars are 95% intervals; a verdict on a layer allows for the number of layers.",
+                    f"{which}Bars are 95% intervals; a verdict on a layer allows for the number of "
+                    "layers.",
                     partial(_draw_speedups, rows),
                     f.rows_height(len(rows)),
                 )

@@ -56,8 +56,9 @@ def timing_plots(result: Result) -> list[Plot]:
         )
         if result.ceilings:
             caption = (
-                "Forward and backward together, by the FLOPs really executed. The roof is measured: "
-                "memory on the slope, GEMM on the flat. A layer that fits in cache can lie above the slope."
+                "Forward and backward together, by the FLOPs really executed. The roof is "
+                "measured: memory on the slope, GEMM on the flat. A layer that fits in cache can "
+                "lie above the slope."
             )
             plots.append(
                 Plot("Roofline", caption, partial(_draw_roofline, result, result.ceilings), 5.6)
@@ -147,7 +148,9 @@ def _draw_roofline(result: Result, ceilings: Ceilings, figure: Figure) -> None:
         ceilings.gemm_flops_per_s / 1e9,
         ceilings.memory_bytes_per_s / 1e9,
     )
-    points, handles, names = [], [], []
+    points = []
+    handles: list[Any] = []
+    names: list[str] = []
     for kind, layers in by_type(result).items():
         drawn = [
             (_executed(x) / x.bytes, _executed(x) / x.mean_ms / 1e6, x)

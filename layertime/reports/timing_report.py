@@ -223,8 +223,8 @@ def _accounting(result: Result) -> Text:
     ]
     if len(samples) > 1:
         lines.append(
-            f"Times are means. Iterations took {ms_text(min(samples))} to {ms_text(max(samples))} ms, "
-            f"with a median of {ms_text(median(samples))}."
+            f"Times are means. Iterations took {ms_text(min(samples))} to {ms_text(max(samples))} "
+            f"ms, with a median of {ms_text(median(samples))}."
         )
     return Text(lines)
 
@@ -249,8 +249,9 @@ def throughputs(result: Result) -> Text:
         )
     if energy := result.energy:
         lines.append(
-            f"Energy:              {number_text(energy.watts)} W, {number_text(energy.joules_per_image)} J "
-            f"an image, {number_text(energy.images_per_s_per_watt)} images/s per watt, "
-            f"over {number_text(energy.seconds)} s{mark}"
+            f"Energy:              {number_text(energy.watts)} W, "
+            f"{number_text(energy.joules_per_image)} J an image, "
+            f"{number_text(energy.images_per_s_per_watt)} images/s per watt, over "
+            f"{number_text(energy.seconds)} s{mark}"
         )
     return Text(lines, headline=True)

@@ -54,7 +54,7 @@ def _record(kind: Any, value: dict[str, Any], path: str) -> Any:
     values = {}
     for field in dataclasses.fields(kind):
         place = f"{path}.{field.name}".lstrip(".")
-        optional = not (field.default is field.default_factory is dataclasses.MISSING)  # type: ignore[comparison-overlap]
+        optional = not (field.default is field.default_factory is dataclasses.MISSING)
         if value.get(field.name) is not None:
             values[field.name] = decode(_hints(kind)[field.name], value[field.name], place)
         elif not optional:

@@ -61,7 +61,10 @@ class Sweep:
             return "No point could run."
         if len(self.labels) == 1:
             point, run = max(self.measured(), key=lambda pair: throughput(pair[1]))
-            return f"The most images/s, {number_text(throughput(run))}, came at {self.over} {point.value:.10g}."
+            return (
+                f"The most images/s, {number_text(throughput(run))}, came at {self.over} "
+                f"{point.value:.10g}."
+            )
         leads, clauses = self.leads(), list[str]()
         word = "faster" if len(self.labels) == 2 else "fastest"
         for lead in leads:

@@ -58,7 +58,7 @@ def choose_engines(
 
 def fastest(device: Device, rivals: list[AnyKernel], tensors: Tensors) -> str:
     """The winner's engine. The first rival wins unless another is clearly faster."""
-    for array in (tensors.x, tensors.w, *tensors.top_diffs):
+    for array in [*tensors.bottoms, *tensors.params, *tensors.top_diffs]:
         fill(device, array[:1], Values(), seed=[0])
         array[1:] = array[:1]  # quicker than drawing it all, and times alike
     device.provide(rivals)

@@ -27,7 +27,7 @@ def fill(
         if target.size % len(low):  # boxes that some layer has cut up: any one bound will do
             shape, low, high = (target.size, 1), low[:1], high[:1]
         if values.gaussian:
-            drawn = (random.standard_normal(shape, np.float32) + 1) / 2
+            drawn: Array = (random.standard_normal(shape, np.float32) + 1) / 2
         else:
             drawn = random.random(shape, np.float32)
         drawn *= (high - low) * gain

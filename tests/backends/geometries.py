@@ -35,7 +35,10 @@ def convolutions(
             [min(n, 9) for n in size],
             [min(p, (k - 1) // 2) for p, k in zip(pad, kernel, strict=True)],
         )
-    settings = f"num_output: {groups * filters} group: {groups} dilation: {hole} bias_term: {draw(st.booleans())} "
+    settings = (
+        f"num_output: {groups * filters} group: {groups} dilation: {hole} bias_term: "
+        f"{draw(st.booleans())} "
+    )
     settings += f"{pair('kernel', kernel)} {pair('stride', stride)} {pair('pad', pad)}"
     force = FORCE * draw(st.sampled_from([1, 1, 1, 0]))
     return (
@@ -64,7 +67,8 @@ def other_layers(draw):
     choices = [
         one(
             "LRN",
-            f"lrn_param {{ local_size: {2 * draw(between(0, 4)) + 1} beta: {0.75 if flag else 0.4} }}",
+            f"lrn_param {{ local_size: {2 * draw(between(0, 4)) + 1} beta: {0.75 if flag else 0.4} "
+            f"}}",
             x=shape,
         ),
         one("ReLU", f"relu_param {{ negative_slope: {0.2 * flag} }}", x=shape),

@@ -11,7 +11,7 @@ from layertime.backends.cpu import tiling
 from layertime.measure.agreement import layer_agreement
 from layertime.settings import Settings
 from tests.backends.geometries import convolutions, other_layers, poolings
-from tests.helpers import FORCE, conv, inputs, plan_of
+from tests.helpers import FORCE, assert_close, conv, inputs, plan_of
 
 # Threads, and by how much to shrink every piece, so that small layers are cut up as large ones are.
 CUTS = st.tuples(st.sampled_from([1, 2, 3, 7]), st.sampled_from([1, 64, 1024]))
@@ -104,3 +104,12 @@ def test_what_an_engine_cannot_take_goes_to_im2col_by_name(engine, geometry):
 @settings(max_examples=400)
 def test_other_layers(text, cuts):
     assert_agrees(text, cuts, "tuned")
+
+
+@pytest.mark.parametrize("engine", ["im2col", "winograd", "dft"])
+def test_backward_can_be_repeated_without_a_forward(make_net, engine):
+    net = make_net(FORCE + inputs(x=(2, 3, 9, 9)) + conv("x", "y"), conv=engine)
+    net.backward(y=1)
+    first = net.blobs["x"].diff.copy()
+    net.backward(y=2)
+    assert_close(net.blobs["x"].diff, 2 * first)

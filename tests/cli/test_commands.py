@@ -41,7 +41,7 @@ def test_json_has_the_fixed_interface(cli, small):
     assert forward.keys() == backward.keys() and len(forward["samples_ms"]) == 2
     assert totals["forward_s"] == pytest.approx(sum(totals["forward_samples_ms"]) / 1e3)
     assert totals["images_per_s"] == pytest.approx(8 / (totals["forward_s"] + totals["backward_s"]))
-    assert 0 < forward["roofline_share"] and result["ceilings"]["gemm_flops_per_s"] > 0
+    assert forward["roofline_share"] > 0 and result["ceilings"]["gemm_flops_per_s"] > 0
 
 
 @pytest.mark.parametrize("engine", ["winograd", "dft"])
@@ -226,7 +226,10 @@ def test_help_and_version(cli):
 
 def test_a_cpu_run_on_an_ascii_terminal_never_imports_cupy(write):
     path = write(inputs(x=(1, 1, 4, 4)) + conv("x", "卷积"))
-    script = "import sys; from layertime.cli.main import run; assert not run(sys.argv[1:]); assert 'cupy' not in sys.modules"
+    script = (
+        "import sys; from layertime.cli.main import run; assert not run(sys.argv[1:]); assert "
+        "'cupy' not in sys.modules"
+    )
     command = [sys.executable, "-c", script, "time", "-model", path, "-iterations", "1"]
     done = subprocess.run(
         command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}, cwd=ROOT

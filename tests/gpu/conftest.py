@@ -1,4 +1,4 @@
-"""These tests run on the simulated card, or on a real one if LAYERTIME_TEST_GPU gives its number."""
+"""These tests run on the simulated card, or on the real one that LAYERTIME_TEST_GPU numbers."""
 
 import importlib.util
 import os

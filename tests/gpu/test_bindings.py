@@ -54,7 +54,8 @@ SHAPES = """
 template <class T> constexpr char shape() {
   if constexpr (std::is_void_v<T>) return 'v';
   else if constexpr (std::is_pointer_v<T>) return 'p';
-  else return std::is_same_v<T, size_t> ? 'z' : sizeof(T) == 4 && !std::is_floating_point_v<T> ? 'i' : '?';
+  else return std::is_same_v<T, size_t> ? 'z'
+            : sizeof(T) == 4 && !std::is_floating_point_v<T> ? 'i' : '?';
 }
 template <class R, class... A> constexpr bool passes(R (*)(A...), const char* wanted) {
   return shape<R>() == *wanted++ && ((shape<A>() == *wanted++) && ...) && !*wanted;

@@ -82,7 +82,7 @@ def test_a_misleading_name_yields_to_the_next_layer():
 
 def test_a_shape_for_no_input_is_refused():
     with pytest.raises(
-        InputError, match="names dta, which is not an input. The inputs: data and label"
+        InputError, match=r"names dta, which is not an input. The inputs: data and label"
     ):
         plan_of(inputs(data=(2, 3), label=(2,)) + CLASSIFIER, shape={"dta": (1,)})
 

@@ -181,7 +181,10 @@ UNKNOWN = (
 
 
 def test_unknown_layers_are_listed_together():
-    message = r"(?s)Convolutoin, in b \(line 3\). Did you mean Convolution.*Python, in d \(line 5\).*-skip-unsupported"
+    message = (
+        r"(?s)Convolutoin, in b \(line 3\). Did you mean Convolution.*Python, in d \(line "
+        r"5\).*-skip-unsupported"
+    )
     with pytest.raises(InputError, match=message):
         plan_of(UNKNOWN)
 

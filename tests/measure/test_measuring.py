@@ -120,7 +120,8 @@ def test_rivals_that_do_not_fit_together_alternate_in_blocks(clock, cli, small):
         cli("inspect -model small.prototxt -conv dft -format json").json["memory_bytes"] * 11 // 10
     )
     report = cli(
-        "compare -model small.prototxt -conv im2col,dft -iterations 6 -warmup 0 -format json -memory",
+        "compare -model small.prototxt -conv im2col,dft -iterations 6 -warmup 0 -format json "
+        "-memory",
         cap,
     ).json
     assert "".join(name[0] for name in clock.order[::2]) == "iiddddiiiidd"
@@ -134,7 +135,8 @@ def test_a_sweep_finds_the_crossover_and_goes_past_what_does_not_fit(clock, cli,
         6 + 0.1 * d.settings.batch if d.settings.conv == "dft" else d.settings.batch
     )
     done = cli(
-        "sweep -model small.prototxt -over batch=1,4,8,16,100000 -conv im2col,dft -iterations 3 -memory 50MiB"
+        "sweep -model small.prototxt -over batch=1,4,8,16,100000 -conv im2col,dft -iterations 3 "
+        "-memory 50MiB"
     )
     assert "im2col is faster up to batch 4, dft from batch 8." in done.out
     assert (

@@ -43,14 +43,17 @@ def test_names_keep_their_script(cli, write, name, encoding):
 
 V0 = """name: "n" input: "x" input_dim: 2 input_dim: 3 input_dim: 8 input_dim: 8
 layers { layer { name: "pad" type: "padding" pad: 1 } bottom: "x" top: "padded" }
-layers { layer { name: "c" type: "conv" num_output: 4 kernelsize: 3 biasterm: false blobs_lr: 0 } bottom: "padded" top: "c" }
+layers { layer { name: "c" type: "conv" num_output: 4 kernelsize: 3 biasterm: false blobs_lr: 0 }
+         bottom: "padded" top: "c" }
 layers { layer { name: "p" type: "pool" pool: AVE kernelsize: 2 stride: 2 } bottom: "c" top: "p" }
 layers { layer { name: "f" type: "innerproduct" num_output: 5 } bottom: "p" top: "f" }"""
 V1 = """name: "n" input: "x" input_shape { dim: 2 dim: 3 dim: 8 dim: 8 }
 layers { name: "c" type: CONVOLUTION bottom: "x" top: "c" blobs_lr: 0 weight_decay: 1
          convolution_param { num_output: 4 kernel_size: 3 pad: 1 bias_term: false } }
-layers { name: "p" type: 17 bottom: "c" top: "p" pooling_param { pool: 1 kernel_size: 2 stride: 2 } }
-layers { name: "f" type: INNER_PRODUCT bottom: "p" top: "f" inner_product_param { num_output: 5 } }"""
+layers { name: "p" type: 17 bottom: "c" top: "p"
+         pooling_param { pool: 1 kernel_size: 2 stride: 2 } }
+layers { name: "f" type: INNER_PRODUCT bottom: "p" top: "f"
+         inner_product_param { num_output: 5 } }"""
 MIXED = V1.replace(
     'layers { name: "f" type: INNER_PRODUCT', 'layer { name: "f" type: "InnerProduct"'
 )

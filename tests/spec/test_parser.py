@@ -27,8 +27,10 @@ def node_class():
         field { name: "label" number: 3 label: LABEL_REPEATED type: TYPE_STRING }
         field { name: "flag" number: 4 label: LABEL_REPEATED type: TYPE_BOOL }
         field { name: "pool" number: 5 label: LABEL_REPEATED type: TYPE_ENUM type_name: ".Pool" }
-        field { name: "child" number: 6 label: LABEL_REPEATED type: TYPE_MESSAGE type_name: ".Node" } }
-        enum_type { name: "Pool" value { name: "MAX" number: 0 } value { name: "AVE" number: 1 } }"""
+        field { name: "child" number: 6 label: LABEL_REPEATED type: TYPE_MESSAGE
+                type_name: ".Node" } }
+        enum_type { name: "Pool"
+            value { name: "MAX" number: 0 } value { name: "AVE" number: 1 } }"""
     pool = descriptor_pool.DescriptorPool()
     pool.Add(text_format.Parse(schema, descriptor_pb2.FileDescriptorProto()))
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Node"))
@@ -86,7 +88,8 @@ def messages(draw, depth=0):
         written = draw(
             value | st.lists(value, max_size=3).map(lambda items: f"[{', '.join(items)}]")
         )
-        text += f"{name}{draw(SPACE)}{colon}{draw(SPACE)}{written}{draw(st.sampled_from(' ,;'))}{draw(SPACE)}"
+        text += f"{name}{draw(SPACE)}{colon}{draw(SPACE)}{written}"
+        text += f"{draw(st.sampled_from(' ,;'))}{draw(SPACE)}"
     return text
 
 

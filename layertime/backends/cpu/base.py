@@ -36,6 +36,7 @@ class CpuKernel(Kernel[Threaded, LayerT]):
     def multiply(self, a: Array, b: Array, out: Array, stage: str = "") -> None:
         """out = a @ b, with the longer side of `out` shared among the threads."""
         rows, columns = out.shape[-2:]
+        product: Any
         if a.shape[-1] == 1:  # BLAS is slow at outer products
             product, by_rows = np.multiply, out.strides[-2] > out.strides[-1]
         else:

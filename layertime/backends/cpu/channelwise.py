@@ -17,7 +17,7 @@ from layertime.layers.base import Array
 from layertime.layers.batch_norm import Normalizing
 
 LONGEST_ROW = 8192
-SAMPLED_PIXELS = 64
+MOST_CANCELLATION = 64
 
 
 class Channelwise(CpuKernel[LayerT]):
@@ -34,7 +34,7 @@ class Channelwise(CpuKernel[LayerT]):
         most = max(min(LONGEST_ROW // self.channels, self.pixels // 16), 1)
         self.repeats = next(n for n in range(most, 0, -1) if self.pixels % n == 0)
         self.width = self.repeats * self.channels
-        self.piece_rows = max(PIECE // 2 // self.width, 1)
+        self.piece_rows = max(2 * PIECE // self.width, 1)
         self.spare = self.per_worker(min(self.piece_rows * self.width, math.prod(shape)))
         self.sums = PartialSums(self, 2 * self.width, self.team.size)
 
@@ -117,17 +117,18 @@ class BatchNormKernel(Channelwise[Normalizing]):
     """One pass for the statistics and one for the result, in each direction."""
 
     def _batch_statistics(self, x: Array) -> tuple[Array, Array]:
-        # Squares about a rough mean, because E[x²] − E[x]² can cancel to nothing.
-        pixels = flat(x).reshape(-1, self.channels)
-        guess = pixels[:: max(self.pixels // SAMPLED_PIXELS, 1)].mean(0)
-        guesses = self.row(guess)
+        mean, square = self.summing(lambda worker, x: self.add_sums(worker, x, x), x) / self.pixels
+        if (square < MOST_CANCELLATION * (square - mean**2)).all():
+            return mean, square - mean**2
+        # E[x²] − E[x]² has lost too many digits, so sum again about the mean.
+        centres = self.row(mean)
 
         def task(worker: Worker, x: Array) -> None:
-            centred = np.subtract(x, guesses, out=take(self.spare, worker, *x.shape))
+            centred = np.subtract(x, centres, out=take(self.spare, worker, *x.shape))
             self.add_sums(worker, centred, centred)
 
         error, square = self.summing(task, x) / self.pixels
-        return guess + error, np.maximum(square - error**2, 0)
+        return centres[: self.channels] + error, np.maximum(square - error**2, 0)
 
     def forward(self, t: Tensors) -> None:
         layer = self.layer

@@ -50,7 +50,7 @@ class Depthwise(CpuKernel[Convolution]):
     def _pieces(self, size: Shape) -> Pieces:
         channels = self.conv.channels
         return Pieces(
-            self, (self.conv.batch, *size), PIECE // 2 // channels, LEAST_SHARED // 8 // channels
+            self, (self.conv.batch, *size), PIECE // channels, LEAST_SHARED // 8 // channels
         )
 
     def _correlate(

@@ -163,8 +163,8 @@ class Cpu(Device):
         spare = max(len(host.allowed_cores()) - self.team.size, 0)
         if taken - spare > MOST_FOREIGN_LOAD * self.team.size:
             readings.warnings.append(
-                f"Other processes kept {taken:.1f} of {len(host.allowed_cores())} cores busy during "
-                "the run, so these times are too long. Close them, or lower -threads."
+                f"Other processes kept {taken:.1f} of {len(host.allowed_cores())} cores busy "
+                "during the run, so these times are too long. Close them, or lower -threads."
             )
 
     def ceilings(self) -> dict[str, float]:

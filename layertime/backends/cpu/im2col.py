@@ -30,7 +30,7 @@ MOST_COLUMN_ELEMENTS = 2**22
 
 
 def taps_first(weights: Array) -> Array:
-    """Weights, or their gradient, as they are stored: kernel rows × columns × channels × filters."""
+    """Weights or their gradient, as stored: kernel rows × columns × channels × filters."""
     return None if weights is None else weights.transpose(2, 3, 1, 0)
 
 

@@ -24,7 +24,7 @@ class LrnKernel(CpuKernel[LRN]):
         shape = self.layer.bottoms[0]
         self.channels, self.pixels = shape[1], math.prod(shape) // shape[1]
         self.half = min(self.layer.size // 2, self.channels)
-        self.piece_pixels = min(max(PIECE // 2 // self.channels, 1), self.pixels)
+        self.piece_pixels = min(max(PIECE // self.channels, 1), self.pixels)
         room = self.piece_pixels * (self.channels + self.half) + 2 * self.half
         self.padded, self.totals, self.spare = (self.per_worker(room) for _ in range(3))
         self.scale = self.scratch(self.pixels, self.channels, kept=self.step.runs_backward)

@@ -65,8 +65,8 @@ class MaxPooling(SeparablePooling):
         pieces, channels = self.pieces, self.slider.channels
         row = self.slider.padded_width * channels
         grid = (pieces.most_images, pieces.most_rows, pieces.grid[2], channels)
-        steps = (self.slider.padded_height * row, self.window.stride[0] * row)
-        steps += (self.window.stride[1] * channels, 1)
+        down, across = self.window.stride
+        steps = (self.slider.padded_height * row, down * row, across * channels, 1)
         offsets = np.ix_(*(np.arange(n) * step for n, step in zip(grid, steps, strict=True)))
         self.corners.array[...] = np.ravel(sum(offsets))
         self.tap_offsets = np.array(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ class Piece(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.windows.stop - self.windows.start
+        return math.prod(self.shape)
 
 
 class Pieces:

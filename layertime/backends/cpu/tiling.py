@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
@@ -39,7 +39,7 @@ class Transform(NamedTuple):
     across: Array
 
 
-class Method(Protocol):
+class Method(Hashable, Protocol):
     parts: int  # real numbers in one value between the two steps
 
     def axes(

@@ -29,7 +29,7 @@ from layertime.layers.base import Array
 from layertime.layers.convolution import Convolution
 from layertime.layers.window import Window
 
-BLOCK = 2**22  # elements of V and M that pass from one stage to the next: about a shared cache
+BLOCK = 2**24  # elements of V and M that pass from one stage to the next
 LARGEST_BLOCK = 2**25
 SKEW = 16  # keeps planes from lying a power of two apart, where they would collide in cache
 
@@ -81,11 +81,14 @@ class Transformed(CpuKernel[Convolution]):
         self.u = self.scratch(self.planes, matrix + SKEW, kept=step.wants_data_gradient)
         if step.wants_data_gradient:
             self.dv = self.scratch(self.planes, block * self.channels + SKEW)
-        if step.wants_weight_gradient:
+        # With one block, a plane of U is used up just when its gradient needs a place.
+        self.reuses_u = self.block_pieces == self.pieces.count
+        self.du, self.u_is_spent = self.u, False
+        if step.wants_weight_gradient and not self.reuses_u:
             self.du = self.scratch(self.planes, matrix + SKEW)
         self.plane_step = max(PIECE // max(matrix, block * widest // self.planes), 1)
         self.du_term = self.per_worker(
-            min(self.plane_step, self.planes) * matrix * (self.block_pieces < self.pieces.count)
+            min(self.plane_step, self.planes) * matrix * (not self.reuses_u)
         )
         self.phased_w = self.scratch(math.prod(axis.taps for axis in self.tiling.axes), matrix)
 
@@ -110,9 +113,13 @@ class Transformed(CpuKernel[Convolution]):
 
     def forward(self, t: Tensors) -> None:
         x, y = nhwc(t.x), nhwc(t.y)
-        self._transform_weights(self.g, self._split_phases(taps_first(t.w)), self.u.array)
+        self._make_u(t.w)
         for block in self.blocks:
             self._forward_block(block, x, t.b, y)
+
+    def _make_u(self, w: Array) -> None:
+        self._transform_weights(self.g, self._split_phases(taps_first(w)), self.u.array)
+        self.u_is_spent = False
 
     def _forward_block(self, block: list[Piece], x: Array, bias: Array, y: Array) -> None:
         v, m = self._v_of(block), self._planes(self.m, block, self.conv.filters)
@@ -142,6 +149,9 @@ class Transformed(CpuKernel[Convolution]):
         self.team.run(out_of_planes, block)
 
     def backward(self, t: Tensors) -> None:
+        if self.u_is_spent and t.dx is not None:  # a second backward for the same forward
+            self._make_u(t.w)
+        self.u_is_spent = self.reuses_u and t.dw is not None
         self.inputs.start_storing()
         if t.db is not None:
             t.db[...] = 0
@@ -170,6 +180,10 @@ class Transformed(CpuKernel[Convolution]):
             grouped = self._by_group(dm[planes])
             if t.db is not None and planes.start == 0:
                 t.db += np.ones(dm.shape[1], self.dtype) @ dm[0]
+            if dv is not None:
+                u = self._weights(self.u)[planes]
+                np.matmul(grouped, u.swapaxes(2, 3), out=self._by_group(dv[planes]))
+                worker.lap("data_gemm")
             if t.dw is not None:
                 v, du = self._by_group(self._v_of(block)[planes]), self._weights(self.du)[planes]
                 if block is self.blocks[0]:
@@ -180,10 +194,6 @@ class Transformed(CpuKernel[Convolution]):
                     )
                     du += np.matmul(v.swapaxes(2, 3), grouped, out=term)
                 worker.lap("weight_gemm")
-            if dv is not None:
-                u = self._weights(self.u)[planes]
-                np.matmul(grouped, u.swapaxes(2, 3), out=self._by_group(dv[planes]))
-                worker.lap("data_gemm")
 
         def out_of_planes(worker: Worker, piece: Piece) -> None:
             tiles = self._decode(worker, self.b, _share(dv, block, piece), piece)

@@ -42,8 +42,8 @@ def handle_for(device_number: int) -> c_void_p:
     library, capability = c.library(), int(cupy.cuda.Device(device_number).compute_capability)
     if capability < OLDEST_FOR_NEW_LIBRARIES and library.version >= FIRST_VERSION_WITHOUT_OLD_CARDS:
         raise RunError(
-            f"cuDNN {library.version_text} no longer supports compute capability {capability / 10}. "
-            f"Run {USE_CUDA12}; or use -conv im2col."
+            f"cuDNN {library.version_text} no longer supports compute capability "
+            f"{capability / 10}. Run {USE_CUDA12}; or use -conv im2col."
         )
     handle = c_void_p()
     try:

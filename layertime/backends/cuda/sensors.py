@@ -65,12 +65,12 @@ class Sensors:
         now, most = self._read("ClockInfo", _SM_CLOCK), self._read("MaxClockInfo", _SM_CLOCK)
         clocks = f" to {now} of {most} MHz" if now and most else ""
         return [
-            f"The card was throttled{clocks} by {' and '.join(causes)}, so times depend on how warm "
-            "it is. Improve its cooling or power, and compare only interleaved runs."
+            f"The card was throttled{clocks} by {' and '.join(causes)}, so times depend on how "
+            "warm it is. Improve its cooling or power, and compare only interleaved runs."
         ]
 
     def measure(self, iteration: Callable[[], object], images: int) -> Readings:
-        """Repeat a whole iteration, which must wait for the card, for as long as the sensors need."""
+        """Repeat an iteration, which must wait for the card, for as long as the sensors need."""
         readings = Readings()
         if self._read("PowerUsage") is None and self._read("TotalEnergyConsumption") is None:
             return readings

@@ -65,11 +65,14 @@ def start_cupy(number: int) -> None:
 
 def _driver_problem(runtime: Any, error: Any) -> str:
     if error.status != _INSUFFICIENT_DRIVER:
-        return f"CUDA does not start: {first_line(error)}. Check that nvidia-smi works; a reboot may help."
+        return (
+            f"CUDA does not start: {first_line(error)}. Check that nvidia-smi works; a reboot may "
+            "help."
+        )
     if driver := runtime.driverGetVersion():
         return (
-            f"The NVIDIA driver supports only CUDA {version_text(driver)}, too old for the installed "
-            f"CuPy. Update the driver, or if it supports CUDA 12, run {USE_CUDA12}."
+            f"The NVIDIA driver supports only CUDA {version_text(driver)}, too old for the "
+            f"installed CuPy. Update the driver, or if it supports CUDA 12, run {USE_CUDA12}."
         )
     return (
         "No NVIDIA driver was found. Install one and check that nvidia-smi works, "
