@@ -6,6 +6,7 @@ import contextlib
 from dataclasses import replace
 
 from layertime.errors import InputError
+from layertime.garbage import collector_paused
 from layertime.graph import storage
 from layertime.graph.gradients import assign_loss_weights, choose_gradients
 from layertime.graph.plan import Edge, Plan, Step
@@ -20,6 +21,7 @@ from layertime.spec.netspec import NetSpec
 _PRECISIONS = {"DOUBLE": "fp64", "FLOAT16": "fp16"}
 
 
+@collector_paused()
 def make_plan(net: NetSpec, settings: Settings) -> Plan:
     specs = net.layers(settings.phase, settings.stage, settings.level)
     if settings.width != 1:

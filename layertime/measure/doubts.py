@@ -46,7 +46,7 @@ def about_values(net: BoundNet) -> list[str]:
 
 
 def about_samples(result: Result, iterations: Sequence[Iteration]) -> list[str]:
-    found = [_noise(result), _above_ceiling(result), _launch_bound(result)]
+    found = [_noise(result), above_ceiling(result), _launch_bound(result)]
     if late := sum(any(profile.host_fell_behind for profile in both) for both in iterations):
         found.append(
             f"In {late} of {len(iterations)} iterations the card may have waited for the host, "
@@ -62,11 +62,11 @@ def _noise(result: Result) -> str | None:
         return None
     return (
         f"The samples are noisy: iterations vary by {variation:.0%}, so the total is known to "
-        f"±{mean_uncertainty(samples):.0%}. Close other programs, or pass -iterations auto."
+        f"±{mean_uncertainty(samples):.0%}. Close other programs, or raise -iterations."
     )
 
 
-def _above_ceiling(result: Result) -> str | None:
+def above_ceiling(result: Result) -> str | None:
     if not result.ceilings:
         return None
     ceiling = result.ceilings.gemm_flops_per_s

@@ -8,6 +8,7 @@ from statistics import fmean
 
 from layertime.backends.device import Call, Profile
 from layertime.backends.kernel import AnyKernel
+from layertime.garbage import collector_paused
 from layertime.layers.base import Values
 from layertime.results.result import (
     Ceilings,
@@ -49,7 +50,7 @@ class Sampler:
 
     def sample(self) -> Iteration:
         net, device = self.net, self.net.device
-        with net.running():
+        with net.running(), collector_paused():
             self._restore()
             forward, backward = (
                 device.profile(net.forward_calls),

@@ -59,18 +59,18 @@ class Schedule:
 
 
 def _is_certain(iterations: Sequence[Iteration]) -> bool:
-    return _uncertainty(iterations) <= TARGET_UNCERTAINTY
+    totals = [forward.total + backward.total for forward, backward in iterations]
+    return mean_uncertainty(totals) <= TARGET_UNCERTAINTY
 
 
-def _uncertainty(iterations: Sequence[Iteration]) -> float:
-    return mean_uncertainty([forward.total + backward.total for forward, backward in iterations])
-
-
-def ceilings_of(device: Device) -> Ceilings:
-    """Measured once in a process."""
+def ceilings_of(device: Device, again: bool = False) -> Ceilings:
+    """Measured once in a process. `again` gives a doubtful GEMM ceiling a second try."""
     key = (device.label, device.settings.precision, device.settings.threads)
     if key not in _ceilings:
         _ceilings[key] = Ceilings(**device.ceilings())
+    elif again:
+        tries = (_ceilings[key], Ceilings(**device.ceilings()))
+        _ceilings[key] = max(tries, key=lambda ceilings: ceilings.gemm_flops_per_s)
     return _ceilings[key]
 
 
@@ -110,26 +110,25 @@ def time_in_turn(
             interrupted = True
     if not all(taken):
         raise KeyboardInterrupt
-    results = []
-    for sampler, iterations, ceiling, seen in zip(samplers, taken, ceilings, readings, strict=True):
-        result = to_result(sampler.net, iterations, ceiling)
-        result.settings.warmup, result.settings.epoch_size = schedule.warmup, schedule.epoch_size
-        result.warnings += seen.warnings + doubts.about_samples(result, iterations)
-        results.append(result)
-        if interrupted:
-            result.warnings.append(f"Interrupted after {plural(len(iterations), 'iteration')}.")
-        elif schedule.iterations == "auto" and not _is_certain(iterations):
-            result.notes.append(
-                f"Stopped after {plural(len(iterations), 'iteration')}, before the total was known "
-                f"to {TARGET_UNCERTAINTY:.0%}. Raise -time-limit, or give -iterations a number."
-            )
+    results = [to_result(*run) for run in zip(nets, taken, ceilings, strict=True)]
     try:
         for sampler, result in zip(samplers, results, strict=True):
             if not interrupted:
                 _after_timing(sampler, result)
-            sampler.clear_seeds()
     except KeyboardInterrupt:
         interrupted = True
+    for sampler, result, iterations, seen in zip(samplers, results, taken, readings, strict=True):
+        sampler.clear_seeds()
+        result.settings.warmup, result.settings.epoch_size = schedule.warmup, schedule.epoch_size
+        result.warnings += seen.warnings + doubts.about_samples(result, iterations)
+        count = plural(len(iterations), "iteration")
+        if interrupted:
+            result.warnings.append(f"Interrupted after {count}.")
+        elif schedule.iterations == "auto" and not _is_certain(iterations):
+            result.notes.append(
+                f"Stopped after {count}, before the total was known to {TARGET_UNCERTAINTY:.0%}. "
+                "For more, raise -time-limit."
+            )
     if interrupted:
         raise Interrupted(results)
     return results
@@ -154,6 +153,8 @@ def _take_samples(
 
 def _after_timing(sampler: Sampler, result: Result) -> None:
     net = sampler.net
+    if doubts.above_ceiling(result):
+        result.ceilings = ceilings_of(net.device, again=True)
     result.warnings += doubts.about_values(net)
     readings = net.device.measure_energy(sampler.calls(), net.plan.batch)
     result.energy = Energy(**readings.energy) if readings.energy else None

@@ -62,7 +62,7 @@ def _layer_rows(result: Result) -> Iterator[Row]:
                 f"{direction}_bytes": timing and timing.bytes,
             }
             means = timing.stages_ms if timing else {}
-            stages |= {f"{direction}_{stage}_ms": ms for stage, ms in means.items()}
+            stages |= {f"{direction}_{stage}_ms": ms for stage, ms in sorted(means.items())}
         yield row | {"batch": result.net.batch, "partial_net": bool(result.net.skipped)} | stages
 
 

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.path import Path
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from layertime.reports import figures as f
@@ -31,6 +33,9 @@ _KINDS = {
 }
 MOST_TYPES = 8
 MOST_LABELS = 12
+_LABEL_OFFSETS = [
+    (dx, dy * side) for dy in (16, 30, 44, 58) for side in (1, -1) for dx in (8, -8, 36, -36)
+]
 
 
 def timing_plots(result: Result) -> list[Plot]:
@@ -80,7 +85,10 @@ def _rows(result: Result) -> tuple[list[tuple[str, list[LayerResult]]], bool]:
         rest[MOST_TYPES - 1 :] = [
             ("layers", [x for _, group in rest[MOST_TYPES - 1 :] for x in group])
         ]
-    others = [(f"{len(group)} other {name}", group) for name, group in rest]
+    repeated = {"layers", *(layer.type for layer in slowest)}
+    others = [
+        (f"{len(group)} {'other ' * (name in repeated)}{name}", group) for name, group in rest
+    ]
     return [(layer.name, [layer]) for layer in slowest] + others, True
 
 
@@ -191,32 +199,28 @@ def _label_points(
     figure.draw_without_rendering()
     figure.set_layout_engine("none")
     centres = axes.transData.transform([point[:2] for point in points]) if points else []
-    taken: list[Any] = []
-    spots = [
-        (dx, dy) for dy in (14, -14, 28, -28, 42, -42, 56, -56, -70) for dx in (10, -10, 40, -40)
-    ]
+    boxes: list[Any] = []
+    lines = [axes.lines[0].get_path().transformed(axes.transData)]
     for x, y, layer in sorted(points, key=lambda point: -point[2].mean_ms)[:MOST_LABELS]:
-        for dx, dy in spots:
-            style = {
-                "textcoords": "offset points",
-                "ha": "left" if dx > 0 else "right",
-                "va": "center",
-            }
-            text = axes.annotate(f.label(layer.name, 20), (x, y), (dx, dy), size=9.5, **style)
-            box = text.get_window_extent().padded(3)
-            inside = all(axes.bbox.contains(*corner) for corner in box.corners())
-            crossed = (
-                axes.lines[0].get_path().transformed(axes.transData).intersects_bbox(box, False)
+        centre = axes.transData.transform((x, y))
+        for dx, dy in _LABEL_OFFSETS:
+            style = {"textcoords": "offset points", "ha": "left" if dx > 0 else "right"}
+            text = axes.annotate(
+                f.label(layer.name, 20), (x, y), (dx, dy), size=9.5, va="center", **style
             )
+            box = text.get_window_extent().padded(2)
+            leader = Path([centre, centre + figure.dpi / 72 * np.array([dx, dy])])
             if (
-                inside
-                and not crossed
-                and not box.count_overlaps(taken)
-                and not box.count_contains(centres)
+                all(axes.bbox.contains(*corner) for corner in box.corners())
+                and not box.count_overlaps(boxes)
+                and not box.padded(4).count_contains(centres)
+                and not any(line.intersects_bbox(box, filled=False) for line in lines)
+                and not any(leader.intersects_bbox(other, filled=False) for other in boxes)
             ):
-                taken.append(box)
-                line = {"arrowstyle": "-", "color": f.GREY, "linewidth": 0.7, "shrinkA": 0}
-                axes.annotate("", (x, y), (dx, dy), textcoords="offset points", arrowprops=line)
+                boxes.append(box)
+                lines.append(leader)
+                arrow = {"arrowstyle": "-", "color": f.GREY, "linewidth": 0.7, "shrinkA": 0}
+                axes.annotate("", (x, y), (dx, dy), textcoords="offset points", arrowprops=arrow)
                 break
             text.remove()
 

@@ -11,7 +11,7 @@ from layertime.atomic import write_file
 from layertime.errors import InputError, Place
 from layertime.results.caffe_log import looks_like_log, read_log
 from layertime.results.comparison import Contest, distinct
-from layertime.results.decoding import DamageError
+from layertime.results.decoding import DamageError, decode
 from layertime.results.json_form import FORMATS, VERSION, Record, from_json, to_json, to_text
 from layertime.results.result import Result
 from layertime.settings import check_count
@@ -79,15 +79,14 @@ def load_record(file: str, batch: int | None = None) -> Record:
     kind = next((kind for kind, name in FORMATS.items() if name == content.get("format")), None)
     if kind is None:
         raise InputError(f"{file} is JSON, but not a layertime result. {_REMEDY}")
-    version = content.get("version")
-    if type(version) is int and version > VERSION:
-        raise InputError(
-            f"{file} has format version {version}, newer than this layertime reads ({VERSION}). "
-            "Upgrade layertime."
-        )
     try:
-        if type(version) is not int or version < 1:
-            raise DamageError("version should be a whole number from 1")
+        if (version := decode(int, content.get("version"), "version")) > VERSION:
+            raise InputError(
+                f"{file} has format version {version}, newer than this layertime reads "
+                f"({VERSION}). Upgrade layertime."
+            )
+        if version < 1:
+            raise DamageError("version should be at least 1")
         return from_json(kind, content)
     except DamageError as damage:
         raise InputError(f"{file} is damaged: {damage}. Save the result again.") from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from layertime.garbage import collector_paused
 from layertime.graph.plan import Plan
 from layertime.results.inspection import Inspection, PlannedLayer
 from layertime.runtime.devices import open_device
@@ -12,6 +13,7 @@ from layertime.settings import Settings
 from layertime.units import bytes_text
 
 
+@collector_paused()
 def inspect_plan(plan: Plan, settings: Settings) -> Inspection:
     device = open_device(settings)
     kernels = first_kernels(plan, device)

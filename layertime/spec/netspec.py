@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from layertime.errors import InputError, Place, all_at_once
+from layertime.garbage import collector_paused
 from layertime.spec.message import Checker, Message
 from layertime.spec.parser import Field, parse
 from layertime.spec.solver import is_solver, net_of_solver
@@ -71,6 +72,7 @@ class NetSpec:
         return None
 
 
+@collector_paused()
 def load_spec(model: str, phase: str = "TRAIN") -> NetSpec:
     """Read a path or a bundled name. `phase` only chooses among a solver's nets."""
     text, file = read_model(model)

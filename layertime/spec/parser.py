@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from layertime.errors import InputError, Place
@@ -10,6 +11,8 @@ from layertime.spec.tokens import Token, tokenize
 MAX_DEPTH = 100
 MAX_LAYERS = 100_000
 _CLOSERS = {"{": "}", "<": ">"}
+_DEPTH_CHANGE = {"{": 1, "<": 1, "}": -1, ">": -1}
+_OUTLINE = re.compile(r"""[{}<>]|layers?\b|#.*|//.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'""")
 
 
 class Field(NamedTuple):
@@ -21,14 +24,27 @@ class Field(NamedTuple):
 
 
 def parse(text: str, file: str) -> list[Field]:
+    if text.count("layer") > MAX_LAYERS:
+        _check_layer_count(text, file)
     return _Parser(text, file).fields(opener=None, depth=0)
+
+
+def _check_layer_count(text: str, file: str) -> None:
+    """Skims brackets and layers alone, because parsing that many would take a while."""
+    count = depth = 0
+    for match in _OUTLINE.finditer(text):
+        depth += _DEPTH_CHANGE.get(match[0], 0)
+        count += depth == 0 and match[0].startswith("layer")
+        if count > MAX_LAYERS:
+            line, start = text.count("\n", 0, match.start()), text.rfind("\n", 0, match.start())
+            cause = f"more than the limit of {MAX_LAYERS:,} layers. Time the net in parts."
+            raise InputError(cause, Place(file, line + 1, match.start() - start))
 
 
 class _Parser:
     def __init__(self, text: str, file: str) -> None:
         self.tokens = tokenize(text, file)
         self.next = next(self.tokens)
-        self.layers = 0
 
     def take(self) -> Token:
         token = self.next
@@ -64,7 +80,9 @@ class _Parser:
 
     def value(self, name: Token, depth: int) -> Token | list[Field]:
         if opener := self.accept("{<"):
-            self.check_limits(name, depth)
+            if depth >= MAX_DEPTH:
+                cause = f"nested deeper than the limit of {MAX_DEPTH} levels. Is a `}}` missing?"
+                raise InputError(cause, name.place)
             return self.fields(opener, depth + 1)
         minus = self.accept("-\u2212")
         token = self.take()
@@ -80,18 +98,6 @@ class _Parser:
                 parts.append(self.take().text)
             return token._replace(text="".join(parts))
         return Token(token.kind, "-" + token.text, minus.place) if minus else token
-
-    def check_limits(self, name: Token, depth: int) -> None:
-        if depth >= MAX_DEPTH:
-            raise InputError(
-                f"nested deeper than the limit of {MAX_DEPTH} levels. Look for a missing `}}`.",
-                name.place,
-            )
-        self.layers += depth == 0 and name.text in ("layer", "layers")
-        if self.layers > MAX_LAYERS:
-            raise InputError(
-                f"more than the limit of {MAX_LAYERS:,} layers. Time the net in parts.", name.place
-            )
 
 
 def _not_a_field(token: Token, opener: Token | None) -> InputError:

@@ -13,10 +13,10 @@ from layertime.spec.source import decode_name
 # Besides Unicode's spaces: zero-width ones, DOS's end mark, and Latin-1's and GBK's own.
 _TOKEN = re.compile(
     r"""
-    (?P<space>   [\s\u200b-\u200f\u2060\ufeff\x1a\udca0\udca1]+ | \#[^\n]* | //[^\n]*
-               | /\*[\s\S]*?\*/ )
-  | (?P<word>    [A-Za-z_][A-Za-z0-9_]* )
+    (?P<word>    [A-Za-z_][A-Za-z0-9_]* )
   | (?P<symbol>  [{}<>\[\]:;,\-\u2212] )
+  | (?P<space>   [\s\u200b-\u200f\u2060\ufeff\x1a\udca0\udca1]+ | \#[^\n]* | //[^\n]*
+               | /\*[\s\S]*?\*/ )
   | (?P<number>  \.?[0-9] (?: [0-9A-Za-z_.] | (?<=[eE])[+-] )* )
   | (?P<string>  "[^"\\\n]*(?:\\.[^"\\\n]*)*" | '[^'\\\n]*(?:\\.[^'\\\n]*)*'
                | [\u201c\u201d\u201e\udc93][^\u201c\u201d\udc94"\n]*[\u201c\u201d\udc94"]
@@ -88,6 +88,8 @@ def _explain_stray(text: str, start: int) -> str:
         return 'this string has no closing quote on its line. End it with a straight quote (").'
     if "\udc80" <= character <= "\udcff":
         return "this byte is not UTF-8 and stands outside a comment. Delete it, or save as UTF-8."
+    if character == "\x1b":
+        return "this is a terminal's colour code. Save the text again without colours."
     plain = unicodedata.normalize("NFKC", character)
     name = unicodedata.name(character, f"U+{ord(character):04X}").lower()
     if plain != character and plain.isascii():

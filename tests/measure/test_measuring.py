@@ -40,7 +40,7 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(Cpu, "profile", profile)
     ceilings = Ceilings(gemm_flops_per_s=1e11, memory_bytes_per_s=1e10, call_overhead_s=1e-6)
-    monkeypatch.setattr(timing, "ceilings_of", lambda device: ceilings)
+    monkeypatch.setattr(timing, "ceilings_of", lambda device, again=False: ceilings)
     return fake
 
 

@@ -13,12 +13,12 @@ from layertime.backends.cpu.team import Team, Worker
 
 GEMM_SIDE = 960  # not a power of two, at which rows collide in cache
 STREAM_BYTES = 2**28  # several times any cache
-SECONDS_EACH = 0.3
+GEMM_SECONDS, STREAM_SECONDS = 0.6, 0.15  # an idle core may take a while to join in
 
 
-def _best_time(action: Callable[[], object]) -> float:
+def _best_time(action: Callable[[], object], seconds: float = STREAM_SECONDS) -> float:
     times: list[float] = []
-    while len(times) < 3 or sum(times) < SECONDS_EACH:
+    while len(times) < 3 or sum(times) < seconds:
         start = perf_counter()
         action()
         times.append(perf_counter() - start)
@@ -38,7 +38,9 @@ def _gemm_rate(team: Team, dtype: Any) -> float:
     a, rates = np.ones((GEMM_SIDE, GEMM_SIDE), dtype), {}
 
     def task(worker: Worker, out: Any) -> None:
-        rates[worker.index] = 2 * GEMM_SIDE**3 / _best_time(lambda: np.matmul(a, a, out=out))
+        rates[worker.index] = (
+            2 * GEMM_SIDE**3 / _best_time(lambda: np.matmul(a, a, out=out), GEMM_SECONDS)
+        )
 
     team.run(task, [np.empty_like(a) for _ in range(min(team.size, usable_cores()))])
     return sum(rates.values())
