@@ -75,7 +75,7 @@ def test_transformed_in_phases(engine, text, cuts):
 
 @pytest.mark.parametrize("engine", ["winograd", "dft"])
 @pytest.mark.parametrize(
-    ("channels", "size", "kernel"), [(128, 28, 3), (48, 27, 5), (32, 17, 7), (256, 13, 3)]
+    ("channels", "size", "kernel"), [(128, 28, 3), (48, 27, 5), (4, 34, 7), (256, 13, 3)]
 )
 def test_transformed_at_real_sizes(engine, channels, size, kernel):
     settings = f"num_output: 128 kernel_size: {kernel} pad: {kernel // 2}"

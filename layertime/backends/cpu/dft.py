@@ -63,6 +63,9 @@ class Dft:
             m = -(-outputs // tiles)
             yield Axis(taps, fitted(m + taps - 1), m + taps - 1, m, tiles)
 
+    def is_accurate(self, rows: Axis, columns: Axis) -> bool:
+        return True  # the transform is orthogonal, so it magnifies no rounding error
+
     def plane_grid(self, rows: Axis, columns: Axis) -> tuple[int, int]:
         return rows.length // 2, 3 * columns.length
 

@@ -47,6 +47,8 @@ class Method(Hashable, Protocol):
     ) -> Iterable[Axis]:
         """The ways to tile one axis. `pad` is None if the transform must not supply it."""
 
+    def is_accurate(self, rows: Axis, columns: Axis) -> bool: ...
+
     def plane_grid(self, rows: Axis, columns: Axis) -> tuple[int, int]: ...
 
     def matrices(self, rows: Axis, columns: Axis) -> tuple[Transform, Array, Transform]:
@@ -133,9 +135,8 @@ def best_tiling(method: Method, conv: ConvShape) -> Tiling | None:
         )
         for axis in (0, 1)
     ]
-    tilings = [
-        Tiling(method, (rows, columns), window) for rows, columns in itertools.product(*choices)
-    ]
+    pairs = [(rows, columns) for rows, columns in itertools.product(*choices)]
+    tilings = [Tiling(method, pair, window) for pair in pairs if method.is_accurate(*pair)]
     best = min(tilings, key=lambda tiling: tiling.estimated_cost(conv), default=None)
     if best is None or window.stride == (1, 1):
         return best

@@ -19,17 +19,18 @@ from layertime.backends.cpu.tiling import Axis, Transform
 from layertime.backends.cpu.transformed import Transformed
 from layertime.layers.base import Array
 
-# For each n, the finite points; infinity is the last. Points far from 1 magnify rounding errors,
-# and beyond n = 8 float32 is too coarse.
+# For each n, the finite points; infinity is the last. These magnify rounding errors least, and
+# beyond n = 8 none keep float32 within 2e-5. The first is 1, which makes plane 0 carry the bias.
 POINTS = {
     2: (1,),
     3: (1, -1),
     4: (1, -1, 0),
     5: (1, -1, 0, 0.5),
     6: (1, -1, 0, 0.5, -2),
-    7: (1, -1, 0, 0.5, -0.5, 2),
-    8: (1, -1, 0, 0.5, -0.5, 2, -2),
+    7: (1, 2, 1 / 3, -0.25, -0.75, -1.5),
+    8: (1, -1, 0, 0.55, -0.55, 1.8, -1.8),
 }
+LONGEST = max(POINTS)
 
 
 def evaluation(points: int, coefficients: int) -> Array:
@@ -44,9 +45,13 @@ class Winograd:
     def axes(
         self, taps: int, size: int, pad: int | None, outputs: int, down: bool
     ) -> Iterable[Axis]:
-        most = 1 if taps == 1 else min(max(POINTS) - taps + 1, outputs)
-        for m in range(min(2, outputs, taps), most + 1):
+        most = 1 if taps == 1 else min(LONGEST - taps + 1, outputs)
+        for m in range(1, most + 1) if taps < LONGEST else ():
             yield Axis(taps, m + taps - 1, m + taps - 1, m, -(-outputs // m))
+
+    def is_accurate(self, rows: Axis, columns: Axis) -> bool:
+        """The two axes' errors multiply, and a wide kernel's weight gradient suffers most."""
+        return min(rows.length, columns.length) < LONGEST or max(rows.taps, columns.taps) <= 3
 
     def plane_grid(self, rows: Axis, columns: Axis) -> tuple[int, int]:
         return rows.length, columns.length
