@@ -14,7 +14,7 @@ from layertime.measure import doubts
 from layertime.measure.agreement import check_convolutions
 from layertime.measure.sampler import Iteration, Sampler, to_result
 from layertime.results.result import Ceilings, Energy, Result
-from layertime.results.statistics import mean_uncertainty
+from layertime.results.statistics import LEAST_SAMPLES, mean_uncertainty
 from layertime.runtime.bound import BoundNet, silent
 from layertime.runtime.devices import open_device
 from layertime.runtime.footprint import fitted_kernels
@@ -53,7 +53,7 @@ class Schedule:
         count = len(taken[0])
         if self.iterations != "auto":
             return count >= int(self.iterations)
-        if count and (elapsed >= self.time_limit or count >= MOST_AUTO_ITERATIONS):
+        if count >= (LEAST_SAMPLES if elapsed >= self.time_limit else MOST_AUTO_ITERATIONS):
             return True
         return count >= LEAST_AUTO_ITERATIONS and all(map(_is_certain, taken))
 

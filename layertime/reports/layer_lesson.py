@@ -188,7 +188,7 @@ def _best_engine(facts: Explanation) -> list[str]:
     own, best = facts.layer, min((run.layers[-1] for run in facts.runs), key=lambda x: x.mean_ms)
     if len(facts.runs) == 1:
         return []
-    if speedup(own.samples_ms, best.samples_ms, paired=True).verdict != "faster":
+    if speedup(own.samples_ms, best.samples_ms, paired=True).verdict == "same":
         return [f"No other engine is clearly faster than {own.engine} here."]
     counts = [sum(t.executed_flops or 0 for t in layer.timings) for layer in (own, best)]
     work = (

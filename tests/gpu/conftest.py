@@ -24,7 +24,7 @@ def simulator_parts():
     if REAL_GPU:
         pytest.skip("needs the simulated card")
     if not ready:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+        (pytest.fail if os.environ.get("LAYERTIME_TEST_ALL") else pytest.skip)(
             "needs Linux, g++ and the simulator extra"
         )
 

@@ -10,7 +10,9 @@ import pytest
 
 from layertime.backends.cuda import cudnn_library as c
 from layertime.backends.cuda.sensors import Sensors
+from layertime.layers.base import Layer
 from tests.simulator import builds
+from tests.test_docs import tuned_in_docs
 
 
 @pytest.mark.parametrize("architecture", ["75", "90"])
@@ -169,3 +171,9 @@ def test_missing_nvml_only_drops_the_readings(monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", None)
     sensors = Sensors("0000:01:00.0")
     assert sensors.describe() == {} and sensors.measure(pytest.fail, 1).energy is None
+
+
+def test_every_layer_is_listed_with_its_gpu_kernel(card):
+    from layertime.backends.cuda.device import KERNELS
+
+    assert tuned_in_docs(2) == {name: kind in KERNELS for name, kind in Layer.registry.items()}

@@ -12,7 +12,9 @@ def browser():
         filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
     )
     if not program:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("no Chromium on PATH")
+        (pytest.fail if os.environ.get("LAYERTIME_TEST_ALL") else pytest.skip)(
+            "no Chromium on PATH"
+        )
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:

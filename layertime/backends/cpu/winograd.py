@@ -22,7 +22,6 @@ from layertime.layers.base import Array
 # For each n, the finite points; infinity is the last. These magnify rounding errors least, and
 # beyond n = 8 none keep float32 within 2e-5. The first is 1, which makes plane 0 carry the bias.
 POINTS = {
-    2: (1,),
     3: (1, -1),
     4: (1, -1, 0),
     5: (1, -1, 0, 0.5),
@@ -35,8 +34,16 @@ LONGEST = max(POINTS)
 
 def evaluation(points: int, coefficients: int) -> Array:
     """Vandermonde's matrix. A polynomial's value "at infinity" is its leading coefficient."""
-    finite = np.vander(np.array(POINTS.get(points, ()), float), coefficients, increasing=True)
+    finite = np.vander(np.array(POINTS[points], float), coefficients, increasing=True)
     return np.vstack([finite, np.eye(coefficients)[-1]])
+
+
+def one_axis(axis: Axis) -> tuple[Array, Array, Array]:
+    """B, G and the transpose of A."""
+    n = axis.length
+    if axis.outputs == 1:  # nothing can be saved, and the plain dot product rounds least
+        return np.eye(n), np.eye(n), np.ones((n, 1))
+    return np.linalg.inv(evaluation(n, n)).T, evaluation(n, axis.taps), evaluation(n, axis.outputs)
 
 
 class Winograd:
@@ -57,9 +64,7 @@ class Winograd:
         return rows.length, columns.length
 
     def matrices(self, rows: Axis, columns: Axis) -> tuple[Transform, Array, Transform]:
-        b = [np.linalg.inv(evaluation(axis.length, axis.length)).T for axis in (rows, columns)]
-        g = [evaluation(axis.length, axis.taps) for axis in (rows, columns)]
-        a = [evaluation(axis.length, axis.outputs) for axis in (rows, columns)]
+        b, g, a = zip(one_axis(rows), one_axis(columns), strict=True)
         return Transform(b[0], b[1][None]), np.kron(g[0], g[1]), Transform(a[0], a[1][None])
 
     def describe(self, rows: Axis, columns: Axis) -> str:

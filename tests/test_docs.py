@@ -1,0 +1,106 @@
+"""The manual's commands run, its tables match the code, and the wheel works on its own."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from layertime.backends.cpu.device import KERNELS
+from layertime.cli.main import COMMANDS
+from layertime.layers.base import Layer
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def text_of(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def cpu_commands():
+    shown = text_of("README.md") + text_of("docs/convolution-cost.md")
+    lines = re.findall(
+        r"^(?:\$ )?layertime ((?:time|compare|sweep|explain|inspect) [^#\n]*)", shown, re.M
+    )
+    return sorted({line.strip() for line in lines if not re.search("-gpu|-devices", line)})
+
+
+@pytest.mark.parametrize("line", cpu_commands())
+def test_a_shown_command_runs_at_a_small_batch(cli, line):
+    line = re.sub(r"batch=\S+", "batch=1,2", line) + " -batch 2"
+    done = cli(line if line.startswith("inspect") else f"{line} -iterations 1 -warmup 0")
+    assert done.status == 0 and done.out, done.err
+
+
+def test_the_commands_were_found():
+    assert {line.split()[0] for line in cpu_commands()} >= {"time", "compare", "sweep", "explain"}
+
+
+def test_the_python_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = {}
+    exec(re.search(r"```python\n(.*?)```", text_of("docs/python.md"), re.S)[1], scope)
+    assert scope["result"].images_per_s > 0
+
+
+def tuned_in_docs(column):
+    rows = [
+        line.split("|")[1:-1]
+        for line in text_of("docs/layers.md").splitlines()
+        if line.startswith("| `")
+    ]
+    return {
+        name: row[column].strip() != "plain"
+        for row in rows
+        if len(row) == 4
+        for name in re.findall(r"`(\w+)`", row[0])
+    }
+
+
+def test_every_layer_is_listed_with_its_cpu_kernel():
+    assert tuned_in_docs(1) == {name: kind in KERNELS for name, kind in Layer.registry.items()}
+
+
+def test_every_flag_is_documented():
+    flags = {option.opts[0] for command in COMMANDS.values() for option in command.params}
+    assert {
+        flag for flag in flags if flag[0] == "-" and f"`{flag}" not in text_of("docs/commands.md")
+    } == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_wheel_times_a_bundled_net_elsewhere(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for name in ("layertime", "prototxt"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+
+    def python(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(site)}
+        return subprocess.check_output(
+            [sys.executable, *arguments], cwd=tmp_path, env=environment, text=True
+        )
+
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", ".", source)
+    python(
+        "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl")
+    )
+    files = [path.relative_to(source) for path in (source / "layertime").rglob("*.*")]
+    assert [file for file in files if not (site / file).exists()] == []
+    shutil.rmtree(source)
+    assert python("-c", "import layertime; print(layertime.__file__)").startswith(str(site))
+    assert list(site.glob("*/layertime")) or list(site.glob("*/layertime.exe"))
+    result = json.loads(
+        python("-m", "layertime", "time", "-model=lenet", "-iterations=1", "-format=json")
+    )
+    assert result["totals"]["images_per_s"] > 0
