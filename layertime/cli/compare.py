@@ -10,7 +10,7 @@ from layertime.cli import flags as f
 from layertime.cli.delivery import Delivery
 from layertime.errors import InputError, RunError
 from layertime.measure.rivals import Race
-from layertime.reports.formats import FORMATS
+from layertime.reports.formats import RIVAL_FORMATS
 from layertime.results.comparison import Contest
 from layertime.results.files import load_contest
 
@@ -21,7 +21,6 @@ EXAMPLES = (
     "old.json new.json -fail-if-slower 10",
     "caffe-time.log new.json",
 )
-RIVAL_FORMATS = [name for name in FORMATS if name != "caffe"]
 OWN = [
     click.argument("files", nargs=-1),
     f.flag(

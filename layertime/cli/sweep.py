@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from layertime.cli import flags as f
-from layertime.cli.compare import RIVAL_FORMATS
 from layertime.cli.delivery import Delivery
 from layertime.errors import InputError
 from layertime.measure.sweep import parse_axis, run_sweep
+from layertime.reports.formats import RIVAL_FORMATS
 
 EXAMPLES = (
     "-model caffenet -over batch=1,8,32 -conv im2col,dft -iterations 5",

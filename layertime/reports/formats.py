@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from layertime.reports.figures import Plot
 
 FORMATS = ("table", "markdown", "csv", "json", "caffe", "html", "trace")
+RIVAL_FORMATS = tuple(name for name in FORMATS if name != "caffe")  # a log holds one run
 _EXTENSIONS = {
     ".trace.json": "trace",
     ".trace": "trace",

@@ -19,8 +19,6 @@ from layertime.results.result import Ceilings, LayerResult
 from layertime.results.statistics import speedup
 from layertime.units import bytes_text, count_text, listing, number_text, shape_text
 
-HAND_OFFS = 4  # roughly how often a CPU layer hands work to its threads in one pass
-
 
 def lesson_document(facts: Explanation) -> Document:
     run, layer = facts.runs[0], facts.layer
@@ -130,7 +128,7 @@ def limit_of(layer: LayerResult, ceilings: Ceilings) -> tuple[str, float]:
     compute, memory = (
         sum(side) for side in zip(*map(ceilings.limits_ms, layer.timings), strict=True)
     )
-    assumed = 1e3 * HAND_OFFS * ceilings.call_overhead_s
+    assumed = 1e3 * ceilings.call_overhead_s  # only a GPU layer has a launch time of its own
     launch = sum(timing.launch_ms or assumed for timing in layer.timings)
     bounds = {"compute": compute, "memory": memory, "launch overhead": launch}
     return max(bounds.items(), key=lambda bound: bound[1])

@@ -6,16 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from layertime.reports.document import ABSENT, Document, Table, Text, output_text, remarks_of
+from layertime.reports.timing_report import LIBRARY_NAMES
 from layertime.results.inspection import Inspection
 from layertime.units import bytes_text, count_text, listing, number_text, plural
-
-_MACHINE_LABELS = {
-    "blas": "BLAS",
-    "cuda": "CUDA",
-    "cudnn": "cuDNN",
-    "cupy": "CuPy",
-    "numpy": "NumPy",
-}
 
 
 def inspection_document(net: Inspection) -> Document:
@@ -77,9 +70,7 @@ def device_document(
         elif key.endswith("_mhz"):
             facts.append((key.removesuffix("_mhz").replace("_", " "), f"{value} MHz"))
         elif key not in ("device", "name"):
-            facts.append(
-                (_MACHINE_LABELS.get(key, key.replace("_", " ")), str(value or "not found"))
-            )
+            facts.append((LIBRARY_NAMES.get(key, key.replace("_", " ")), str(value or "not found")))
     rows = [
         [f"GEMM in {precision}", number_text(ceilings["gemm_flops_per_s"] / 1e9), "GFLOP/s"],
         ["memory, read + written", number_text(ceilings["memory_bytes_per_s"] / 1e9), "GB/s"],

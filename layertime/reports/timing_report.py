@@ -41,6 +41,7 @@ STAGE_NAMES = {
     "bias": "bias",
     "wait": "wait",
 }
+LIBRARY_NAMES = {"blas": "BLAS", "cuda": "CUDA", "cudnn": "cuDNN", "cupy": "CuPy", "numpy": "NumPy"}
 _NOT_ENGINES = ("", "none", "tuned", "plain")
 
 
@@ -64,8 +65,7 @@ def device_text(machine: dict[str, object]) -> str:
     parts = [str(machine[key]) for key in ("name",) if key in machine]
     if "threads" in machine:
         parts.append(f"{machine['threads']} thread{'' if machine['threads'] == 1 else 's'}")
-    labels = {"blas": "BLAS", "cuda": "CUDA", "cudnn": "cuDNN", "cupy": "CuPy", "numpy": "NumPy"}
-    parts += [f"{label} {machine[key]}" for key, label in labels.items() if machine.get(key)]
+    parts += [f"{label} {machine[key]}" for key, label in LIBRARY_NAMES.items() if machine.get(key)]
     return f"{machine.get('device', 'unknown')}: {', '.join(parts)}".removesuffix(": ")
 
 

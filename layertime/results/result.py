@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-PASSIVE_ENGINE = "none"
-
 
 @dataclass(kw_only=True)
 class Timing:
