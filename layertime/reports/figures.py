@@ -78,7 +78,7 @@ def _styled(salt: str) -> Iterator[None]:
         yield
 
 
-def label(name: str, width: int = 30) -> str:
+def label(name: str, width: int = 32) -> str:
     return shortened(printable(name), width)
 
 

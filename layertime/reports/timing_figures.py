@@ -41,7 +41,7 @@ _LABEL_OFFSETS = [
 def timing_plots(result: Result) -> list[Plot]:
     """The main figure comes first."""
     rows, ranked = _rows(result)
-    order = "The slowest layers, then the rest by type." if ranked else "In the net's order."
+    order = "The slowest first; ×n sums layers of one shape." if ranked else "In the net's order."
     groups = _merged(type_groups(result), result)
     plots = [
         Plot(
@@ -75,8 +75,12 @@ def _rows(result: Result) -> tuple[list[tuple[str, list[LayerResult]]], bool]:
     layers = [layer for layer in result.layers if layer.engine != "none"] or result.layers
     if len(layers) <= f.MOST_ROWS:
         return [(layer.name, [layer]) for layer in layers], False
-    slowest = sorted(layers, key=lambda layer: -layer.mean_ms)[: f.MOST_ROWS - MOST_TYPES]
-    shown = set(map(id, slowest))
+    alike: dict[object, list[LayerResult]] = {}
+    for layer in layers:
+        alike.setdefault((layer.type, *(layer.shape or ()), layer.flops), []).append(layer)
+    ranked = sorted(alike.values(), key=lambda group: -sum(layer.mean_ms for layer in group))
+    slowest = ranked[: f.MOST_ROWS - MOST_TYPES]
+    shown = {id(layer) for group in slowest for layer in group}
     rest = [
         (name, [x for x in group if id(x) not in shown]) for name, group in by_type(result).items()
     ]
@@ -85,11 +89,12 @@ def _rows(result: Result) -> tuple[list[tuple[str, list[LayerResult]]], bool]:
         rest[MOST_TYPES - 1 :] = [
             ("layers", [x for _, group in rest[MOST_TYPES - 1 :] for x in group])
         ]
-    repeated = {"layers", *(layer.type for layer in slowest)}
+    repeated = {"layers", *(group[0].type for group in slowest)}
     others = [
         (f"{len(group)} {'other ' * (name in repeated)}{name}", group) for name, group in rest
     ]
-    return [(layer.name, [layer]) for layer in slowest] + others, True
+    names = [f.label(g[0].name, 24) + (f" (×{len(g)})" if g[1:] else "") for g in slowest]
+    return [*zip(names, slowest, strict=True), *others], True
 
 
 def _parts(timing: Timing | None) -> dict[str, float]:

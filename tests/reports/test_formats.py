@@ -123,3 +123,12 @@ def test_a_trace_nests_stages_in_layers_in_passes():
         ("b", 3000, 4000),
         ("a", 7000, 2000),
     ]
+
+
+def test_a_deep_nets_figure_sums_layers_of_one_shape():
+    result = result_of({f"block{index}": [1.0] for index in range(100)})
+    texts = {
+        element.text
+        for element in ElementTree.fromstring(plots_of(result)[0].file("svg", "")).iter()
+    }
+    assert {"block0 (×100)", "100", "200"} <= texts
