@@ -64,6 +64,10 @@ class Step:
     gradients: list[Slot | None] = field(default_factory=list)
 
     @property
+    def parameters(self) -> int:
+        return sum(math.prod(param.shape) for param in self.layer.params)
+
+    @property
     def runs_backward(self) -> bool:
         return any(self.wanted)
 

@@ -19,7 +19,7 @@ from layertime.results.comparison import Contest, distinct
 from layertime.results.result import Result
 from layertime.runtime.bound import BoundNet, silent
 from layertime.runtime.devices import open_device
-from layertime.runtime.footprint import first_kernels, footprint
+from layertime.runtime.footprint import first_kernels, total_bytes
 from layertime.runtime.search import Progress
 from layertime.runtime.synthetic import fill
 from layertime.settings import Settings
@@ -93,7 +93,7 @@ class Race:
         room: dict[str, int] = {}
         for rival in self.rivals:
             device = open_device(rival.settings)
-            needed = sum(footprint(self.plan, device, first_kernels(self.plan, device)).values())
+            needed = total_bytes(self.plan, device, first_kernels(self.plan, device))
             room[device.label] = room.get(device.label, device.memory_limit()) - needed
         return len(self.rivals) == 1 or min(room.values()) >= 0
 

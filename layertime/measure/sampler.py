@@ -84,7 +84,7 @@ def to_result(net: BoundNet, iterations: Sequence[Iteration], ceilings: Ceilings
                 details=dict(kernel.details),
                 shape=list(step.tops[0].shape) if step.tops else None,
                 outputs=sum(math.prod(edge.shape) for edge in step.tops),
-                parameters=sum(math.prod(param.shape) for param in step.layer.params),
+                parameters=step.parameters,
                 forward=_timing(kernel, forwards, index, backward=False),
                 backward=_timing(kernel, backwards, position, True) if step.runs_backward else None,
             )

@@ -123,29 +123,28 @@ def _stage_table(facts: Explanation, ceilings: Ceilings) -> Table:
     )
 
 
-def limit_of(layer: LayerResult, ceilings: Ceilings) -> tuple[str, float]:
-    """Which of compute, memory and launch overhead needs the most time, and how much."""
-    compute, memory = (
-        sum(side) for side in zip(*map(ceilings.limits_ms, layer.timings), strict=True)
-    )
+def _bounds_ms(layer: LayerResult, ceilings: Ceilings) -> dict[str, float]:
+    """The time that each possible limit needs."""
+    compute, memory = map(sum, zip(*map(ceilings.limits_ms, layer.timings), strict=True))
     assumed = 1e3 * ceilings.call_overhead_s  # only a GPU layer has a launch time of its own
     launch = sum(timing.launch_ms or assumed for timing in layer.timings)
-    bounds = {"compute": compute, "memory": memory, "launch overhead": launch}
-    return max(bounds.items(), key=lambda bound: bound[1])
+    return {"compute": compute, "memory": memory, "launch overhead": launch}
+
+
+def limit_of(layer: LayerResult, ceilings: Ceilings) -> str:
+    bounds = _bounds_ms(layer, ceilings)
+    return max(bounds, key=bounds.__getitem__)
 
 
 def _limit(facts: Explanation, ceilings: Ceilings) -> list[str]:
     layer = facts.layer
-    name, ms = limit_of(layer, ceilings)
-    compute, memory = (
-        sum(side) for side in zip(*map(ceilings.limits_ms, layer.timings), strict=True)
-    )
+    name, bounds = limit_of(layer, ceilings), _bounds_ms(layer, ceilings)
     line = (
-        f"The limit is {name}: at the ceilings, arithmetic needs {ms_text(compute)} ms and memory "
-        f"traffic {ms_text(memory)} ms"
+        f"The limit is {name}: at the ceilings, arithmetic needs {ms_text(bounds['compute'])} ms "
+        f"and memory traffic {ms_text(bounds['memory'])} ms"
     )
     if name == "launch overhead":
-        line += f", but starting the work takes about {ms_text(ms)} ms"
+        line += f", but starting the work takes about {ms_text(bounds[name])} ms"
     return [f"{line}. The layer takes {ms_text(layer.mean_ms)} ms."]
 
 
@@ -155,8 +154,7 @@ def _engine_table(facts: Explanation) -> list[Table]:
     rows = []
     for run in facts.runs:
         layer = run.layers[-1]
-        counts = [timing.executed_flops for timing in layer.timings]
-        executed = "unknown" if None in counts else count_text(sum(filter(None, counts)))
+        executed = "unknown" if layer.executed_flops is None else count_text(layer.executed_flops)
         gain = speedup_cells(speedup(facts.layer.samples_ms, layer.samples_ms, paired=True))
         how = next(iter(layer.details.values()), "")
         times = [
@@ -188,7 +186,7 @@ def _best_engine(facts: Explanation) -> list[str]:
         return []
     if speedup(own.samples_ms, best.samples_ms, paired=True).verdict == "same":
         return [f"No other engine is clearly faster than {own.engine} here."]
-    counts = [sum(t.executed_flops or 0 for t in layer.timings) for layer in (own, best)]
+    counts = [layer.executed_flops or 0 for layer in (own, best)]
     work = (
         f" executes {counts[1] / counts[0]:.0%} of the FLOPs of {own.engine}, and"
         if all(counts)

@@ -42,7 +42,7 @@ class Group:
         """The limit under which most of its time is spent."""
         spent: dict[str, float] = defaultdict(float)
         for layer in self.layers:
-            spent[limit_of(layer, ceilings)[0]] += layer.mean_ms
+            spent[limit_of(layer, ceilings)] += layer.mean_ms
         return max(spent, key=spent.__getitem__)
 
 

@@ -152,7 +152,7 @@ def _draw_shares(groups: list[Group], figure: Figure) -> None:
 
 
 def _executed(layer: LayerResult) -> int:
-    return sum(timing.executed_flops or timing.flops or 0 for timing in layer.timings)
+    return layer.executed_flops or layer.flops
 
 
 def _draw_roofline(result: Result, ceilings: Ceilings, figure: Figure) -> None:

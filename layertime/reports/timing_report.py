@@ -176,8 +176,7 @@ def _engine_table(result: Result) -> list[Table]:
         return []
     rows = []
     for layer in layers:
-        counts = [timing.executed_flops for timing in layer.timings]
-        executed = 0 if None in counts else sum(filter(None, counts))
+        executed = layer.executed_flops or 0
         how = [f"{key.replace('_', ' ')}: {text}" for key, text in layer.details.items()] or [""]
         giga = [number_text(count / 1e9) if count else ABSENT for count in (layer.flops, executed)]
         rate = giga_rate_text(executed, layer.mean_ms)

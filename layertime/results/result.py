@@ -57,6 +57,11 @@ class LayerResult:
         return sum(timing.flops or 0 for timing in self.timings)
 
     @property
+    def executed_flops(self) -> int | None:
+        counts = [timing.executed_flops for timing in self.timings]
+        return None if None in counts else sum(filter(None, counts))
+
+    @property
     def bytes(self) -> int:
         return sum(timing.bytes or 0 for timing in self.timings)
 

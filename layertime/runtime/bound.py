@@ -17,7 +17,7 @@ from layertime.graph.plan import Plan, Step, Weight
 from layertime.layers.base import Array
 from layertime.runtime.arrays import Arrays
 from layertime.runtime.devices import open_device
-from layertime.runtime.footprint import fitted_kernels, footprint, remedy
+from layertime.runtime.footprint import fitted_kernels, footprint, remedy, total_bytes
 from layertime.runtime.search import Progress, choose_engines
 from layertime.runtime.synthetic import fill, root_mean_square
 from layertime.settings import Settings
@@ -73,7 +73,7 @@ class BoundNet:
                 yield
         except MemoryError:
             # The estimate said it would fit, so advise on a batch with room to spare.
-            estimate = sum(footprint(self.plan, self.device, self.kernels).values())
+            estimate = total_bytes(self.plan, self.device, self.kernels)
             advice = remedy(self.plan, self.device, estimate * 2 // 3)
             raise OutOfMemoryError(f"The {self.device.label} ran out of memory. {advice}") from None
 

@@ -25,6 +25,10 @@ def footprint(plan: Plan, device: Device, kernels: Sequence[AnyKernel]) -> dict[
     return sizes | {"scratch": kept + shared + passing}
 
 
+def total_bytes(plan: Plan, device: Device, kernels: Sequence[AnyKernel]) -> int:
+    return sum(footprint(plan, device, kernels).values())
+
+
 def first_kernels(plan: Plan, device: Device, budget: int = UNLIMITED) -> list[AnyKernel]:
     """The kernels that the settings name. `-conv auto` starts from im2col."""
     engine = "im2col" if device.settings.conv == "auto" else device.settings.conv
@@ -35,7 +39,7 @@ def first_kernels(plan: Plan, device: Device, budget: int = UNLIMITED) -> list[A
 def fitted_kernels(plan: Plan, device: Device, limit: int) -> list[AnyKernel]:
     """Kernels with which the net fits in `limit` bytes, on less scratch if need be."""
     frugal = first_kernels(plan, device, budget=0)
-    needed = sum(footprint(plan, device, frugal).values())
+    needed = total_bytes(plan, device, frugal)
     if needed > limit:
         cause = (
             f"{plan.name} needs {bytes_text(needed)} at batch {plan.batch}, but "
@@ -43,7 +47,7 @@ def fitted_kernels(plan: Plan, device: Device, limit: int) -> list[AnyKernel]:
         )
         raise OutOfMemoryError(f"{cause} {remedy(plan, device, limit)}")
     kernels = first_kernels(plan, device, budget=(limit - needed) * 9 // 10)
-    return kernels if sum(footprint(plan, device, kernels).values()) <= limit else frugal
+    return kernels if total_bytes(plan, device, kernels) <= limit else frugal
 
 
 def remedy(plan: Plan, device: Device, limit: int) -> str:
@@ -62,7 +66,7 @@ def largest_batch(spec: NetSpec, device: Device, limit: int, below: int) -> int:
             plan = make_plan(spec, replace(device.settings, batch=batch))
         except InputError:  # the file fixes its batch size
             return 0
-        if sum(footprint(plan, device, first_kernels(plan, device, budget=0)).values()) <= limit:
+        if total_bytes(plan, device, first_kernels(plan, device, budget=0)) <= limit:
             fitting = batch
         else:
             too_large = batch

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from layertime.garbage import collector_paused
 from layertime.graph.plan import Plan
 from layertime.results.inspection import Inspection, PlannedLayer
@@ -37,7 +35,7 @@ def inspect_plan(plan: Plan, settings: Settings) -> Inspection:
                 type=step.type,
                 engine=kernel.engine,
                 shape=list(step.tops[0].shape) if step.tops else None,
-                parameters=sum(math.prod(param.shape) for param in step.layer.params),
+                parameters=step.parameters,
                 forward_macs=step.layer.macs,
                 data_gradient=step.wants_data_gradient,
                 parameter_gradient=any(step.wanted[len(step.bottoms) :]),

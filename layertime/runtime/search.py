@@ -12,7 +12,7 @@ from layertime.graph.plan import Plan
 from layertime.layers.base import Values
 from layertime.layers.convolution import Convolution
 from layertime.runtime.arrays import Arrays
-from layertime.runtime.footprint import footprint
+from layertime.runtime.footprint import total_bytes
 from layertime.runtime.synthetic import fill
 
 Progress = Callable[[str, int, int], None]  # what is going on, steps done, steps in all
@@ -45,12 +45,12 @@ def choose_engines(
         options = {kernels[first].engine: kernels}
         for engine in device.engines:
             changed = with_engine(indices, engine)
-            if sum(footprint(plan, device, changed).values()) <= limit:
+            if total_bytes(plan, device, changed) <= limit:
                 options.setdefault(changed[first].engine, changed)
         if len(options) > 1:
             rivals = [device.kernel(plan.steps[first], engine) for engine in device.engines]
             rivals = list({k.engine: k for k in rivals if k.engine in options}.values())
-            if sum(footprint(plan, device, rivals).values()) <= limit:
+            if total_bytes(plan, device, rivals) <= limit:
                 kernels = options[fastest(device, rivals, arrays.of_step(plan.steps[first]))]
     progress("choosing engines", len(alike), len(alike))
     return kernels
