@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -32,7 +33,7 @@ REST_S = 0.2  # idle thread pools spin for a while before they sleep
 
 
 class Resident:
-    """layertime or PyTorch, set up once, which runs a turn whenever it is asked."""
+    """layertime, PyTorch or ONNX Runtime, set up once, which runs a turn whenever it is asked."""
 
     def __init__(self, tool: str, option: str, model: str, **options: object) -> None:
         self.name, self.seconds, self.peak_bytes = f"{tool} {option}", [], 0
@@ -108,11 +109,19 @@ def _peak_bytes() -> int:
 
 def make_step(tool: str, option: str, model: str, keywords: dict[str, Any]) -> Callable[[], None]:
     """One iteration. With `only_convolutions`, it leaves every other layer out."""
-    plan = make_plan(load_spec(model), NetOptions(batch=keywords.pop("batch")))
+    net = NetOptions(batch=keywords.pop("batch"), fuse=option.endswith("+fuse"))
+    if keywords.pop("inference", False):
+        net = replace(net, phase="TEST", backward="none")
+    plan = make_plan(load_spec(model), net)
     only_convolutions = keywords.pop("only_convolutions", False)
-    options = DeviceOptions(**keywords, conv=option if tool == "layertime" else None)
+    engine = option.removesuffix("+fuse") if tool == "layertime" else None
+    options = DeviceOptions(**keywords, conv=engine)
     if tool == "layertime":
         return _our_step(plan, options, only_convolutions)
+    if tool == "ONNX Runtime":
+        from onnxruntime_peer import inference
+
+        return inference(plan, usable_cores())
     import torch
     from torch_peer import iteration
 

@@ -1,6 +1,8 @@
-"""layertime against PyTorch and Caffe on this CPU: forward plus full backward, interleaved.
+"""layertime against PyTorch, Caffe and ONNX Runtime on this CPU, interleaved.
 
-python benchmarks/cpu.py [--caffe PATH] [NET:BATCH ...]
+python benchmarks/cpu.py [--caffe PATH] [NET:BATCH ...]   forward plus full backward
+python benchmarks/cpu.py --convolutions [NET:BATCH ...]   the same, of the convolutions alone
+python benchmarks/cpu.py --inference [NET:BATCH ...]      forward, against ONNX Runtime
 """
 
 from __future__ import annotations
@@ -13,7 +15,10 @@ from tabulate import tabulate
 
 from layertime.backends.cpu.host import processor_name, usable_cores
 
-NETS = ["caffenet:128", "vgg16:8", "resnet50:16", "googlenet:32", "mobilenet_v1:32", "caffenet:1"]
+NETS = ["caffenet:128", "vgg16:8", "resnet50:16", "googlenet:32", "mobilenet_v1:32"]
+NETS += ["resnet20:128", "lenet:64", "caffenet:1"]
+INFERENCE_NETS = ["caffenet:8", "vgg16:8", "resnet50:8", "resnet50:1", "googlenet:8"]
+INFERENCE_NETS += ["mobilenet_v1:8", "mobilenet_v1:1", "resnet20:128", "lenet:64"]
 LAYOUTS = ["contiguous", "channels_last"]
 
 
@@ -37,12 +42,14 @@ def ratio_text(peer: Resident, ours: Resident) -> str:
 
 def rows_for(net: str, arguments: argparse.Namespace) -> list[list[object]]:
     model, _, batch = net.rpartition(":")
-    options = LAYOUTS + ["channels_last+compiled"] * arguments.compile
-    ours = [
-        Resident("layertime", engine, model, batch=int(batch))
-        for engine in arguments.conv.split(",")
-    ]
-    peers = [Resident("PyTorch", option, model, batch=int(batch)) for option in options]
+    work = {"batch": int(batch), "inference": arguments.inference}
+    work["only_convolutions"] = arguments.convolutions
+    ours = [Resident("layertime", engine, model, **work) for engine in arguments.conv.split(",")]
+    if arguments.inference:
+        peers = [Resident("ONNX Runtime", "optimised", model, **work)]
+    else:
+        options = [*LAYOUTS, "channels_last+compiled"] if arguments.compile else LAYOUTS
+        peers = [Resident("PyTorch", option, model, **work) for option in options]
     caffe = [Caffe(arguments.caffe, model, int(batch))] if arguments.caffe else []
     race([*ours, *peers, *caffe], arguments.rounds)
     best, rows = min(peers, key=lambda peer: median(peer.seconds)), []
@@ -60,17 +67,23 @@ def rows_for(net: str, arguments: argparse.Namespace) -> list[list[object]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("nets", nargs="*", default=NETS, metavar="NET:BATCH")
-    parser.add_argument("--conv", default="im2col,auto", help="layertime's engines")
-    parser.add_argument("--caffe", help="the path of the caffe program")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("nets", nargs="*", metavar="NET:BATCH")
+    parser.add_argument("--conv", default="im2col,auto,auto+fuse", help="layertime's engines")
+    work = parser.add_mutually_exclusive_group()
+    work.add_argument("--inference", action="store_true")
+    work.add_argument("--convolutions", action="store_true")
+    work.add_argument("--caffe", help="the path of the caffe program")
     parser.add_argument("--compile", action="store_true", help="let torch.compile take part")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     print(f"{processor_name()}, {usable_cores()} threads; medians of {arguments.rounds} rounds")
-    headers = ["net", "run", "ms", "peak GB", "speed over PyTorch's best"]
-    headers += ["over Caffe's median", "over its best"] * bool(arguments.caffe)
-    for net in arguments.nets:
+    headers = ["net", "run", "ms", "peak GB", "speed over the best peer"]
+    if arguments.caffe:
+        headers += ["over Caffe's median", "over its best"]
+    for net in arguments.nets or (INFERENCE_NETS if arguments.inference else NETS):
         rows = rows_for(net, arguments)
         print(f"\n{tabulate(rows, headers, floatfmt=('', '', '.1f', '.2f'))}", flush=True)
 
