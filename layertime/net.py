@@ -80,6 +80,7 @@ class Net:
         layout: str | None = None,
         skip_unsupported: bool = False,
         seed: int = 0,
+        fuse: bool = False,
     ) -> None:
         if not isinstance(model, Source):
             model = arguments.path("model", model)
@@ -96,6 +97,7 @@ class Net:
             skip_unsupported=skip_unsupported,
             backward=backward,
             seed=seed,
+            fuse=fuse,
         )
         device = DeviceOptions(
             gpu=gpu,
@@ -126,7 +128,7 @@ class Net:
                 Blob(net, weight.data, weight.diff, param.shape)
                 for weight, param in zip(step.weights, step.layer.params, strict=True)
             ]
-            for step in plan.steps
+            for step in plan.unfused
             if step.weights
         }
         self.inputs = [edge.name for edge in plan.inputs]
@@ -141,6 +143,7 @@ class Net:
             named = net.plan.blobs[edge.name]
             if named.data is not edge.data and named.shape == edge.shape:
                 net.arrays[edge.data][...] = net.arrays[named.data]
+        net.load_weights()
         net.forward()
         return {name: self.blobs[name].data for name in self.outputs}
 
@@ -203,4 +206,5 @@ def time_net(
     if not isinstance(net, Net):
         raise arguments.wrong_type("net", 'a Net such as layertime.Net("lenet")', net)
     schedule = Schedule(iterations, warmup, time_limit, epoch_size, label=label)
+    net._bound.load_weights()
     return time_bound(net._bound, schedule)

@@ -33,6 +33,7 @@ class NetOptions:
     skip_unsupported: bool = False
     backward: str = "full"
     seed: int = 0
+    fuse: bool = False
 
     def __post_init__(self) -> None:
         _check_choice("-phase", self.phase, PHASES)
@@ -46,6 +47,7 @@ class NetOptions:
             width=arguments.number("-width", self.width, "a factor such as 0.5"),
             skip_unsupported=arguments.switch("-skip-unsupported", self.skip_unsupported),
             seed=arguments.count("-seed", self.seed, 0),
+            fuse=arguments.switch("-fuse", self.fuse),
         )
         if not 0 < self.width < 1e6:
             raise InputError(f"The width must be a positive factor such as 0.5, not {self.width}.")

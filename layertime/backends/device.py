@@ -11,12 +11,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from layertime.backends.folded import Folded, folded_step
 from layertime.backends.kernel import AnyKernel, Buffer, UnsupportedError
 from layertime.backends.plain import Plain
 from layertime.engines import DEFAULT_ENGINE, ENGINES, INT8, PRECISIONS, engine_names
 from layertime.graph.plan import Slot, Step
 from layertime.layers.base import Array, Layer, Shape
 from layertime.layers.convolution import Convolution
+from layertime.layers.fused import FusedConvolution
 from layertime.options import DeviceOptions
 
 UNLIMITED = 2**62
@@ -65,6 +67,7 @@ class Device(ABC):
     label: str  # "cpu" or "gpu 0"
     threads = 1  # of the host, that share a tuned kernel's work
     tuned: ClassVar[dict[type[Layer], list[type[AnyKernel]]]]  # the kernels that are not engines
+    folded: ClassVar[type[Folded[Any]]] = Folded  # the kernel of a fused convolution
     # Whether per-layer timing changes a pass, so that throughput needs passes of its own.
     profiling_disturbs: ClassVar[bool] = False
     # Whether its libraries can fail silently, so that each net's convolutions are tested first,
@@ -80,6 +83,8 @@ class Device(ABC):
 
     def kernel(self, step: Step, engine: str | None) -> AnyKernel:
         """The first kernel that takes a step. `engine` is the convolution engine asked for."""
+        if isinstance(step.layer, FusedConvolution):
+            return self.folded(step, self, self.kernel(folded_step(step), engine))
         int8_refusals: dict[str, str] = {}
         if self.options.precision == INT8:
             candidates = self.int8_candidates(step.layer, engine)

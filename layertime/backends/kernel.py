@@ -86,6 +86,9 @@ class Kernel(Generic[DeviceT, LayerT]):
     def prepare(self, t: Tensors) -> None:
         """Compile, search and fill constants, before any timing."""
 
+    def load_weights(self, t: Tensors) -> None:
+        """For a step with fixed weights, derive from them what every forward will use."""
+
     def forward(self, t: Tensors) -> None:
         raise NotImplementedError
 

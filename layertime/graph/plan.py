@@ -78,6 +78,8 @@ class Step:
     # Where backward writes each wanted gradient. A shared parameter's is added up afterwards.
     bottom_diffs: list[Slot | None] = field(default_factory=list)
     param_diffs: list[Slot | None] = field(default_factory=list)
+    members: list[Step] = field(default_factory=list)  # of a fused step: the steps that it replaces
+    has_fixed_weights: bool = False  # its kernel may transform them once, and not in every pass
 
     @property
     def parameters(self) -> int:
@@ -116,6 +118,7 @@ class Plan:
     blobs: dict[str, Edge]
     # The gradients that backward starts from and no loss supplies; true if it overwrites one.
     given_diffs: dict[Slot, bool]
+    unfused: list[Step]  # `steps` as they were before fusion. They own the parameters.
     spec: NetSpec | None = None  # to plan again from; None for a layer on its own
     gradients: str = "all"  # or "parameters", as `caffe time` on a deploy net, or "none"
     skipped: list[str] = field(default_factory=list)

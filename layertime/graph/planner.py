@@ -8,6 +8,7 @@ from layertime.errors import InputError, Kind, Problem
 from layertime.gc_pause import collector_paused
 from layertime.graph import storage
 from layertime.graph.connecting import connect
+from layertime.graph.fusion import fuse
 from layertime.graph.gradients import assign_loss_weights, choose_gradients
 from layertime.graph.layout import assign_layouts
 from layertime.graph.plan import Edge, Plan, Step
@@ -59,7 +60,8 @@ def _plan(wiring: Wiring) -> Plan:
     outputs = [edge for step in steps for edge in step.tops if edge not in read]
     force = net.fields["force_backward"]
     choose_gradients(steps, outputs, options.backward, force)
-    plan = _with_storage(net.name, options, steps, outputs)
+    running = fuse(steps, inference=options.backward == "none") if options.fuse else steps
+    plan = _with_storage(net.name, options, running, steps, outputs)
     plan.spec, plan.skipped = net, wiring.skipped
     plan.kept = sum(not isinstance(step.layer, Input) for step in wiring.steps)
     plan.warnings = [*net.warnings, *wiring.warnings]
@@ -77,27 +79,34 @@ def isolate(plan: Plan, step: Step) -> Plan:
     """One layer alone, with the same shapes, layouts and gradients to compute."""
     bottoms = [Edge(edge.name, edge.shape, layout=edge.layout) for edge in step.bottoms]
     tops = [Edge(edge.name, edge.shape, layout=edge.layout) for edge in step.tops]
-    steps = [Step(step.name, step.type, step.layer, bottoms, tops, wanted=step.wanted)]
+    members = [replace(member, weights=[]) for member in step.members]
+    steps = [replace(step, bottoms=bottoms, tops=tops, weights=[], members=members)]
     if bottoms:
-        after = step.layer.spec
-        spec = replace(after, type="Input", bottoms=(), tops=after.bottoms)
+        names = tuple(edge.name for edge in bottoms)
+        spec = replace(step.layer.spec, type="Input", bottoms=(), tops=names)
         source = Input(spec, [edge.shape for edge in bottoms])
         steps.insert(0, Step("input", "Input", source, [], bottoms))
-    alone = _with_storage(plan.name, plan.options, steps, tops)
+    unfused = [member for each in steps for member in each.members or [each]]
+    alone = _with_storage(plan.name, plan.options, steps, unfused, tops)
     for own, original in zip(slots_to_fill(steps[-1]), slots_to_fill(step), strict=True):
         own.stored = None if original.stored is None else original.stored.reshape(own.shape)
     return alone
 
 
-def _with_storage(name: str, options: NetOptions, steps: list[Step], outputs: list[Edge]) -> Plan:
+def _with_storage(
+    name: str, options: NetOptions, steps: list[Step], unfused: list[Step], outputs: list[Edge]
+) -> Plan:
     storage.assign_blobs(steps)
-    storage.assign_weights(steps)
+    storage.assign_weights(unfused)
+    for step in steps:
+        step.weights += [weight for member in step.members for weight in member.weights]
     storage.assign_gradients(steps)
     inputs = _input_values(steps)
     # A name stands for its last value, except that an input's stays where a user writes it.
     edges = [edge for step in steps for edge in step.tops]
     blobs = {name: edge for edge in (*edges, *inputs, *outputs) for name in edge.names}
-    return Plan(name, options, steps, inputs, outputs, blobs, storage.find_given_diffs(steps))
+    given_diffs = storage.find_given_diffs(steps)
+    return Plan(name, options, steps, inputs, outputs, blobs, given_diffs, unfused)
 
 
 def _input_values(steps: list[Step]) -> dict[Edge, Values]:

@@ -22,7 +22,7 @@ def attach_weights(plan: Plan, files: Sequence[Weights]) -> None:
             refusals.append((weights, weights.problem))
             continue
         try:
-            matches = _matches(plan.steps, weights)
+            matches = _matches(plan.unfused, weights)
         except InputError as error:
             if not (weights.is_optional or weights.is_own):
                 raise
@@ -95,7 +95,7 @@ def _described(shapes: Sequence[Shape]) -> str:
 
 
 def _note_on_sources(plan: Plan, used: Sequence[Weights]) -> Problem:
-    weighted = [step for step in plan.steps if step.weights]
+    weighted = [step for step in plan.unfused if step.weights]
     synthetic = [step.name for step in weighted if step.weights[0].data.stored is None]
     files = listing([weights.file for weights in used])
     cause = f"the weights of {plural(len(weighted) - len(synthetic), 'layer')} are from {files}"

@@ -142,6 +142,10 @@ class Layer:
         """Check the settings, declare parameters, and return the top shapes."""
         return [self.bottoms[0]]
 
+    def with_bottoms(self, bottoms: Sequence[Shape]) -> Layer:
+        """The same layer on bottoms of other shapes."""
+        return type(self)(self.spec, bottoms)
+
     def forward(self, t: Tensors) -> Arrays:
         """One array for each top."""
         raise NotImplementedError

@@ -67,6 +67,10 @@ class BoundNet:
     def running(self) -> contextlib.AbstractContextManager[None]:
         return memory.running(self.plan, self.device, self.kernels)
 
+    def load_weights(self) -> None:
+        """After parameters have changed: fused kernels compute with copies derived from them."""
+        self.run([partial(kernel.load_weights, t) for kernel, t in self.layers()])
+
     def forward(self) -> None:
         self.run(list(self.forward_calls.values()))
 

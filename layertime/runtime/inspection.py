@@ -35,7 +35,7 @@ def inspect_plan(plan: Plan, options: DeviceOptions) -> Inspection:
         },
         params={
             step.name: [list(param.shape) for param in step.layer.params]
-            for step in plan.steps
+            for step in plan.unfused
             if step.weights
         },
         layers=[

@@ -7,10 +7,12 @@ from collections.abc import Hashable
 from functools import partial
 
 from layertime.backends.device import Call, Device
+from layertime.backends.folded import folded_step
 from layertime.backends.kernel import AnyKernel
 from layertime.graph.plan import Plan
 from layertime.layers.base import Tensors, Values
 from layertime.layers.convolution import Convolution
+from layertime.layers.fused import FusedConvolution
 from layertime.progress import Progress
 from layertime.runtime.bound import SlotArrays
 from layertime.runtime.memory import running, total_bytes
@@ -29,7 +31,7 @@ def search_engines(
     limit = device.memory_limit()
     alike: dict[Hashable, list[int]] = {}
     for index, step in enumerate(plan.steps):
-        if isinstance(step.layer, Convolution):
+        if isinstance(step.layer, Convolution | FusedConvolution):
             key = (step.type, step.layer.conv, step.bottoms[0].shape, step.wanted)
             alike.setdefault(key, []).append(index)
 
@@ -48,7 +50,9 @@ def search_engines(
             if total_bytes(plan, device, changed) <= limit:
                 fitting.setdefault(changed[first].engine, changed)
         # The trial has kernels of its own, so that their buffers go when it ends.
-        rivals = [device.kernel(plan.steps[first], engine) for engine in fitting]
+        step = plan.steps[first]
+        tried = folded_step(step) if step.members else step
+        rivals = [device.kernel(tried, engine) for engine in fitting]
         if len(rivals) > 1 and total_bytes(plan, device, rivals) <= limit:
             with running(plan, device, kernels):
                 winner, dropped = fastest_right(plan, device, rivals)
@@ -102,6 +106,7 @@ def _warmed_up(device: Device, rivals: list[AnyKernel]) -> tuple[Tensors, dict[s
     passes: dict[str, list[Call]] = {}
     for kernel in rivals:
         kernel.prepare(t)
+        kernel.load_weights(t)
         passes[kernel.engine] = [partial(kernel.forward, t)]
         if kernel.step.runs_backward:
             passes[kernel.engine].append(partial(kernel.backward, t))

@@ -181,7 +181,7 @@ def _agreement(kernel: AnyKernel, ours: Tensors, reference: BoundNet) -> Agreeme
 def on_first_images(step: Step, count: int = IMAGES) -> Step:
     """The step at a smaller batch, for a layer whose bottoms all start with the batch."""
     shapes = [(min(edge.shape[0], count), *edge.shape[1:]) for edge in step.bottoms]
-    layer = type(step.layer)(step.layer.spec, shapes)
+    layer = step.layer.with_bottoms(shapes)
     bottoms, tops = (
         [Edge(edge.name, shape, layout=edge.layout) for edge, shape in zip(*both, strict=True)]
         for both in ((step.bottoms, shapes), (step.tops, layer.tops))

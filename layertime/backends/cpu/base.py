@@ -9,6 +9,7 @@ import numpy as np
 
 from layertime.backends.cpu.team import Team, Worker
 from layertime.backends.kernel import Buffer, Kernel, LayerT
+from layertime.graph.plan import Edge, Layout
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array
 from layertime.units import round_up
@@ -64,6 +65,12 @@ class CpuKernel(Kernel[Threaded, LayerT]):
 def nhwc(images: Array) -> Array:
     """Images with their axes in the order in which they are stored. None stays None."""
     return None if images is None else rearranged(images, "n c h w -> n h w c")
+
+
+def lies_channels_last(edge: Edge) -> bool:
+    return edge.layout is not Layout.ROW_MAJOR or (
+        len(edge.shape) >= 2 and math.prod(edge.shape[2:]) == 1
+    )
 
 
 def flat(blob: Array) -> Array:

@@ -8,12 +8,19 @@ from functools import cached_property
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, flat, take
+from layertime.backends.cpu.base import (
+    LEAST_SHARED,
+    PIECE,
+    CpuKernel,
+    flat,
+    lies_channels_last,
+    take,
+)
 from layertime.backends.cpu.team import Worker
 from layertime.backends.kernel import LayerT
-from layertime.graph.plan import Layout, Step
+from layertime.graph.plan import Step
 from layertime.layers.arithmetic import Scale
-from layertime.layers.base import Array, Tensors
+from layertime.layers.base import Array, Arrays, Tensors
 from layertime.layers.batch_norm import Normalizing
 
 LONGEST_ROW = 8192
@@ -23,10 +30,11 @@ MOST_CANCELLATION = 64
 class Channelwise(CpuKernel[LayerT]):
     """Views a blob as long rows of many pixels, against which per-channel values are repeated."""
 
+    sums = 2  # that a pass takes for each channel
+
     @classmethod
     def supports(cls, step: Step) -> bool:
-        bottom = step.bottoms[0]
-        return len(bottom.shape) == 2 or bottom.layout is Layout.IMAGES  # channels lie last
+        return lies_channels_last(step.bottoms[0])
 
     def declare(self) -> None:
         shape = self.step.bottoms[0].shape
@@ -38,7 +46,7 @@ class Channelwise(CpuKernel[LayerT]):
         self.piece_rows = max(2 * PIECE // self.width, 1)
         self.spare = self.per_worker(min(self.piece_rows * self.width, math.prod(shape)))
         self.row_sums = self.per_worker(2 * self.width)
-        self.piece_sums = self.scratch(self.team.parts(*self._cut()), 2, self.channels)
+        self.piece_sums = self.scratch(self.team.parts(*self._cut()), self.sums, self.channels)
 
     def _cut(self) -> tuple[int, int, int]:
         return self.pixels // self.repeats, self.piece_rows, LEAST_SHARED // self.width
@@ -67,10 +75,12 @@ class Channelwise(CpuKernel[LayerT]):
         sums = take(self.row_sums, worker, 2, self.width)
         np.matmul(self.ones[: len(a)], a, out=sums[0])
         np.einsum("ij,ij->j", a, b, out=sums[1])
-        np.matmul(self.ones[: self.repeats], sums.reshape(2, self.repeats, self.channels), out=out)
+        np.matmul(
+            self.ones[: self.repeats], sums.reshape(2, self.repeats, self.channels), out=out[:2]
+        )
 
     def summing(self, task: Callable[..., object], *blobs: Array) -> Array:
-        """Both sums over all pieces, from a task that calls `sum_piece`.
+        """The sums over all pieces, from a task that calls `sum_piece`.
 
         They add up in the pieces' order, so it does not matter which thread took which.
         """
@@ -122,22 +132,44 @@ class ScaleKernel(Channelwise[Scale]):
 
         blobs = (t.x, t.dy) if t.dx is None else (t.x, t.dy, t.dx)
         dbias, dscale = self.summing(task, *blobs)
-        _store(t.dw, dscale)
-        _store(t.db, dbias)
+        store(t.dw, dscale)
+        store(t.db, dbias)
 
 
-def _store(gradient: Array, total: Array) -> None:
+def store(gradient: Array, total: Array) -> None:
     if gradient is not None:
         gradient[...] = total.reshape(gradient.shape)
 
 
-class BatchNormKernel(Channelwise[Normalizing]):
+class Normalizer(Channelwise[LayerT]):
     """One pass for the statistics and one for the result, in each direction."""
 
     traits = ("several_passes",)
 
+    def find_statistics(self, norm: Normalizing, params: Arrays, x: Array) -> None:
+        if norm.uses_batch:
+            self.mean, variance = self._batch_statistics(x)
+            norm.update_statistics(params, self.mean, variance)
+        else:
+            self.mean, variance = norm.stored_statistics(np, params, self.dtype)
+        self.inverse_std = 1 / np.sqrt(variance + norm.eps)
+
+    def remove_explained(
+        self, source: Array, dy: Array, dx: Array, slope: Array, offset: Array, gain: Array
+    ) -> None:
+        """Every input also moved the statistics: dx = (dy − slope · source − offset) · gain."""
+        slopes, offsets, gains = self.row(slope), self.row(offset), self.row(gain)
+
+        def task(worker: Worker, source: Array, dy: Array, dx: Array) -> None:
+            explained = np.multiply(source, slopes, out=take(self.spare, worker, *dy.shape))
+            explained += offsets
+            np.subtract(dy, explained, out=dx)
+            dx *= gains
+
+        self.each_piece(task, source, dy, dx, reverse=True)
+
     def _batch_statistics(self, x: Array) -> tuple[Array, Array]:
-        mean, square = self.summing(self.sum_piece, x, x) / self.pixels
+        mean, square = self.summing(self.sum_piece, x, x)[:2] / self.pixels
         if (square < MOST_CANCELLATION * (square - mean**2)).all():
             return mean, square - mean**2
         # E[x²] − E[x]² has lost too many digits, so sum again about the mean.
@@ -147,17 +179,15 @@ class BatchNormKernel(Channelwise[Normalizing]):
             centred = np.subtract(x, centres, out=take(self.spare, worker, *x.shape))
             self.sum_piece(worker, out, centred, centred)
 
-        error, square = self.summing(task, x) / self.pixels
+        error, square = self.summing(task, x)[:2] / self.pixels
         return centres[: self.channels] + error, np.maximum(square - error**2, 0)
 
+
+class BatchNormKernel(Normalizer[Normalizing]):
     def forward(self, t: Tensors) -> None:
         layer = self.layer
-        if layer.uses_batch:
-            self.mean, variance = self._batch_statistics(t.x)
-            layer.update_statistics(t.params, self.mean, variance)
-        else:
-            self.mean, variance = layer.stored_statistics(np, t.params, self.dtype)
-        self.gain = self.inverse_std = 1 / np.sqrt(variance + layer.eps)
+        self.find_statistics(layer, t.params, t.x)
+        self.gain = self.inverse_std
         offset = -self.mean * self.gain
         if layer.affine is not None:
             scale, shift = layer.scale_and_shift(t.params)
@@ -175,21 +205,13 @@ class BatchNormKernel(Channelwise[Normalizing]):
             dshift, along = self.summing(self.sum_piece, t.dy, source)
             dscale = (along - centre * dshift) * stretch
             scale_diff, shift_diff = layer.scale_and_shift(t.param_diffs)
-            _store(scale_diff, dscale)
-            _store(shift_diff, dshift)
+            store(scale_diff, dscale)
+            store(shift_diff, dshift)
         if t.dx is None:
             return
         if not layer.uses_batch:
             self.affine(t.dy, t.dx, self.gain, None)
             return
         slope = dscale * stretch / self.pixels
-        slopes, gains = self.row(slope), self.row(self.gain)
-        offsets = self.row(dshift / self.pixels - centre * slope)
-
-        def task(worker: Worker, source: Array, dy: Array, dx: Array) -> None:
-            explained = np.multiply(source, slopes, out=take(self.spare, worker, *dy.shape))
-            explained += offsets
-            np.subtract(dy, explained, out=dx)
-            dx *= gains
-
-        self.each_piece(task, source, t.dy, t.dx, reverse=True)
+        offset = dshift / self.pixels - centre * slope
+        self.remove_explained(source, t.dy, t.dx, slope, offset, self.gain)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from layertime.layers.convolution import Convolution, Deconvolution
 
 MOST_PADDING = 16  # times the pixels that a map and its windows hold
 SMALL_MAP = 2**14  # pixels; up to here any padding is affordable
+
+Epilogue = Callable[[Worker, slice], None]  # for a range among all the rows of the batch
 
 
 def taps_first(weights: Array) -> Array:
@@ -33,6 +36,9 @@ def add_bias(worker: Worker, outputs: Array, bias_row: Array) -> None:
 
 class ConvolutionKernel(CpuKernel[Convolution]):
     """`convolve` and `gradients` take maps as N, H, W, C and weights with their taps first."""
+
+    finishes_rows = False  # true if `convolve` calls `finish` for every row of the output
+    _epilogue: Epilogue | None = None
 
     @classmethod
     def supports(cls, step: Step) -> bool:
@@ -58,7 +64,15 @@ class ConvolutionKernel(CpuKernel[Convolution]):
         """Fill whichever of dx, dw and db is not None."""
         raise NotImplementedError
 
-    def forward(self, t: Tensors) -> None:
+    def finish(self, worker: Worker, images: slice, rows: slice) -> None:
+        """These outputs are complete: whole images, or some rows of one. See `folded.py`."""
+        if self._epilogue:
+            height = self.conv.output_size[0]
+            last = (images.stop - 1) * height + min(rows.stop, height)
+            self._epilogue(worker, slice(images.start * height + rows.start, last))
+
+    def forward(self, t: Tensors, epilogue: Epilogue | None = None) -> None:
+        self._epilogue = epilogue
         x, w, y = nhwc(t.x), taps_first(t.w), nhwc(t.y)
         if not self.is_deconvolution:
             self.convolve(x, w, t.b, y)

@@ -26,6 +26,7 @@ from layertime.layers.work import Work
 class Depthwise(ConvolutionKernel):
     engine = "depthwise"
     traits = ("outside_blas",)
+    finishes_rows = True
 
     @classmethod
     def supports(cls, step: Step) -> bool:
@@ -60,6 +61,7 @@ class Depthwise(ConvolutionKernel):
             worker.lap("direct")
             if bias is not None:
                 add_bias(worker, out, bias_row)
+            self.finish(worker, piece.images, piece.rows)
 
         self.team.run(task, pieces.all)
 

@@ -11,52 +11,16 @@ import numpy as np
 
 from layertime.backends.cpu import blas_threads, host
 from layertime.backends.cpu.ceilings import measure_ceilings
-from layertime.backends.cpu.channelwise import BatchNormKernel, ScaleKernel
-from layertime.backends.cpu.depthwise import Depthwise
-from layertime.backends.cpu.elementwise import (
-    ConcatOrSliceKernel,
-    DropoutKernel,
-    EltwiseKernel,
-    Rectifier,
-    SplitKernel,
-)
-from layertime.backends.cpu.inner_product import InnerProductKernel
-from layertime.backends.cpu.lrn import LrnKernel
-from layertime.backends.cpu.pooling import AveragePooling, MaxPooling
+from layertime.backends.cpu.folded import FoldedKernel
+from layertime.backends.cpu.kernel_table import KERNELS
 from layertime.backends.cpu.team import Team
 from layertime.backends.device import Call, Device, Profile, Readings
-from layertime.backends.kernel import AnyKernel, Idle
 from layertime.graph.plan import Layout, Slot
-from layertime.layers import activation, arithmetic, batch_norm, routing
 from layertime.layers.axes import rearranged
-from layertime.layers.base import Array, Layer, Shape
-from layertime.layers.convolution import Convolution
-from layertime.layers.dense import InnerProduct
-from layertime.layers.inputs import Constant, Input
-from layertime.layers.normalization import LRN
-from layertime.layers.pooling import Pooling
+from layertime.layers.base import Array, Shape
 from layertime.options import DeviceOptions
 from layertime.units import round_up
 
-# The first kernel that supports a step runs it; where none does, the plain version.
-KERNELS: dict[type[Layer], list[type[AnyKernel]]] = {
-    Input: [Idle],
-    Constant: [Idle],
-    Convolution: [Depthwise],
-    InnerProduct: [InnerProductKernel],
-    Pooling: [MaxPooling, AveragePooling],
-    LRN: [LrnKernel],
-    activation.ReLU: [Rectifier],
-    activation.ReLU6: [Rectifier],
-    activation.Dropout: [DropoutKernel],
-    arithmetic.Eltwise: [EltwiseKernel],
-    arithmetic.Scale: [ScaleKernel],
-    batch_norm.BatchNorm: [BatchNormKernel],
-    batch_norm.BN: [BatchNormKernel],
-    routing.Split: [SplitKernel],
-    routing.Concat: [ConcatOrSliceKernel],
-    routing.Slice: [ConcatOrSliceKernel],
-}
 # For each layout: its axes as shapes list them, and as they lie in memory.
 _AXES = {
     Layout.IMAGES: ("n c h w", "n h w c"),
@@ -71,6 +35,7 @@ class Cpu(Device):
     xp = np
     label = "cpu"
     tuned = KERNELS
+    folded = FoldedKernel
 
     def __init__(self, options: DeviceOptions) -> None:
         super().__init__(options)

@@ -11,14 +11,11 @@ import numpy as np
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, flat, reduce_into, take
 from layertime.backends.cpu.team import Worker
 from layertime.backends.kernel import LayerT
-from layertime.graph.plan import Step
-from layertime.layers.activation import Dropout, ReLU
+from layertime.layers.activation import Dropout
 from layertime.layers.arithmetic import Eltwise
 from layertime.layers.base import Array, Arrays, Tensors
 from layertime.layers.routing import ConcatOrSlice, Split
 from layertime.units import ceil_div
-
-_ZEROS = {np.dtype(kind): np.zeros(PIECE, kind) for kind in (np.float32, np.float64)}
 
 
 class Flat(CpuKernel[LayerT]):
@@ -34,47 +31,6 @@ class Flat(CpuKernel[LayerT]):
         """Call `task(worker, *pieces)` on matching pieces of the blobs."""
         lists = [flat(blob) for blob in blobs]
         self.team.run(lambda worker, part: task(worker, *(a[part] for a in lists)), self.parts)
-
-
-class Rectifier(Flat[ReLU]):
-    @classmethod
-    def supports(cls, step: Step) -> bool:
-        return isinstance(step.layer, ReLU) and 0 <= step.layer.leak <= 1
-
-    def declare(self) -> None:
-        self.mask = self.per_worker(min(self.size, PIECE), bool)
-        self.leaked = self.per_worker(min(self.size, PIECE) if self.layer.leak else 0)
-        if self.step.runs_backward or self.layer.leak or self.layer.ceiling < math.inf:
-            self.traits = ("several_passes",)
-
-    def forward(self, t: Tensors) -> None:
-        leak, ceiling = self.layer.leak, self.layer.ceiling
-
-        def task(worker: Worker, x: Array, y: Array) -> None:
-            floor = _ZEROS[self.dtype][: len(x)]  # twice as fast as the scalar 0
-            if leak:
-                floor = np.multiply(x, leak, out=take(self.leaked, worker, len(x)))
-            np.maximum(x, floor, out=y)
-            if ceiling < math.inf:
-                np.minimum(y, ceiling, out=y)
-
-        self.each_piece(task, t.x, t.y)
-
-    def backward(self, t: Tensors) -> None:
-        leak, ceiling = self.layer.leak, self.layer.ceiling
-
-        def task(worker: Worker, y: Array, dy: Array, dx: Array) -> None:
-            mask = take(self.mask, worker, len(y))
-            slope = np.greater(y, 0, out=mask)
-            if leak:
-                slope = np.maximum(
-                    mask, self.dtype.type(leak), out=take(self.leaked, worker, len(y))
-                )
-            np.multiply(dy, slope, out=dx)
-            if ceiling < math.inf:
-                dx *= np.less(y, ceiling, out=mask)
-
-        self.each_piece(task, t.y, t.dy, t.dx)
 
 
 class DropoutKernel(Flat[Dropout]):

@@ -26,6 +26,7 @@ MOST_COLUMN_ELEMENTS = 2**22
 
 class Im2col(ConvolutionKernel):
     traits = ("regroups_gemms",)
+    finishes_rows = True
 
     def convolve(self, x: Array, w: Array, bias: Array, y: Array) -> None:
         weights, outputs = self.by_group(as_matrix(w)), as_matrix(y)
@@ -37,6 +38,7 @@ class Im2col(ConvolutionKernel):
             worker.lap(self.y_stage)
             if bias is not None:
                 add_bias(worker, outputs[piece.windows], bias_row)
+            self.finish(worker, piece.images, piece.rows)
 
         self.team.run(task, self.pieces.all)
 

@@ -17,6 +17,8 @@ from layertime.layers.convolution import Convolution
 
 
 class WholeBatchIm2col(Im2col):
+    finishes_rows = False  # the threads share out the filters
+
     @classmethod
     def supports(cls, step: Step) -> bool:
         assert isinstance(step.layer, Convolution)

@@ -20,7 +20,7 @@ from typing import ClassVar
 import numpy as np
 
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, take
-from layertime.backends.cpu.convolution import ConvolutionKernel
+from layertime.backends.cpu.convolution import ConvolutionKernel, taps_first
 from layertime.backends.cpu.depthwise import Depthwise
 from layertime.backends.cpu.slider import Piece, Pieces, Slider
 from layertime.backends.cpu.subgrids import join_windows, pair_taps, split_windows
@@ -45,6 +45,7 @@ Block = list[Piece]
 class TransformedConvolution(ConvolutionKernel):
     method: ClassVar[Method]
     traits = ("gemms_by_plane",)
+    finishes_rows = True
     u_is_spent = False  # its gradient has taken its place
 
     @classmethod
@@ -55,7 +56,8 @@ class TransformedConvolution(ConvolutionKernel):
         return best_tiling(cls.method, layer.conv) is not None
 
     def convolve(self, x: Array, w: Array, bias: Array, y: Array) -> None:
-        self._make_u(w)
+        if not self.step.has_fixed_weights:
+            self._make_u(w)
         for block in self.blocks:
             self._forward_block(block, x, bias, y)
 
@@ -83,6 +85,9 @@ class TransformedConvolution(ConvolutionKernel):
             windows[...] = rearranged(tiles, "th tw n h w c -> n h w th tw c")
             self.outputs.store(canvas, y, piece)
             worker.lap("output_transform")
+            height = self.tiling.axes[0].outputs
+            rows = slice(piece.rows.start * height, piece.rows.stop * height)
+            self.finish(worker, piece.images, rows)
 
         self.team.run(into_planes, block)
         self.team.run(multiply, self.plane_groups)
@@ -137,6 +142,10 @@ class TransformedConvolution(ConvolutionKernel):
             self.team.run(out_of_planes, block)
 
     # The weights.
+
+    def load_weights(self, t: Tensors) -> None:
+        if self.step.has_fixed_weights:
+            self._make_u(taps_first(t.w))
 
     def _make_u(self, w: Array) -> None:
         unstrided = self.unstrided_w.array
@@ -230,7 +239,8 @@ class TransformedConvolution(ConvolutionKernel):
         held = tiles if self.keeps_inputs else block
         self.v = self.scratch(self.planes, held * self.channels + SKEW, kept=self.keeps_inputs)
         self.m = self.scratch(self.planes, block * conv.filters + SKEW)
-        self.u = self.scratch(self.planes, matrix + SKEW, kept=wanted.data)
+        keeps_u = wanted.data or self.step.has_fixed_weights
+        self.u = self.scratch(self.planes, matrix + SKEW, kept=keeps_u)
         if wanted.data:
             self.dv = self.scratch(self.planes, block * self.channels + SKEW)
         # With one block, a plane of U is used up just when its gradient needs a place.
@@ -250,7 +260,8 @@ class TransformedConvolution(ConvolutionKernel):
         self.plane_groups = self.team.split(self.planes, self.plane_step)
 
     def forward_stages(self) -> Stages:
-        return self._stages("weight_transform", "input_transform", "gemm", "output_transform")
+        stages = self._stages("input_transform", "gemm", "output_transform")
+        return stages if self.step.has_fixed_weights else self._stages("weight_transform") | stages
 
     def backward_stages(self) -> Stages:
         stages = self._stages("output_transform")
