@@ -20,6 +20,8 @@ class Layout(Enum):
     ROW_MAJOR = auto()  # as its shape says, on every device
     IMAGES = auto()  # N, C, H, W, which may be stored channels-last
     FILTERS = auto()  # a 2-D convolution's weights
+    SERIES = auto()  # N, C, frames and perhaps H, W, which only the CPU stores channels-last
+    SERIES_FILTERS = auto()  # a 1-D or 3-D convolution's weights
 
 
 @dataclass(eq=False)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from layertime.graph.layout import param_layout
 from layertime.graph.plan import Layout, Slot, Step, Weight
-from layertime.layers.convolution import Convolution
 from layertime.layers.inputs import Constant, Input
 from layertime.layers.routing import Split
 
@@ -75,6 +75,4 @@ def find_given_diffs(steps: list[Step]) -> dict[Slot, bool]:
 
 
 def _param_slot(step: Step, index: int) -> Slot:
-    layer = step.layer
-    filters = isinstance(layer, Convolution) and layer.is_planar and index == 0
-    return Slot(layer.params[index].shape, Layout.FILTERS if filters else Layout.ROW_MAJOR)
+    return Slot(step.layer.params[index].shape, param_layout(step.layer, index))

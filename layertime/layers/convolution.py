@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -60,7 +61,7 @@ class Convolution(Sliding):
         self.conv, top_size = self.shapes_for(
             ConvShape(math.prod(leading), channels, size, outputs, groups, window)
         )
-        self.on_images = self.is_planar
+        self.on_images = self.is_planar or self.is_on_series
         columns = self.conv.column_values * len(self.bottoms)
         self.columns = Columns(columns, "col2im" if self.scatters(FORWARD) else "im2col")
         self.params = [weights(self.conv.weight_shape, channels // groups * window.taps)]
@@ -74,6 +75,38 @@ class Convolution(Sliding):
     def is_planar(self) -> bool:
         """One N×C×H×W bottom: the case that the tuned engines are written for."""
         return len(self.bottoms) == 1 and len(self.bottoms[0]) == 4 and len(self.conv.size) == 2
+
+    @property
+    def is_on_series(self) -> bool:
+        """One bottom of N × C × frames, where a frame is one value or an H × W map."""
+        axes = len(self.conv.size)
+        return len(self.bottoms) == 1 and axes in (1, 3) and len(self.bottoms[0]) == 2 + axes
+
+    def on_planes(self, clips: int, biased: bool) -> Convolution:
+        """The 2-D layer that does the products of a few clips, given their frames as channels."""
+        conv, window = self.conv, self.conv.window
+        if len(conv.size) == 1:
+            conv = replace(conv, batch=clips, size=(*conv.size, 1), window=window.on_axes(0, None))
+        else:
+            conv = replace(
+                conv,
+                batch=clips * conv.output_size[0],
+                channels=window.kernel[0] * conv.channels,
+                size=conv.size[1:],
+                window=window.on_axes(1, 2),
+            )
+        planar = copy.copy(self)
+        vars(planar).pop("macs", None)  # cached
+        planar.conv, planar.bottoms, planar.tops = conv, [conv.input_shape], [conv.output_shape]
+        if self.scatters(FORWARD):
+            planar.bottoms, planar.tops = planar.tops, planar.bottoms
+        planar.params = [replace(self.params[0], shape=conv.weight_shape)]
+        if biased:
+            planar.params += self.params[1:]
+        assert self.columns
+        planar.columns = replace(self.columns, values=conv.column_values)
+        planar._by_channel = (conv.batch, planar.tops[0][1], -1)
+        return planar
 
     def shapes_for(self, written: ConvShape) -> tuple[ConvShape, Shape]:
         """The convolution to compute, and the top's spatial size."""

@@ -108,7 +108,7 @@ class LRN(Layer):
 class MVN(Layer):
     types = ("MVN",)
     block = "mvn_param"
-    ignores_propagate_down = True
+    keeps_layout = ignores_propagate_down = True
 
     def setup(self) -> list[Shape]:
         self.reads_tops = self.config["normalize_variance"]
@@ -138,7 +138,7 @@ class Normalize(Layer):
 
     types = ("Normalize",)
     block = "norm_param"
-    reads_bottoms = True
+    keeps_layout = reads_bottoms = True
     flops_per_element = (4, 8)
 
     def setup(self) -> list[Shape]:

@@ -85,6 +85,16 @@ class Pad(Strict):
         # The padding before is the padding after, seen from the other end.
         yield from self._continuation(lines[first:stop][::-1], lines[:first][::-1])
 
+    def repeats(self, axis: int) -> Iterator[tuple[slice, slice]]:
+        """Along one axis: where padding lies in the top, and what it repeats of the bottom."""
+        if self.mode == "CONSTANT":
+            return
+        values, top = range(self.bottoms[0][axis])[self.kept[axis]], range(self.tops[0][axis])
+        after, before = top[self.inside[axis].stop :], top[: self.inside[axis].start]
+        for ends in ((values, after), (values[::-1], before[::-1])):
+            for border, source in self._continuation(*ends):
+                yield _as_slice(border), _as_slice(source)
+
     def _continuation(self, values: Array, border: Array) -> Iterator[tuple[Array, Array]]:
         if self.mode in ("CONSTANT", "EDGE") or len(values) == 1:
             if len(border):
@@ -96,3 +106,7 @@ class Pad(Strict):
         for turn, start in enumerate(range(0, len(border), length)):
             part = border[start : start + length]
             yield part, turns[turn % len(turns)][: len(part)]
+
+
+def _as_slice(places: range) -> slice:
+    return slice(places.start, places.stop if places.stop >= 0 else None, places.step)

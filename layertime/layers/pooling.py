@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -151,9 +152,34 @@ class Pooling(Sliding):
         self.is_random = method == "STOCHASTIC" and self.pool.training
         self.traits = ("random",) if self.is_random else ()
         self.saved_elements = 0 if method == "AVE" else 2 * math.prod(top)
-        visits = window.taps * math.prod(top) / math.prod(self.bottoms[0])
-        self.flops_per_element = (visits, visits if method == "AVE" else visits / window.taps)
+        self._count_flops()
         return [top] * len(self.spec.tops)
+
+    def _count_flops(self) -> None:
+        pool, taps = self.pool, self.pool.window.taps
+        visits = taps * math.prod(pool.output_size) / math.prod(pool.size)
+        self.flops_per_element = (visits, visits if pool.method == "AVE" else visits / taps)
+
+    def without_mask(self) -> Pooling:
+        return self._over(self.bottoms[0], self.pool.window)
+
+    def on_planes(self) -> list[Pooling]:
+        """For 1-D or 3-D maps, 2-D layers that do the same: within frames, and then along time."""
+        (batch, channels, frames, *size), window = self.bottoms[0], self.pool.window
+        pixels = math.prod(self.pool.output_size[1:])
+        in_time = self._over((batch, channels, frames, pixels), window.on_axes(0, None))
+        if not size:
+            return [in_time]
+        within = self._over((batch * frames, channels, *size), window.on_axes(1, 2))
+        return [within] if window.kernel[0] == window.stride[0] == 1 else [within, in_time]
+
+    def _over(self, shape: Shape, window: Window) -> Pooling:
+        """The same method with another bottom and window, and no mask."""
+        other = copy.copy(self)
+        other.pool = replace(self.pool, window=window, size=shape[2:])
+        other.bottoms, other.tops = [shape], [(*shape[:2], *other.pool.output_size)]
+        other._count_flops()
+        return other
 
     def _read_window(self, size: Shape) -> Window:
         config, axes = self.config, len(size)

@@ -18,6 +18,7 @@ from layertime.layers.base import (
     labels,
 )
 from layertime.layers.dense import indices
+from layertime.layers.resize_tables import Table
 from layertime.layers.work import (
     Wanted,
 )
@@ -44,6 +45,7 @@ class Upsample(Layer):
             self.scales = (self.positive("scale_h"), self.positive("scale_w"))
         size = (height * self.scales[0], width * self.scales[1])
         self.reads_bottoms = self.unpools = len(self.bottoms) == 2
+        self.resized_axes = [] if self.unpools else [3, 2]  # the larger copy has the longer runs
         if self.unpools:
             self.require_shape(1, shape)
             self.traits = ("indexing",)
@@ -62,6 +64,9 @@ class Upsample(Layer):
     def values_read_backward(self, wanted: Wanted) -> int:
         """Unpooling reads the mask, and only as many values of dy."""
         return count_values(self.bottoms if self.unpools else self.tops)
+
+    def table(self, axis: int) -> Table:
+        return Table.picking(np.arange(self.tops[0][axis]) // self.scales[axis - 2])
 
     def _targets(self, t: Tensors) -> Array:
         """Where each value goes in the flattened top."""
@@ -111,7 +116,9 @@ class Interp(Layer):
         first = -config["pad_beg"]
         self.kept = (slice(None), *(slice(first, first + length) for length in self.cropped))
         # The axis that grows less goes first, so that the map in between is no larger than both.
-        self.axes = sorted((0, 1), key=lambda axis: size[axis] / self.cropped[axis])
+        # Of equals the columns go first, which leaves the larger product with the longer runs.
+        self.axes = sorted((1, 0), key=lambda axis: size[axis] / self.cropped[axis])
+        self.resized_axes = [2 + axis for axis in self.axes]
         return [(batch, channels, *size)]
 
     def passes_gradient(self, bottom: int) -> bool:
@@ -123,6 +130,13 @@ class Interp(Layer):
     def values_read(self) -> int:
         """Four neighbours for each output. A second bottom lends only its shape."""
         return min(math.prod(self.bottoms[0]), 4 * self.elements())
+
+    def table(self, axis: int) -> Table:
+        """Its places count from the edge of the bottom, before any cropping."""
+        length = self.cropped[axis - 2]
+        outputs = np.linspace(0, length - 1, self.tops[0][axis])
+        neighbours, shares = _neighbours(outputs, np.arange(length))
+        return Table(neighbours - self.config["pad_beg"], shares)
 
     def constants(self) -> dict[str, Array]:
         tables = {}

@@ -10,7 +10,7 @@ from layertime.layers.axes import memory_order, restored
 from layertime.layers.axis_lists import for_each_axis, required_axes
 from layertime.layers.base import Array, Arrays, Shape, Tensors, count_values
 from layertime.layers.forks import Strict
-from layertime.layers.resize_tables import Stretch
+from layertime.layers.resize_tables import Stretch, Table
 from layertime.spec.schema import LARGEST_INTEGER
 
 
@@ -33,6 +33,7 @@ class Resize(Strict):
         for stretch in self.stretches:
             shape[stretch.axis] = stretch.outputs
             self.values_made += math.prod(shape)
+        self.resized_axes = [stretch.axis for stretch in self.stretches]
         self.traits = ("indexing",) if stretches else ()
         self.flops_per_element = (3, 4) if self.is_linear else (0, 1)
         return [tuple(shape)]
@@ -69,13 +70,16 @@ class Resize(Strict):
             shape[stretch.axis] = min(stretch.length, neighbours * stretch.outputs)
         return math.prod(shape)
 
+    def table(self, axis: int) -> Table:
+        stretch, mode = self.stretches[self.resized_axes.index(axis)], self.config["coordinates"]
+        if self.is_linear:
+            return stretch.linear(mode)
+        return stretch.nearest(mode, self.config["rounding"])
+
     def constants(self) -> dict[str, Array]:
-        arrays, mode = {}, self.config["coordinates"]
+        arrays = {}
         for stretch in self.stretches:
-            if self.is_linear:
-                table = stretch.linear(mode)
-            else:
-                table = stretch.nearest(mode, self.config["rounding"])
+            table = self.table(stretch.axis)
             passes = {"forward": table, "backward": table.transposed(stretch.length)}
             for direction, (places, shares) in passes.items():
                 arrays[f"{direction} places {stretch.axis}"] = places

@@ -16,6 +16,11 @@ class Table(NamedTuple):
     places: Array
     shares: Array
 
+    @classmethod
+    def picking(cls, places: Array) -> Table:
+        """Each value is a copy of the one at its place."""
+        return cls(places[None], np.ones((1, len(places))))
+
     def transposed(self, length: int) -> Table:
         """The gradient's table, for a source of this length. It gathers, so nothing collides."""
         rows, readers = np.nonzero(self.shares)
@@ -67,8 +72,7 @@ class Stretch:
             pixels = np.floor(at + 0.5)
         else:
             pixels = np.floor(at) if rounding == "FLOOR" else np.ceil(at)
-        places = np.clip(pixels, 0, self.length - 1).astype(np.int64)[None]
-        return Table(places, np.ones(places.shape))
+        return Table.picking(np.clip(pixels, 0, self.length - 1).astype(np.int64))
 
     def linear(self, mode: str) -> Table:
         at = np.clip(self.coordinates(mode).astype(np.float64), 0, self.length - 1)

@@ -10,6 +10,7 @@ from layertime.layers.axes import taken
 from layertime.layers.axis_lists import for_each_axis, required_axes
 from layertime.layers.base import Array, Arrays, Shape, Tensors, around
 from layertime.layers.forks import Strict
+from layertime.layers.resize_tables import Table
 from layertime.layers.shaping import Cutting
 from layertime.units import plural, shape_text
 
@@ -59,6 +60,7 @@ class Gather(Strict):
         self.keeps_layout = len(sizes) == 1
         self.traits = ("indexing",) if len(self.indices) > 1 else ()
         self.flops_per_element = (0, 1 if self.repeats else 0)
+        self.resized_axes = [self.along]
         self.listed = (*shape[: self.along], len(self.indices), *shape[self.along + 1 :])
         return [(*shape[: self.along], *sizes, *shape[self.along + 1 :])]
 
@@ -86,6 +88,9 @@ class Gather(Strict):
 
     def values_read(self) -> int:
         return self.distinct_values
+
+    def table(self, axis: int) -> Table:
+        return Table.picking(np.array(self.indices, np.int64))
 
     def constants(self) -> dict[str, Array]:
         return {"indices": np.array(self.indices, np.int64)}

@@ -148,15 +148,15 @@ class Mirroring(Disputed):
     keeps_layout = moves_values = True
     axes: set[int]
 
-    def _mirrored(self, array: Array) -> Array:
+    def mirrored(self, array: Array) -> Array:
         steps = [-1 if axis in self.axes else 1 for axis in range(array.ndim)]
         return array[tuple(slice(None, None, step) for step in steps)]
 
     def forward(self, t: Tensors) -> Arrays:
-        return [self._mirrored(t.x)]
+        return [self.mirrored(t.x)]
 
     def backward(self, t: Tensors) -> Arrays:
-        return [self._mirrored(t.dy)]
+        return [self.mirrored(t.dy)]
 
 
 class Reverse(Mirroring):
@@ -185,7 +185,7 @@ class Flip(Mirroring):
 class Tile(Layer):
     types = ("Tile",)
     block = "tile_param"
-    moves_values = True
+    keeps_layout = moves_values = True
     flops_per_element = (0, 1)
 
     def setup(self) -> list[Shape]:

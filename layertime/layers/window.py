@@ -64,6 +64,22 @@ class Window:
             sizes.append(count)
         return tuple(sizes)
 
+    def on_axes(self, *axes: int | None) -> Window:
+        """The window along some of its axes. None stands for a new axis, with a single tap."""
+
+        def pick(values: Shape, otherwise: int) -> Shape:
+            return tuple(otherwise if axis is None else values[axis] for axis in axes)
+
+        return Window(
+            kernel=pick(self.kernel, 1),
+            stride=pick(self.stride, 1),
+            pad=pick(self.pad, 0),
+            dilation=pick(self.dilation, 1),
+            round_up=self.round_up,
+            keeps_last=tuple(new for new, axis in enumerate(axes) if axis in self.keeps_last),
+            pad_end=pick(self.pad_after, 0),
+        )
+
     def covered(self, size: Shape) -> int:
         """The most pixels of one map that the windows read. A long stride steps over some."""
         axes = zip(
@@ -120,14 +136,14 @@ def _taps_on_the_map(window: Window, size: Shape) -> Iterator[tuple[int, Index, 
 
     So the padding is never made, however far a stride or a dilation reaches into it.
     """
-    by_axis = [_offsets_along(window, size, axis) for axis in range(len(size))]
+    by_axis = [offsets_along(window, size, axis) for axis in range(len(size))]
     for tap, parts in enumerate(itertools.product(*by_axis)):
         outputs = [outputs for outputs, _ in parts]
         pixels = [pixels for _, pixels in parts]
         yield tap, (..., *outputs), (..., *pixels)
 
 
-def _offsets_along(window: Window, size: Shape, axis: int) -> list[tuple[slice, slice]]:
+def offsets_along(window: Window, size: Shape, axis: int) -> list[tuple[slice, slice]]:
     """The same along one axis, for each offset in the kernel."""
     stride, count = window.stride[axis], window.output_size(size)[axis]
     parts = []

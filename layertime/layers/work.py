@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 FORWARD, WEIGHT_GRADIENT, DATA_GRADIENT = "forward", "weight gradient", "data gradient"
@@ -69,6 +69,10 @@ class Work:
 
     def __add__(self, other: Work) -> Work:
         return Work(self.flops + other.flops, self.values + other.values, self.gemms + other.gemms)
+
+    def times(self, count: int) -> Work:
+        gemms = tuple(replace(gemm, count=count * gemm.count) for gemm in self.gemms)
+        return Work(count * self.flops, count * self.values, gemms)
 
 
 def multiplying(gemms: Sequence[Gemm], values: int) -> Work:

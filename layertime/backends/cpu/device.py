@@ -12,19 +12,27 @@ import numpy as np
 from layertime.backends.cpu import blas_threads, host
 from layertime.backends.cpu.ceilings import measure_ceilings
 from layertime.backends.cpu.folded import FoldedKernel
+from layertime.backends.cpu.frame_convolution import frame_convolution
 from layertime.backends.cpu.kernel_table import KERNELS
 from layertime.backends.cpu.team import Team
 from layertime.backends.device import Call, Device, Profile, Readings
-from layertime.graph.plan import Layout, Slot
+from layertime.backends.kernel import AnyKernel
+from layertime.backends.plain import Plain
+from layertime.graph.plan import Layout, Slot, Step
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Shape
+from layertime.layers.convolution import Convolution
 from layertime.options import DeviceOptions
 from layertime.units import round_up
 
-# For each layout: its axes as shapes list them, and as they lie in memory.
+# For each layout and number of axes: the axes as shapes list them, and as they lie in memory.
 _AXES = {
-    Layout.IMAGES: ("n c h w", "n h w c"),
-    Layout.FILTERS: ("filter channel row column", "row column channel filter"),
+    (Layout.IMAGES, 4): ("n c h w", "n h w c"),
+    (Layout.FILTERS, 4): ("filter channel row column", "row column channel filter"),
+    (Layout.SERIES, 3): ("n c frame", "n frame c"),
+    (Layout.SERIES, 5): ("n c frame h w", "n frame h w c"),
+    (Layout.SERIES_FILTERS, 3): ("filter channel frame", "frame channel filter"),
+    (Layout.SERIES_FILTERS, 5): ("filter channel frame h w", "h w frame channel filter"),
 }
 CACHE_LINE = 64
 MOST_FOREIGN_LOAD = 0.1
@@ -42,6 +50,12 @@ class Cpu(Device):
         self.threads = options.threads or host.usable_cores()
         self.team = Team(self.threads)
 
+    def kernel(self, step: Step, engine: str | None) -> AnyKernel:
+        if isinstance(step.layer, Convolution) and step.layer.is_on_series:
+            kernel = frame_convolution(step, self, engine)
+            return Plain(step, self) if kernel.engine == Plain.engine else kernel
+        return super().kernel(step, engine)
+
     def seed(self, seed: int) -> None:
         self.seeds = np.random.SeedSequence(seed)
         self._random = np.random.default_rng(self.seeds.spawn(1)[0])
@@ -58,9 +72,9 @@ class Cpu(Device):
 
     def zeros(self, slot: Slot) -> Array:
         memory = self.bytes(slot.size * self.dtype.itemsize).view(self.dtype)
-        if slot.layout not in _AXES:
+        if slot.layout is Layout.ROW_MAJOR:
             return memory.reshape(slot.shape)
-        listed, stored = _AXES[slot.layout]
+        listed, stored = _AXES[slot.layout, len(slot.shape)]
         sizes = dict(zip(listed.split(), slot.shape, strict=True))
         array = memory.reshape([sizes[axis] for axis in stored.split()])
         return rearranged(array, f"{stored} -> {listed}")

@@ -2,46 +2,111 @@
 
 from __future__ import annotations
 
+from layertime.backends.cpu import broadcast, moves, softmax, standardizing
 from layertime.backends.cpu.activation import ActivationKernel, FusedSumKernel
 from layertime.backends.cpu.channelwise import BatchNormKernel, ScaleKernel
 from layertime.backends.cpu.depthwise import Depthwise
-from layertime.backends.cpu.elementwise import (
-    ConcatOrSliceKernel,
-    DropoutKernel,
-    EltwiseKernel,
-    SplitKernel,
-)
+from layertime.backends.cpu.elementwise import DropoutKernel, EltwiseKernel, SplitKernel
 from layertime.backends.cpu.formulas import Formula
+from layertime.backends.cpu.frame_inner_product import FrameInnerProduct
+from layertime.backends.cpu.frame_pooling import FramePooling
 from layertime.backends.cpu.fused_normalization import FusedNormalizationKernel, PReLUKernel
 from layertime.backends.cpu.inner_product import InnerProductKernel
 from layertime.backends.cpu.lrn import LrnKernel
+from layertime.backends.cpu.lrn_within import LrnWithinKernel
+from layertime.backends.cpu.matmul import MatMulKernel
 from layertime.backends.cpu.pooling import AveragePooling, MaxPooling
+from layertime.backends.cpu.reducing import ReduceKernel
+from layertime.backends.cpu.resampling import ResamplingKernel
+from layertime.backends.cpu.unpooling import MaskedMaxPooling, UnpoolingKernel
 from layertime.backends.kernel import AnyKernel, Idle
-from layertime.layers import activation, arithmetic, batch_norm, fused, routing
+from layertime.layers import (
+    activation,
+    arithmetic,
+    batch_norm,
+    blocks,
+    broadcasting,
+    fused,
+    normalization,
+    routing,
+    shaping,
+)
 from layertime.layers.base import Layer
 from layertime.layers.convolution import Convolution
 from layertime.layers.dense import InnerProduct
 from layertime.layers.inputs import Constant, Input
+from layertime.layers.loss import SoftmaxWithLoss
+from layertime.layers.matmul import MatMul
 from layertime.layers.normalization import LRN
-from layertime.layers.pooling import Pooling
+from layertime.layers.padding import Pad
+from layertime.layers.pooling import Pooling, Pooling3D
+from layertime.layers.reducing import Reduce
+from layertime.layers.resampling import Interp, Upsample
+from layertime.layers.resize import Resize
+from layertime.layers.selecting import Gather, StridedSlice
+from layertime.layers.standardizing import GroupNorm, InstanceNorm, LayerNorm
 
 KERNELS: dict[type[Layer], list[type[AnyKernel]]] = {
     Input: [Idle],
     Constant: [Idle],
     Convolution: [Depthwise],
-    InnerProduct: [InnerProductKernel],
-    Pooling: [MaxPooling, AveragePooling],
-    LRN: [LrnKernel],
+    InnerProduct: [FrameInnerProduct, InnerProductKernel],
+    Pooling: [MaxPooling, AveragePooling, MaskedMaxPooling, FramePooling],
+    Pooling3D: [FramePooling],
+    LRN: [LrnKernel, LrnWithinKernel],
     **{kind: [ActivationKernel] for kind in Formula.by_layer if kind is not activation.PReLU},
     activation.PReLU: [PReLUKernel],
     fused.FusedNormalization: [FusedNormalizationKernel],
     fused.FusedSum: [FusedSumKernel, PReLUKernel],
     activation.Dropout: [DropoutKernel],
     arithmetic.Eltwise: [EltwiseKernel],
-    arithmetic.Scale: [ScaleKernel],
+    arithmetic.Scale: [ScaleKernel, broadcast.AnyScaleKernel],
     batch_norm.BatchNorm: [BatchNormKernel],
     batch_norm.BN: [BatchNormKernel],
     routing.Split: [SplitKernel],
-    routing.Concat: [ConcatOrSliceKernel],
-    routing.Slice: [ConcatOrSliceKernel],
+    # Broadcasting and its transpose.
+    arithmetic.Bias: [broadcast.BiasKernel],
+    arithmetic.Axpy: [broadcast.AxpyKernel],
+    broadcasting.Add: [broadcast.AddKernel],
+    broadcasting.Sub: [broadcast.SubKernel],
+    broadcasting.Mul: [broadcast.MulKernel],
+    broadcasting.Div: [broadcast.DivKernel],
+    broadcasting.Pow: [broadcast.PowKernel],
+    broadcasting.Max: [broadcast.MaxKernel],
+    broadcasting.Min: [broadcast.MinKernel],
+    broadcasting.Expand: [broadcast.ExpandKernel],
+    shaping.Tile: [broadcast.ExpandKernel],
+    arithmetic.Reduction: [ReduceKernel],
+    Reduce: [ReduceKernel],
+    # Attention and normalisation.
+    MatMul: [MatMulKernel],
+    normalization.Softmax: [softmax.SoftmaxKernel],
+    normalization.LogSoftmax: [softmax.LogSoftmaxKernel],
+    SoftmaxWithLoss: [softmax.SoftmaxLossKernel],
+    LayerNorm: [standardizing.LayerNormKernel],
+    GroupNorm: [standardizing.GroupNormKernel],
+    InstanceNorm: [standardizing.GroupNormKernel],
+    normalization.MVN: [standardizing.MvnKernel],
+    normalization.Normalize: [standardizing.NormalizeKernel],
+    # Resizing and moving.
+    Resize: [ResamplingKernel],
+    Interp: [ResamplingKernel],
+    Upsample: [ResamplingKernel, UnpoolingKernel],
+    Gather: [moves.CutKernel, ResamplingKernel],
+    StridedSlice: [moves.CutKernel],
+    shaping.Crop: [moves.CutKernel],
+    Pad: [moves.PadKernel],
+    routing.Concat: [moves.PartsKernel],
+    routing.Slice: [moves.PartsKernel],
+    routing.Silence: [moves.SilenceKernel],
+    shaping.Reverse: [moves.MirrorKernel],
+    shaping.Flip: [moves.MirrorKernel],
+    shaping.Reshape: [moves.TransposeKernel],
+    shaping.Flatten: [moves.TransposeKernel],
+    shaping.Permute: [moves.TransposeKernel],
+    shaping.Transpose: [moves.TransposeKernel],
+    shaping.Reorg: [moves.TransposeKernel],
+    shaping.ShuffleChannel: [moves.TransposeKernel],
+    blocks.DepthToSpace: [moves.TransposeKernel],
+    blocks.SpaceToDepth: [moves.TransposeKernel],
 }

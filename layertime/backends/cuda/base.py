@@ -65,7 +65,7 @@ class GpuKernel(Kernel[Card, LayerT]):
         return PACK_BYTES // int(self.dtype.itemsize)
 
     def is_channels_last(self, blob: Edge | Slot) -> bool:
-        return self.device.channels_last and blob.layout is not Layout.ROW_MAJOR
+        return self.device.channels_last and blob.layout in (Layout.IMAGES, Layout.FILTERS)
 
     def is_permuted(self, blob: Edge | Slot) -> bool:
         """Whether its values lie in another order than Caffe's."""

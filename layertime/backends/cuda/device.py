@@ -201,7 +201,7 @@ class Gpu(Device):
         super().provide(kernels)
 
     def zeros(self, slot: Slot) -> Array:
-        if self.channels_last and slot.layout is not Layout.ROW_MAJOR:
+        if self.channels_last and slot.layout in (Layout.IMAGES, Layout.FILTERS):
             return layout.as_listed(cupy.zeros(layout.stored_shape(slot.shape), self.dtype))
         return cupy.zeros(slot.shape, self.dtype)
 

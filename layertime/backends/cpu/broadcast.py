@@ -1,0 +1,213 @@
+"""Arithmetic on operands that broadcast. Each kernel gives its formulas for one piece."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from layertime.backends.cpu.base import CpuKernel
+from layertime.backends.cpu.boxes import Box
+from layertime.backends.cpu.grid import Grid, Spare, Totals
+from layertime.backends.cpu.placement import can_view, placed, row_major
+from layertime.backends.cpu.team import Worker
+from layertime.backends.kernel import LayerT
+from layertime.graph.plan import Step
+from layertime.layers.arithmetic import Axpy, Broadcasting
+from layertime.layers.base import Array, Arrays, Shape, Tensors
+from layertime.layers.broadcasting import Binary, Expand
+from layertime.layers.shaping import Tile
+
+
+class Broadcast(CpuKernel[LayerT]):
+    """The operands are the bottoms and then the parameters."""
+
+    forward_passes = 1
+
+    def shapes(self) -> tuple[Shape, list[Shape]]:
+        """In which the top and the operands broadcast. Operands left off the end are not read."""
+        return self.step.tops[0].shape, [edge.shape for edge in self.step.bottoms]
+
+    def value(self, y: Array, *operands: Array) -> None:
+        raise NotImplementedError
+
+    def gradient(self, operand: int, dy: Array, out: Array, *operands: Array) -> Array:
+        """In the top's shape: either `dy` itself, or `out` once filled. `out` may be `dy`."""
+        raise NotImplementedError
+
+    def declare(self) -> None:
+        step = self.step
+        self.top_shape, self.operand_shapes = self.shapes()
+        blobs = [placed(step.tops[0], self.top_shape)]
+        blobs += map(placed, step.bottoms, self.operand_shapes)
+        blobs += map(row_major, self.operand_shapes[len(step.bottoms) :])
+        self.grid = Grid(self, blobs)
+        flags = (*step.wanted.bottoms, *step.wanted.params)
+        # The first goes last, because in place its gradient overwrites dy.
+        self.wanted = [operand for operand, flag in enumerate(flags) if flag][::-1]
+        self.totals = {
+            operand: Totals(self.grid, self.operand_shapes[operand])
+            for operand in self.wanted
+            if math.prod(self.operand_shapes[operand]) < math.prod(self.top_shape)
+        }
+        if self.totals:
+            self.spare = Spare(self.grid)
+        self.functions = step.layer.functions
+        if self.forward_passes > 1 or len(self.wanted) > 1 or self.totals:
+            self.traits = ("several_passes",)
+
+    def _views(self, arrays: Arrays) -> list[Array]:
+        return [
+            None if array is None else self.grid.view(array.reshape(shape))
+            for array, shape in zip(arrays, self.operand_shapes, strict=False)
+        ]
+
+    def forward(self, t: Tensors) -> None:
+        y, operands = t.y.reshape(self.top_shape), self._views([*t.bottoms, *t.params])
+        self.grid.run(lambda _, box, *pieces: self.value(*pieces), self.grid.view(y), *operands)
+
+    def backward(self, t: Tensors) -> None:
+        diffs, count = [*t.bottom_diffs, *t.param_diffs], len(self.operand_shapes)
+
+        def task(worker: Worker, box: Box, dy: Array, *pieces: Array) -> None:
+            operands, outs = pieces[:count], pieces[count:]
+            for operand in self.wanted:
+                if operand in self.totals:
+                    out = self.spare.like(worker, dy)
+                    self.totals[operand].add(box, self.gradient(operand, dy, out, *operands))
+                elif self.gradient(operand, dy, outs[operand], *operands) is dy:
+                    np.copyto(outs[operand], dy)
+
+        dy = self.grid.view(t.dy.reshape(self.top_shape))
+        self.grid.run(task, dy, *self._views([*t.bottoms, *t.params]), *self._views(diffs))
+        for operand, totals in self.totals.items():
+            totals.store(diffs[operand])
+
+
+class BinaryKernel(Broadcast[Binary]):
+    operation: Any
+
+    def value(self, y: Array, *operands: Array) -> None:
+        self.operation(*operands, out=y)
+
+
+class AddKernel(BinaryKernel):
+    operation = np.add
+
+    def gradient(self, operand: int, dy: Array, out: Array, *operands: Array) -> Array:
+        return dy
+
+
+class SubKernel(BinaryKernel):
+    operation = np.subtract
+
+    def gradient(self, operand: int, dy: Array, out: Array, *operands: Array) -> Array:
+        return dy if operand == 0 else np.negative(dy, out=out)
+
+
+class MulKernel(BinaryKernel):
+    operation = np.multiply
+
+    def gradient(self, operand: int, dy: Array, out: Array, *operands: Array) -> Array:
+        return np.multiply(dy, operands[1 - operand], out=out)
+
+
+class DivKernel(BinaryKernel):
+    operation = np.divide
+
+    def gradient(self, operand: int, dy: Array, out: Array, *operands: Array) -> Array:
+        a, b = operands
+        if operand == 1:  # −dy · a / b², in an order that does not overflow
+            np.divide(a, b, out=out)
+            out *= dy
+            dy = np.negative(out, out=out)
+        return np.divide(dy, b, out=out)
+
+
+class PowKernel(BinaryKernel):
+    operation = np.power
+
+    def gradient(self, operand: int, dy: Array, out: Array, *operands: Array) -> Array:
+        a, b = operands
+        if operand == 0:
+            np.power(a, b - (b != 0), out=out)  # a⁰ is flat, even at a = 0
+            out *= b
+        else:
+            base = np.where(a > 0, a, 1)  # other bases have no logarithm
+            np.power(base, b, out=out)
+            out *= np.log(base, out=base)
+        return np.multiply(out, dy, out=out)
+
+
+class MaxKernel(BinaryKernel):
+    operation: Any = np.maximum
+    wins: tuple[Any, Any] = (np.greater_equal, np.less)  # when each operand gets the gradient
+
+    def gradient(self, operand: int, dy: Array, out: Array, *operands: Array) -> Array:
+        return np.multiply(dy, self.wins[operand](*operands), out=out)
+
+
+class MinKernel(MaxKernel):
+    operation = np.minimum
+    wins = (np.less_equal, np.greater)
+
+
+class BiasKernel(Broadcast[Broadcasting]):
+    def shapes(self) -> tuple[Shape, list[Shape]]:
+        layer = self.layer
+        others = len(layer.bottoms) - 1 + len(layer.params)
+        return layer.tops[0], [layer.bottoms[0], *[layer.spread] * others]
+
+    def value(self, y: Array, *operands: Array) -> None:
+        x, bias = operands
+        np.add(x, bias, out=y)
+
+    def gradient(self, operand: int, dy: Array, out: Array, *operands: Array) -> Array:
+        return dy
+
+
+class MultiplyAdd(Broadcast[LayerT]):
+    """The product of the first two operands, plus the third if there is one."""
+
+    def declare(self) -> None:
+        self.forward_passes = len(self.shapes()[1]) - 1
+        super().declare()
+
+    def value(self, y: Array, *operands: Array) -> None:
+        np.multiply(operands[0], operands[1], out=y)
+        if len(operands) == 3:
+            y += operands[2]
+
+    def gradient(self, operand: int, dy: Array, out: Array, *operands: Array) -> Array:
+        return dy if operand == 2 else np.multiply(dy, operands[1 - operand], out=out)
+
+
+class AnyScaleKernel(MultiplyAdd[Broadcasting], BiasKernel):
+    """For a Scale that `channelwise.py` does not take, above all one by a bottom."""
+
+
+class AxpyKernel(MultiplyAdd[Axpy]):
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        assert isinstance(step.layer, Axpy)
+        return can_view(step.bottoms[0], step.layer.spread)
+
+    def shapes(self) -> tuple[Shape, list[Shape]]:
+        [top] = self.layer.tops
+        return top, [self.layer.spread, top, top]
+
+
+class ExpandKernel(Broadcast[Expand | Tile]):
+    def shapes(self) -> tuple[Shape, list[Shape]]:
+        layer, shape = self.layer, self.layer.bottoms[0]
+        if isinstance(layer, Expand):
+            return layer.tops[0], [shape]
+        before, after = shape[: layer.axis()], shape[layer.axis() :]
+        return (*before, layer.tiles, *after), [(*before, 1, *after)]
+
+    def value(self, y: Array, *operands: Array) -> None:
+        np.copyto(y, operands[0])
+
+    def gradient(self, operand: int, dy: Array, out: Array, *operands: Array) -> Array:
+        return dy

@@ -1,0 +1,72 @@
+"""MatMul. The threads take whole matrices of a stack, or share out one large product."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from layertime.backends.cpu.base import LEAST_SHARED_MACS, CpuKernel
+from layertime.backends.cpu.boxes import Box, Boxes
+from layertime.backends.cpu.copying import Reshaped
+from layertime.backends.cpu.placement import is_row_major, padded
+from layertime.backends.cpu.team import Worker
+from layertime.graph.plan import Step
+from layertime.layers.base import Array, Shape, Tensors
+from layertime.layers.matmul import MatMul
+
+
+class MatMulKernel(CpuKernel[MatMul]):
+    makes_the_layers_gemms = True
+
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        """Not where the gradient of a broadcast stack would have to be added up."""
+        layer = step.layer
+        assert isinstance(layer, MatMul)
+        stack = layer.y_shape[:-2]
+        shapes = zip((layer.a_shape, layer.b_shape), step.wanted.bottoms, strict=True)
+        return all(padded(shape[:-2], len(stack)) == stack for shape, wanted in shapes if wanted)
+
+    def declare(self) -> None:
+        layer, rank = self.layer, len(self.layer.y_shape)
+        edges = (*self.step.bottoms, *self.step.tops)
+        shapes = (layer.a_shape, layer.b_shape, layer.y_shape)
+        # BLAS cannot take the matrices of a channels-last blob, so such a blob is copied.
+        self.a, self.b, self.y = (
+            Reshaped(self, edge, padded(shape, rank), copied=not is_row_major(edge))
+            for edge, shape in zip(edges, shapes, strict=True)
+        )
+        self.traits = ("regroups_gemms",)
+        if self.a.is_copy or self.b.is_copy or self.y.is_copy:
+            self.traits += ("several_passes",)
+        self._boxes: dict[Shape, Boxes] = {}
+
+    def _product(self, a: Array, b: Array, out: Array) -> None:
+        if self.layer.count == 1:
+            self.multiply(a, b, out)
+            return
+        if out.shape not in self._boxes:
+            # A few matrices seldom divide evenly among the threads, so then cut their rows.
+            rows = out.ndim - 2
+            axes = [rows] if self.layer.count < 2 * self.team.size else range(rows + 1)
+            least = LEAST_SHARED_MACS * out.size // self.layer.macs
+            self._boxes[out.shape] = Boxes(self.team, out.shape, axes, 8 * least, least)
+
+        def task(worker: Worker, box: Box) -> None:
+            rows_of_a, matrices_of_b = box.within(a.shape)[:-1], box.within(b.shape)[:-2]
+            np.matmul(a[rows_of_a], b[matrices_of_b], out=out[box.slices])
+
+        self.team.run(task, self._boxes[out.shape].all)
+
+    def forward(self, t: Tensors) -> None:
+        a, b = t.bottoms
+        self._product(self.a.read(a), self.b.read(b), self.y.space(t.y))
+        self.y.write(t.y)
+
+    def backward(self, t: Tensors) -> None:
+        (a, b), (da, db), dy = t.bottoms, t.bottom_diffs, self.y.read(t.dy)
+        if da is not None:
+            self._product(dy, self.b.read(b).mT, self.a.space(da))
+            self.a.write(da)
+        if db is not None:
+            self._product(self.a.read(a).mT, dy, self.b.space(db))
+            self.b.write(db)

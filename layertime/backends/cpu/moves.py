@@ -1,0 +1,176 @@
+"""Layers that only move values. Each names matching views, and `copying.py` does the rest."""
+
+from __future__ import annotations
+
+import itertools
+from functools import cached_property
+
+from layertime.backends.cpu.base import CpuKernel
+from layertime.backends.cpu.boxes import ALL, Index
+from layertime.backends.cpu.copying import Copier, Reshaped, filled
+from layertime.backends.cpu.placement import is_row_major
+from layertime.backends.kernel import LayerT, Stages
+from layertime.graph.plan import Step
+from layertime.layers.axes import restored
+from layertime.layers.base import Array, Arrays, Shape, Tensors
+from layertime.layers.broadcasting import summed_to
+from layertime.layers.padding import Pad
+from layertime.layers.routing import ConcatOrSlice, Silence
+from layertime.layers.selecting import Gather
+from layertime.layers.shaping import Cutting, Mirroring, Reshaping, Transposing
+from layertime.layers.work import WHOLE, Work
+
+MOST_BLOCKS = 125  # of a padded blob: five along each of three axes
+
+
+class Move(CpuKernel[LayerT]):
+    @cached_property
+    def copy(self) -> Copier:
+        return Copier(self.team)
+
+
+class TransposeKernel(Move[Transposing | Reshaping]):
+    """A reshape is a transpose too where one side lies channels-last."""
+
+    def declare(self) -> None:
+        [bottom], [top] = self.step.bottoms, self.step.tops
+        if isinstance(self.layer, Transposing):
+            grid, self.order = self.layer.grid, list(self.layer.order)
+        else:
+            grid = top.shape if is_row_major(bottom) else bottom.shape
+            self.order = list(range(len(grid)))
+        self.below = Reshaped(self, bottom, grid)
+        self.above = Reshaped(self, top, tuple(grid[axis] for axis in self.order))
+        self.detours = Work(values=self.below.extra_values + self.above.extra_values)
+        if self.detours.values:
+            self.traits = ("several_passes",)
+
+    def forward(self, t: Tensors) -> None:
+        self.copy((self.above.space(t.y), self.below.read(t.x).transpose(self.order)))
+        self.above.write(t.y)
+
+    def backward(self, t: Tensors) -> None:
+        self.copy((self.below.space(t.dx), restored(self.above.read(t.dy), self.order)))
+        self.below.write(t.dx)
+
+    def forward_stages(self) -> Stages:
+        return {WHOLE: self.forward_work() + self.detours}
+
+    def backward_stages(self) -> Stages:
+        return {WHOLE: self.backward_work() + self.detours}
+
+
+class MirrorKernel(Move[Mirroring]):
+    def forward(self, t: Tensors) -> None:
+        self.copy((t.y, self.layer.mirrored(t.x)))
+
+    def backward(self, t: Tensors) -> None:
+        self.copy((t.dx, self.layer.mirrored(t.dy)))
+
+
+class PartsKernel(Move[ConcatOrSlice]):
+    """Concat and Slice. The parts are cut along any axis, so one image is enough to share."""
+
+    def _copy(self, whole: Array, parts: Arrays, into_whole: bool) -> None:
+        pairs = []
+        for inside, outside in zip(self.layer.parts(whole), parts, strict=True):
+            if outside is not None:
+                pairs.append((inside, outside) if into_whole else (outside, inside))
+        self.copy(*pairs)
+
+    def forward(self, t: Tensors) -> None:
+        self._copy(*self.layer.copies(t, backward=False))
+
+    def backward(self, t: Tensors) -> None:
+        self._copy(*self.layer.copies(t, backward=True))
+
+
+class CutKernel(Move[Cutting | Gather]):
+    """Crop, StridedSlice, and a Gather of one place."""
+
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        if isinstance(step.layer, Gather):
+            return len(step.layer.indices) == 1
+        return True
+
+    def declare(self) -> None:
+        layer, shape = self.layer, self.layer.bottoms[0]
+        if isinstance(layer, Gather):
+            [place] = layer.indices
+            kept = [ALL] * len(shape)
+            kept[layer.along] = slice(place, place + 1)
+            self.kept = tuple(kept)
+        else:
+            self.kept = layer.kept
+        self.has_gaps = any(part.step not in (None, 1) for part in self.kept)
+        self.frame = [] if self.has_gaps else frame(shape, self.kept)
+
+    def forward(self, t: Tensors) -> None:
+        kept = t.x[self.kept]
+        self.copy((t.y.reshape(kept.shape), kept))
+
+    def backward(self, t: Tensors) -> None:
+        if self.has_gaps:
+            self.copy(*filled([t.dx]))
+        kept, rest = t.dx[self.kept], [t.dx[part] for part in self.frame]
+        self.copy((kept, t.dy.reshape(kept.shape)), *filled(rest))
+
+
+class PadKernel(Move[Pad]):
+    """The top is a few blocks: the middle, the edges and the corners. Each copies the bottom."""
+
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        layer = step.layer
+        assert isinstance(layer, Pad)
+        blocks = 1
+        for axis in range(len(layer.kept)):
+            blocks *= 1 + len(list(itertools.islice(layer.repeats(axis), MOST_BLOCKS)))
+        return bool(layer.kept) and blocks <= MOST_BLOCKS
+
+    def declare(self) -> None:
+        layer = self.layer
+        self.cropped = frame(layer.bottoms[0], layer.kept)
+        self.constant = frame(layer.tops[0], layer.inside) if layer.mode == "CONSTANT" else []
+        by_axis = [
+            [(layer.inside[axis], layer.kept[axis]), *layer.repeats(axis)]
+            for axis in range(len(layer.kept))
+        ]
+        # For each block but the middle: where it is in the top, and what it repeats of the bottom.
+        _, *blocks = itertools.product(*by_axis)
+        self.borders = [tuple(zip(*block, strict=True)) for block in blocks]
+
+    def forward(self, t: Tensors) -> None:
+        layer = self.layer
+        self.copy(
+            (t.y[layer.inside], t.x[layer.kept]),
+            *((t.y[border], t.x[source]) for border, source in self.borders),
+            *filled([t.y[part] for part in self.constant], layer.config["value"]),
+        )
+
+    def backward(self, t: Tensors) -> None:
+        cropped = [t.dx[part] for part in self.cropped]
+        self.copy((t.dx[self.layer.kept], t.dy[self.layer.inside]), *filled(cropped))
+        for border, source in self.borders:  # these overlap, so one thread adds them
+            total = t.dx[source]
+            total += summed_to(t.dy[border], total.shape)
+
+
+class SilenceKernel(Move[Silence]):
+    def forward(self, t: Tensors) -> None:
+        pass
+
+    def backward(self, t: Tensors) -> None:
+        self.copy(*filled(t.gradients))
+
+
+def frame(shape: Shape, inside: Index) -> list[Index]:
+    """All that lies outside a box, as boxes that do not overlap."""
+    parts = []
+    for axis, length in enumerate(shape):
+        start, stop, _ = inside[axis].indices(length)
+        for side in (slice(0, start), slice(stop, length)):
+            if side.start < side.stop:
+                parts.append((*inside[:axis], side))
+    return parts

@@ -1,0 +1,92 @@
+"""The CPU's kernels for 1-D and 3-D maps, against the plain versions."""
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from layertime.backends.cpu import frame_convolution
+from layertime.graph.plan import Layout
+from tests.backends.geometries import between
+from tests.backends.strict import CUTS, assert_agrees
+from tests.helpers import FORCE, conv, inputs, layer, plan_of
+from tests.layers.cases import one, own
+
+AXES = st.sampled_from([3, 3, 1])
+FORCING = st.sampled_from([FORCE, FORCE, ""])
+
+
+@st.composite
+def convolutions(draw):
+    axes, groups = draw(AXES), draw(between(1, 2))
+    kernel, stride, hole = ([draw(between(1, n)) for _ in range(axes)] for n in (3, 3, 2))
+    kind = draw(st.sampled_from(["Convolution", "Deconvolution"]))
+    fields = f"kernel_size: {kernel} stride: {stride} dilation: {hole} group: {groups} "
+    fields += f"num_output: {groups * draw(between(2, 4))} bias_term: {draw(st.booleans())} "
+    if kind == "Convolution":
+        pad, end = ([draw(between(0, 3)) for _ in kernel] for _ in "be")
+        size = [(k - 1) * d + draw(between(1, 5)) for k, d in zip(kernel, hole, strict=True)]
+    else:
+        pad, end = ([draw(between(0, (k - 1) // 2)) for k in kernel] for _ in "be")
+        size = [draw(between(1, 4)) for _ in kernel]
+        extra = [draw(between(0, max(both) - 1)) for both in zip(stride, hole, strict=True)]
+        fields += f"output_padding: {extra} "
+    shape = (draw(between(1, 4)), groups * draw(between(2, 3)), *size)
+    return draw(FORCING) + own(kind, f"{fields} pad: {pad} pad_end: {end}", x=shape)
+
+
+@given(convolutions(), CUTS, st.sampled_from([1, 3000, 2**24]))
+@settings(max_examples=120)
+def test_convolution(text, cuts, most_stacked):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(frame_convolution, "MOST_STACKED", most_stacked)
+        assert_agrees(text, cuts, ran="im2col")
+
+
+@pytest.mark.parametrize("engine", ["winograd", "dft"])
+@pytest.mark.parametrize("size", [(20,), (4, 7, 6)])
+def test_other_engines(engine, size, monkeypatch):
+    monkeypatch.setattr(frame_convolution, "MOST_STACKED", 1)
+    text = FORCE + inputs(x=(2, 3, *size)) + conv("x", "y")
+    assert_agrees(text, (2, 512), ran=engine, engine=engine)
+
+
+def test_auto_leaves_clips_to_im2col(make_net):
+    net = make_net(FORCE + inputs(x=(2, 3, 4, 7, 6)) + conv("x", "y"), conv="auto")
+    assert net.forward()["y"].shape == (2, 4, 4, 7, 6)
+
+
+@given(AXES, st.data(), st.sampled_from(["MAX", "AVE"]), CUTS)
+@settings(max_examples=60)
+def test_pooling(axes, data, method, cuts):
+    kernel = [data.draw(between(1, 3)) for _ in range(axes)]
+    stride = [data.draw(between(1, 3)) for _ in kernel]
+    pad = [data.draw(between(0, k - 1)) for k in kernel]
+    shape = [data.draw(between(1, 3)), 3, *(k + data.draw(between(0, 5)) for k in kernel)]
+    fields = f"pool: {method} kernel_size: {kernel} stride: {stride} pad: {pad} "
+    fields += f"ceil_mode: {data.draw(st.booleans())} exclude_pad: {data.draw(st.booleans())}"
+    text = FORCE + own("Pooling", fields, x=shape)
+    assume(not plan_of(text).steps[-1].layer.pool.has_empty_windows)
+    assert_agrees(text, cuts)
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 5), (2, 4, 3, 5, 2)])
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("BatchNorm", ""),
+        ("Scale", "scale_param { bias_term: true }"),
+        ("PReLU", ""),
+        ("InnerProduct", "inner_product_param { num_output: 5 }"),
+        ("InnerProduct", "inner_product_param { num_output: 5 axis: 2 }"),
+    ],
+)
+def test_the_layers_in_between(kind, fields, shape):
+    assert_agrees(FORCE + one(kind, fields, x=shape), (2, 4096), layouts=(True, True))
+
+
+@pytest.mark.parametrize("size", [(9,), (4, 5, 6)])
+def test_only_the_maps_of_a_window_lie_channels_last(size):
+    text = inputs(x=(2, 3, *size), tokens=(2, 3, *size)) + conv("x", "c")
+    plan = plan_of(text + layer("ReLU", "c", "r") + layer("ReLU", "tokens", "t"))
+    layouts = [plan.blobs[name].layout for name in ("x", "r", "t")]
+    assert layouts == [Layout.SERIES, Layout.SERIES, Layout.ROW_MAJOR]
