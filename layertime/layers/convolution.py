@@ -82,8 +82,11 @@ class Convolution(Sliding):
         axes = len(self.conv.size)
         return len(self.bottoms) == 1 and axes in (1, 3) and len(self.bottoms[0]) == 2 + axes
 
-    def on_planes(self, clips: int, biased: bool) -> Convolution:
-        """The 2-D layer that does the products of a few clips, given their frames as channels."""
+    def on_planes(self, clips: int, biased: bool, frames_apart: bool = False) -> Convolution:
+        """The 2-D layer that does the products of a few clips, given their frames as channels.
+
+        With `frames_apart`, each frame under the window gives outputs of its own, to be added up.
+        """
         conv, window = self.conv, self.conv.window
         if len(conv.size) == 1:
             conv = replace(conv, batch=clips, size=(*conv.size, 1), window=window.on_axes(0, None))
@@ -95,6 +98,9 @@ class Convolution(Sliding):
                 size=conv.size[1:],
                 window=window.on_axes(1, 2),
             )
+        if frames_apart:
+            taps = window.kernel[0]
+            conv = replace(conv, filters=taps * conv.filters, groups=taps * conv.groups)
         planar = copy.copy(self)
         vars(planar).pop("macs", None)  # cached
         planar.conv, planar.bottoms, planar.tops = conv, [conv.input_shape], [conv.output_shape]

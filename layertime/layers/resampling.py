@@ -116,8 +116,9 @@ class Interp(Layer):
         first = -config["pad_beg"]
         self.kept = (slice(None), *(slice(first, first + length) for length in self.cropped))
         # The axis that grows less goes first, so that the map in between is no larger than both.
-        # Of equals the columns go first, which leaves the larger product with the longer runs.
-        self.axes = sorted((1, 0), key=lambda axis: size[axis] / self.cropped[axis])
+        # Of equals, the rows are resized on the larger map, because their runs are the longer.
+        usual = (1, 0) if size[0] > self.cropped[0] else (0, 1)
+        self.axes = sorted(usual, key=lambda axis: size[axis] / self.cropped[axis])
         self.resized_axes = [2 + axis for axis in self.axes]
         return [(batch, channels, *size)]
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from layertime.backends.cpu import widening
 from layertime.spec.schema import members
 from tests.backends import test_cpu_kernels
 from tests.backends.geometries import between
@@ -192,3 +193,16 @@ def test_stacks_that_broadcast(backward, ran):
 )
 def test_long_sums_in_single_precision(text):
     test_cpu_kernels.assert_agrees(FORCE + text, (2, 1), "tuned")
+
+
+@given(between(1, 3), between(20, 99), between(2, 9), st.booleans(), st.booleans())
+@settings(max_examples=40)
+def test_widened_rows(images, rows, length, shared, swapped):
+    random = np.random.default_rng(0)
+    operands = [random.random((images, rows, length)), random.random((images, 1, length))]
+    operands[1] = operands[1][:1] if shared else operands[1]
+    a, b = reversed(operands) if swapped else operands
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(widening, "LEAST_SHARED", 0)
+        got = widening.combine(np.subtract, a, b, np.full(operands[0].shape, np.nan))
+    assert_close(got, a - b)

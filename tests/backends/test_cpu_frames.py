@@ -4,7 +4,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from layertime.backends.cpu import frame_convolution
+from layertime.backends.cpu import frame_stacks
 from layertime.graph.plan import Layout
 from tests.backends.geometries import between
 from tests.backends.strict import CUTS, assert_agrees
@@ -16,12 +16,13 @@ FORCING = st.sampled_from([FORCE, FORCE, ""])
 
 
 @st.composite
-def convolutions(draw):
-    axes, groups = draw(AXES), draw(between(1, 2))
+def convolutions(draw, depthwise=False):
+    axes, groups = draw(AXES), draw(between(1, 2)) + depthwise
+    channels, filters = (1, 1) if depthwise else (draw(between(2, 3)), draw(between(2, 4)))
     kernel, stride, hole = ([draw(between(1, n)) for _ in range(axes)] for n in (3, 3, 2))
-    kind = draw(st.sampled_from(["Convolution", "Deconvolution"]))
+    kind = "Convolution" if depthwise or draw(st.booleans()) else "Deconvolution"
     fields = f"kernel_size: {kernel} stride: {stride} dilation: {hole} group: {groups} "
-    fields += f"num_output: {groups * draw(between(2, 4))} bias_term: {draw(st.booleans())} "
+    fields += f"num_output: {groups * filters} bias_term: {draw(st.booleans())} "
     if kind == "Convolution":
         pad, end = ([draw(between(0, 3)) for _ in kernel] for _ in "be")
         size = [(k - 1) * d + draw(between(1, 5)) for k, d in zip(kernel, hole, strict=True)]
@@ -30,22 +31,24 @@ def convolutions(draw):
         size = [draw(between(1, 4)) for _ in kernel]
         extra = [draw(between(0, max(both) - 1)) for both in zip(stride, hole, strict=True)]
         fields += f"output_padding: {extra} "
-    shape = (draw(between(1, 4)), groups * draw(between(2, 3)), *size)
+    shape = (draw(between(1, 4)), groups * channels, *size)
     return draw(FORCING) + own(kind, f"{fields} pad: {pad} pad_end: {end}", x=shape)
 
 
-@given(convolutions(), CUTS, st.sampled_from([1, 3000, 2**24]))
-@settings(max_examples=120)
-def test_convolution(text, cuts, most_stacked):
+@pytest.mark.parametrize("ran", ["im2col", "depthwise"])
+@given(st.data(), CUTS, st.sampled_from([1, 3000, 2**24]))
+@settings(max_examples=70)
+def test_convolution(ran, data, cuts, most_stacked):
+    text = data.draw(convolutions(depthwise=ran == "depthwise"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(frame_convolution, "MOST_STACKED", most_stacked)
-        assert_agrees(text, cuts, ran="im2col")
+        patch.setattr(frame_stacks, "MOST_STACKED", most_stacked)
+        assert_agrees(text, cuts, ran=ran)
 
 
 @pytest.mark.parametrize("engine", ["winograd", "dft"])
 @pytest.mark.parametrize("size", [(20,), (4, 7, 6)])
 def test_other_engines(engine, size, monkeypatch):
-    monkeypatch.setattr(frame_convolution, "MOST_STACKED", 1)
+    monkeypatch.setattr(frame_stacks, "MOST_STACKED", 1)
     text = FORCE + inputs(x=(2, 3, *size)) + conv("x", "y")
     assert_agrees(text, (2, 512), ran=engine, engine=engine)
 

@@ -12,6 +12,7 @@ from layertime.backends.cpu.boxes import Box
 from layertime.backends.cpu.grid import Grid, Spare, Totals
 from layertime.backends.cpu.placement import can_view, placed, row_major
 from layertime.backends.cpu.team import Worker
+from layertime.backends.cpu.widening import combine
 from layertime.backends.kernel import LayerT
 from layertime.graph.plan import Step
 from layertime.layers.arithmetic import Axpy, Broadcasting
@@ -89,7 +90,8 @@ class BinaryKernel(Broadcast[Binary]):
     operation: Any
 
     def value(self, y: Array, *operands: Array) -> None:
-        self.operation(*operands, out=y)
+        a, b = operands
+        combine(self.operation, a, b, y)
 
 
 class AddKernel(BinaryKernel):
@@ -110,7 +112,7 @@ class MulKernel(BinaryKernel):
     operation = np.multiply
 
     def gradient(self, operand: int, dy: Array, out: Array, *operands: Array) -> Array:
-        return np.multiply(dy, operands[1 - operand], out=out)
+        return combine(np.multiply, dy, operands[1 - operand], out)
 
 
 class DivKernel(BinaryKernel):
@@ -119,10 +121,10 @@ class DivKernel(BinaryKernel):
     def gradient(self, operand: int, dy: Array, out: Array, *operands: Array) -> Array:
         a, b = operands
         if operand == 1:  # −dy · a / b², in an order that does not overflow
-            np.divide(a, b, out=out)
+            combine(np.divide, a, b, out)
             out *= dy
             dy = np.negative(out, out=out)
-        return np.divide(dy, b, out=out)
+        return combine(np.divide, dy, b, out)
 
 
 class PowKernel(BinaryKernel):
@@ -145,7 +147,8 @@ class MaxKernel(BinaryKernel):
     wins: tuple[Any, Any] = (np.greater_equal, np.less)  # when each operand gets the gradient
 
     def gradient(self, operand: int, dy: Array, out: Array, *operands: Array) -> Array:
-        return np.multiply(dy, self.wins[operand](*operands), out=out)
+        a, b = operands
+        return np.multiply(dy, combine(self.wins[operand], a, b, out), out=out)
 
 
 class MinKernel(MaxKernel):
@@ -161,7 +164,7 @@ class BiasKernel(Broadcast[Broadcasting]):
 
     def value(self, y: Array, *operands: Array) -> None:
         x, bias = operands
-        np.add(x, bias, out=y)
+        combine(np.add, x, bias, y)
 
     def gradient(self, operand: int, dy: Array, out: Array, *operands: Array) -> Array:
         return dy
@@ -175,12 +178,12 @@ class MultiplyAdd(Broadcast[LayerT]):
         super().declare()
 
     def value(self, y: Array, *operands: Array) -> None:
-        np.multiply(operands[0], operands[1], out=y)
+        combine(np.multiply, operands[0], operands[1], y)
         if len(operands) == 3:
-            y += operands[2]
+            combine(np.add, y, operands[2], y)
 
     def gradient(self, operand: int, dy: Array, out: Array, *operands: Array) -> Array:
-        return dy if operand == 2 else np.multiply(dy, operands[1 - operand], out=out)
+        return dy if operand == 2 else combine(np.multiply, dy, operands[1 - operand], out)
 
 
 class AnyScaleKernel(MultiplyAdd[Broadcasting], BiasKernel):

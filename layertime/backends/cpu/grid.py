@@ -44,10 +44,12 @@ class Grid:
             self.groups[-1].append(axis)
         self._shapes: dict[Shape, tuple[Shape, Shape]] = {}
         self.shape = self.joined(listed)
+        in_turn = [axis for group in self.groups for axis in group]
+        self._keeps_order = self.shape == listed and in_turn == sorted(in_turn)
         axes = range(len(self.shape))
         self.whole = tuple(i for i in axes if any(axis in whole for axis in self.groups[i]))
         cut = [axis for axis in axes if axis not in self.whole]
-        self.boxes = Boxes(kernel.team, self.shape, cut, PIECE // 2, LEAST_SHARED)
+        self.boxes = Boxes(kernel.team, self.shape, cut, PIECE, LEAST_SHARED)
 
     def joined(self, shape: Shape) -> Shape:
         """A blob's shape on the grid."""
@@ -58,6 +60,8 @@ class Grid:
         """A blob with the grid's axes. None stays None."""
         if blob is None:
             return None
+        if blob.shape == self.shape and self._keeps_order:
+            return blob
         if blob.shape not in self._shapes:
             self._shapes[blob.shape] = padded(blob.shape, self.rank), self.joined(blob.shape)
         listed, joined = self._shapes[blob.shape]
@@ -90,10 +94,11 @@ class Grid:
     def summed(self, piece: Array, axes: Sequence[int] | None = None) -> Array:
         """Along the whole axes, or these. A product with ones is the fastest sum that NumPy has."""
         for axis in self.whole if axes is None else axes:
+            if piece.size < LEAST_SHARED // 32 or not piece.flags.c_contiguous:
+                piece = np.add.reduce(piece, axis, keepdims=True)
+                continue
             shape, ones = piece.shape, self._ones[: piece.shape[axis]]
-            if not piece.flags.c_contiguous:
-                total = piece.sum(axis)
-            elif (after := math.prod(shape[axis + 1 :])) == 1:
+            if (after := math.prod(shape[axis + 1 :])) == 1:
                 total = piece.reshape(-1, len(ones)) @ ones
             else:
                 total = ones @ piece.reshape(-1, len(ones), after)

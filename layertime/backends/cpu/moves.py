@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from functools import cached_property
 
-from layertime.backends.cpu.base import CpuKernel
-from layertime.backends.cpu.boxes import ALL, Index
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel
+from layertime.backends.cpu.boxes import ALL, Box, Boxes, Index
 from layertime.backends.cpu.copying import Copier, Reshaped, filled
-from layertime.backends.cpu.placement import is_row_major
+from layertime.backends.cpu.placement import is_row_major, placed
+from layertime.backends.cpu.team import Worker
 from layertime.backends.kernel import LayerT, Stages
 from layertime.graph.plan import Step
 from layertime.layers.axes import restored
@@ -69,14 +71,31 @@ class MirrorKernel(Move[Mirroring]):
 
 
 class PartsKernel(Move[ConcatOrSlice]):
-    """Concat and Slice. The parts are cut along any axis, so one image is enough to share."""
+    """Concat and Slice. A piece is some rows of all the parts, so one image is enough to share."""
+
+    def declare(self) -> None:
+        along = self.layer.along
+        edges = (*self.step.bottoms, *self.step.tops)
+        shape, strides = placed(max(edges, key=lambda edge: edge.shape[along]))
+        outer = [axis for axis, stride in enumerate(strides) if stride > strides[along]]
+        outer.sort(key=lambda axis: -strides[axis])
+        self.boxes = Boxes(self.team, shape, outer, PIECE, LEAST_SHARED)
+        self.has_rows = math.prod(shape[axis] for axis in outer) >= 4 * self.team.size
 
     def _copy(self, whole: Array, parts: Arrays, into_whole: bool) -> None:
         pairs = []
         for inside, outside in zip(self.layer.parts(whole), parts, strict=True):
             if outside is not None:
                 pairs.append((inside, outside) if into_whole else (outside, inside))
-        self.copy(*pairs)
+
+        def task(worker: Worker, box: Box) -> None:
+            for target, source in pairs:
+                target[box.slices] = source[box.slices]
+
+        if self.has_rows and self.boxes.count > 1:
+            self.team.run(task, self.boxes.all)
+        else:
+            self.copy(*pairs)
 
     def forward(self, t: Tensors) -> None:
         self._copy(*self.layer.copies(t, backward=False))

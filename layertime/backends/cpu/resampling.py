@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, reduce_into
 from layertime.backends.cpu.boxes import Box, Boxes
 from layertime.backends.cpu.placement import is_row_major
 from layertime.backends.cpu.team import Worker
@@ -27,6 +27,7 @@ from layertime.layers.work import WHOLE, Work
 
 BLOCK_OUTPUTS = 2**13  # a smaller product is not worth a call of BLAS
 LEAST_BLOCK_ROWS, MOST_BLOCK_ROWS = 4, 32
+LONGEST_RUN = 2
 MOST_PLACES = 256
 
 
@@ -44,12 +45,16 @@ class Mixer:
         terms, outputs = table.places.shape
         self.outer, self.inner = outer, inner
         self.boxes = Boxes(self.team, (outer, outputs, inner), (0, 1), PIECE, LEAST_SHARED)
-        self.copies = terms == 1 and bool((table.shares == 1).all())
+        unweighted = bool((table.shares == 1).all())
+        self.copies = unweighted and terms == 1
+        # The gradient of repeating each pixel is the sum of each run of pixels.
+        in_runs = np.array_equal(np.sort(table.places, 0).T.ravel(), np.arange(terms * outputs))
+        self.adds = unweighted and in_runs and terms <= LONGEST_RUN
         self.blocks: dict[int, list[Block]] = {}  # for each range of outputs, by its start
         rows = min(max(BLOCK_OUTPUTS // inner, LEAST_BLOCK_ROWS), MOST_BLOCK_ROWS)
         for box in self.boxes.all:
             part = box.slices[1]
-            if not self.copies and part.start not in self.blocks:
+            if not (self.copies or self.adds) and part.start not in self.blocks:
                 self.blocks[part.start] = [
                     self._block(slice(start, min(start + rows, part.stop)), kernel.dtype)
                     for start in range(part.start, part.stop, rows)
@@ -72,11 +77,15 @@ class Mixer:
             x, y = source[outer], target[outer]
             if self.copies:  # in the default mode, `take` would go through a buffer
                 x.take(self.table.places[0, part], 1, y[:, part], mode="clip")
-                return
-            for outputs, inputs, shares in self.blocks[part.start]:
-                if self.inner == 1:
+            elif self.adds:
+                run = len(self.table.places)
+                x = x[:, part.start * run : part.stop * run]
+                reduce_into([x[:, term::run] for term in range(run)], y[:, part])
+            elif self.inner == 1:
+                for outputs, inputs, shares in self.blocks[part.start]:
                     np.matmul(x[:, inputs, 0], shares.T, out=y[:, outputs, 0])
-                else:
+            else:
+                for outputs, inputs, shares in self.blocks[part.start]:
                     np.matmul(shares, x[:, inputs], out=y[:, outputs])
 
         self.team.run(task, self.boxes.all)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from layertime.backends.cpu.base import CpuKernel
+from layertime.backends.cpu.base import CpuKernel, flat
 from layertime.backends.cpu.boxes import Box
-from layertime.backends.cpu.grid import Grid, Spare, Totals
+from layertime.backends.cpu.grid import Grid, Spare
 from layertime.backends.cpu.placement import is_row_major, placed, row_major
 from layertime.backends.cpu.team import Worker
 from layertime.graph.plan import Step
-from layertime.layers.base import Array, Tensors
+from layertime.layers.base import Array, Tensors, around
 from layertime.layers.loss import SoftmaxWithLoss
 from layertime.layers.normalization import LogSoftmax, Softmax
 
@@ -89,37 +87,47 @@ class SoftmaxLossKernel(CpuKernel[SoftmaxWithLoss]):
         shape, axis = self.layer.bottoms[0], self.layer.axis()
         self.items = (*shape[:axis], 1, *shape[axis + 1 :])
         self.grid = Grid(self, [placed(self.step.bottoms[0]), row_major(self.items)], whole=[axis])
-        self.probabilities = self.scratch(*self.grid.shape, kept=self.step.runs_backward)
-        self.loss = Totals(self.grid, ())
+        kept, items = self.step.runs_backward, self.grid.joined(self.items)
+        self.probabilities = self.scratch(*self.grid.shape, kept=kept)
+        # For each item, as places among all the probabilities: its first class and its own.
+        self.firsts = self.scratch(*items, dtype=np.intp, kept=True)
+        self.owns = self.scratch(*items, dtype=np.intp, kept=kept)
+        self.counts = self.scratch(*items, dtype=bool, kept=kept)
+        self.losses = self.scratch(*self.grid.boxes.counts)
 
-    def _own_classes(self, labels: Array) -> tuple[tuple[Any, ...], Array]:
-        """The index of each item's own class in a piece, and whether the item counts."""
-        labels, [axis] = labels.astype(np.intp), self.grid.whole
-        counts = (labels >= 0) & (labels < self.grid.shape[axis])
-        if self.layer.ignored is not None:
-            counts &= labels != self.layer.ignored
-        index = list(np.indices(labels.shape, sparse=True))
-        index[axis] = labels * counts
-        return tuple(index), counts
+    def prepare(self, t: Tensors) -> None:
+        [axis] = self.grid.whole
+        _, classes, self.class_step = around(self.grid.shape, axis)
+        before, after = np.divmod(np.arange(self.firsts.array.size), self.class_step)
+        self.firsts.array.flat = before * classes * self.class_step + after
 
     def forward(self, t: Tensors) -> None:
-        def task(worker: Worker, box: Box, x: Array, labels: Array, p: Array) -> None:
-            softmax(self.grid, x, p)
-            own, counts = self._own_classes(labels)
-            self.loss.add(box, np.log(np.maximum(p[own], self.layer.floor)) * counts)
+        layer, every = self.layer, self.probabilities.array
+        _, classes, _ = layer.split
 
-        views = self.grid.views(t.x, t.bottoms[1].reshape(self.items))
-        self.grid.run(task, *views, self.probabilities.array)
-        t.y[...] = -self.loss.result() / self.layer.normalizer(t)
+        def task(worker: Worker, box: Box, x: Array, p: Array, *by_item: Array) -> None:
+            labels, firsts, owns, counts = by_item
+            softmax(self.grid, x, p)
+            owns[...] = labels
+            np.less(owns.view(np.uintp), classes, out=counts)  # which a negative label is not
+            if layer.ignored is not None:
+                counts &= owns != layer.ignored
+            owns *= counts * self.class_step
+            owns += firsts
+            logs = np.log(np.maximum(every.take(owns), layer.floor))
+            self.losses.array[box.place] = np.vdot(logs, counts)
+
+        x, labels = self.grid.views(t.x, t.bottoms[1].reshape(self.items))
+        self.grid.run(task, x, every, labels, self.firsts.array, self.owns.array, self.counts.array)
+        t.y[...] = -self.losses.array.sum() / layer.normalizer(t)
 
     def backward(self, t: Tensors) -> None:
-        weight = t.dy / self.layer.normalizer(t)
+        weight, every = t.dy / self.layer.normalizer(t), flat(t.dx)
 
-        def task(worker: Worker, box: Box, dx: Array, labels: Array, p: Array) -> None:
-            own, counts = self._own_classes(labels)
-            weights = weight * counts
-            np.multiply(p, weight if counts.all() else weights, out=dx)
-            dx[own] -= weights
+        def task(worker: Worker, box: Box, dx: Array, p: Array, owns: Array, counts: Array) -> None:
+            weights = weight if counts.all() else weight * counts
+            np.multiply(p, weights, out=dx)
+            every[owns] -= weights
 
-        views = self.grid.views(t.dx, t.bottoms[1].reshape(self.items))
-        self.grid.run(task, *views, self.probabilities.array)
+        kept = (self.probabilities, self.owns, self.counts)
+        self.grid.run(task, self.grid.view(t.dx), *(buffer.array for buffer in kept))

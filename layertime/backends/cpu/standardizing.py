@@ -12,6 +12,7 @@ from layertime.backends.cpu.channelwise import store
 from layertime.backends.cpu.grid import Grid, Spare, Totals
 from layertime.backends.cpu.placement import placed, row_major
 from layertime.backends.cpu.team import Worker
+from layertime.backends.cpu.widening import combine
 from layertime.backends.kernel import LayerT
 from layertime.graph.plan import Step
 from layertime.layers.base import Array, Arrays, Shape, Tensors
@@ -62,9 +63,9 @@ class LayerNormKernel(CpuKernel[LayerNorm]):
             if scale is None:
                 np.copyto(y, unit)
             else:
-                np.multiply(unit, scale, out=y)
+                combine(np.multiply, unit, scale, y)
             if bias is not None:
-                y += bias
+                combine(np.add, y, bias, y)
 
         views = self.grid.views(t.x, t.y, *scale_and_bias(self.layer, t.params))
         self.grid.run(task, *views, *self._kept())
@@ -81,7 +82,7 @@ class LayerNormKernel(CpuKernel[LayerNorm]):
                 self.dbias.add(box, dy)
             if dx is None:
                 return
-            dunit = dy if scale is None else np.multiply(dy, scale, out=dx)
+            dunit = dy if scale is None else combine(np.multiply, dy, scale, dx)
             along = self._mean_product(worker, dunit, unit)
             np.subtract(dunit, self._mean(dunit), out=dx)
             dx -= np.multiply(unit, along, out=spare)
@@ -123,7 +124,7 @@ class MapNorm(CpuKernel[LayerT]):
         grid.run(lambda _, box, x: self.sums.add(box, x), x)
 
         def task(worker: Worker, box: Box, x: Array, mean: Array, out: Array) -> None:
-            np.subtract(x, mean, out=out)
+            combine(np.subtract, x, mean, out)
             self.products.add(box, np.square(out, out=self.spare.like(worker, out)))
 
         grid.run(task, x, grid.view(self._group_means(self.sums.result())), out)
@@ -140,9 +141,9 @@ class MapNorm(CpuKernel[LayerT]):
 
         def task(worker: Worker, box: Box, centred: Array, y: Array, *factors: Array) -> None:
             gain, bias = factors
-            np.multiply(centred, gain, out=y)
+            combine(np.multiply, centred, gain, y)
             if bias is not None:
-                y += bias
+                combine(np.add, y, bias, y)
 
         self.grid.run(task, centred, y, *self.grid.views(self.gain, bias))
 
@@ -164,9 +165,9 @@ class MapNorm(CpuKernel[LayerT]):
 
         def task(worker: Worker, box: Box, centred: Array, dy: Array, *others: Array) -> None:
             dx, gain, slope, offset = others
-            np.multiply(dy, gain, out=dx)
-            dx -= np.multiply(centred, slope, out=self.spare.like(worker, dx))
-            dx -= offset
+            combine(np.multiply, dy, gain, dx)
+            dx -= combine(np.multiply, centred, slope, self.spare.like(worker, dx))
+            combine(np.subtract, dx, offset, dx)
 
         assert self.centred
         views = self.grid.views(t.dy, t.dx.reshape(self.shape), self.gain, slope, offset)
@@ -258,7 +259,7 @@ class NormalizeKernel(CpuKernel[Normalize]):
                 return
             if scale is not None:
                 products *= scale
-                dy = np.multiply(dy, scale, out=dx)
+                dy = combine(np.multiply, dy, scale, dx)
             direction = unit if self.layer.squares else np.sign(unit, out=unit)
             direction *= self.grid.summed(products)
             np.subtract(dy, direction, out=dx)
