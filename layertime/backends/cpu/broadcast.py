@@ -16,7 +16,7 @@ from layertime.backends.cpu.widening import combine
 from layertime.backends.kernel import LayerT
 from layertime.graph.plan import Step
 from layertime.layers.arithmetic import Axpy, Broadcasting
-from layertime.layers.base import Array, Arrays, Shape, Tensors
+from layertime.layers.base import Array, Shape, Tensors
 from layertime.layers.broadcasting import Binary, Expand
 from layertime.layers.shaping import Tile
 
@@ -45,43 +45,45 @@ class Broadcast(CpuKernel[LayerT]):
         blobs += map(row_major, self.operand_shapes[len(step.bottoms) :])
         self.grid = Grid(self, blobs)
         flags = (*step.wanted.bottoms, *step.wanted.params)
-        # The first goes last, because in place its gradient overwrites dy.
-        self.wanted = [operand for operand, flag in enumerate(flags) if flag][::-1]
+        wanted = [operand for operand, flag in enumerate(flags) if flag]
         self.totals = {
             operand: Totals(self.grid, self.operand_shapes[operand])
-            for operand in self.wanted
+            for operand in wanted
             if math.prod(self.operand_shapes[operand]) < math.prod(self.top_shape)
         }
-        if self.totals:
-            self.spare = Spare(self.grid)
+        # Those of the top's size. The first goes last, because in place its gradient overwrites dy.
+        self.full = [operand for operand in reversed(wanted) if operand not in self.totals]
+        self.spare = Spare(self.grid) if self.totals else None
         self.functions = step.layer.functions
-        if self.forward_passes > 1 or len(self.wanted) > 1 or self.totals:
+        if self.forward_passes > 1 or len(wanted) > 1 or self.totals:
             self.traits = ("several_passes",)
 
-    def _views(self, arrays: Arrays) -> list[Array]:
-        return [
-            None if array is None else self.grid.view(array.reshape(shape))
-            for array, shape in zip(arrays, self.operand_shapes, strict=False)
-        ]
+    def _operands(self, t: Tensors) -> list[Array]:
+        pairs = zip([*t.bottoms, *t.params], self.operand_shapes, strict=False)
+        return [self.grid.view(array.reshape(shape)) for array, shape in pairs]
 
     def forward(self, t: Tensors) -> None:
-        y, operands = t.y.reshape(self.top_shape), self._views([*t.bottoms, *t.params])
+        y, operands = t.y.reshape(self.top_shape), self._operands(t)
         self.grid.run(lambda _, box, *pieces: self.value(*pieces), self.grid.view(y), *operands)
 
     def backward(self, t: Tensors) -> None:
-        diffs, count = [*t.bottom_diffs, *t.param_diffs], len(self.operand_shapes)
+        diffs, count = [*t.bottom_diffs, *t.param_diffs], len(self.full)
 
         def task(worker: Worker, box: Box, dy: Array, *pieces: Array) -> None:
-            operands, outs = pieces[:count], pieces[count:]
-            for operand in self.wanted:
-                if operand in self.totals:
-                    out = self.spare.like(worker, dy)
-                    self.totals[operand].add(box, self.gradient(operand, dy, out, *operands))
-                elif self.gradient(operand, dy, outs[operand], *operands) is dy:
-                    np.copyto(outs[operand], dy)
+            outs, operands = pieces[:count], pieces[count:]
+            if self.spare:
+                # A gradient that is about to be written has to come into the cache anyway.
+                out = outs[0] if outs and t.dx is not t.dy else self.spare.like(worker, dy)
+                for operand, totals in self.totals.items():
+                    totals.add(box, self.gradient(operand, dy, out, *operands))
+            for operand, out in zip(self.full, outs, strict=True):
+                if self.gradient(operand, dy, out, *operands) is dy:
+                    np.copyto(out, dy)
 
         dy = self.grid.view(t.dy.reshape(self.top_shape))
-        self.grid.run(task, dy, *self._views([*t.bottoms, *t.params]), *self._views(diffs))
+        dxs = [self.grid.view(diffs[i].reshape(self.operand_shapes[i])) for i in self.full]
+        operands = self._operands(t) if self.step.layer.reads_bottoms else []
+        self.grid.run(task, dy, *dxs, *operands)
         for operand, totals in self.totals.items():
             totals.store(diffs[operand])
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, take
-from layertime.backends.cpu.boxes import Box, Boxes
+from layertime.backends.cpu.boxes import Box, Boxes, Index
 from layertime.backends.cpu.placement import Placed, padded
 from layertime.backends.cpu.team import Worker
 from layertime.layers.axes import restored
@@ -43,9 +43,10 @@ class Grid:
                 self.groups.append([])
             self.groups[-1].append(axis)
         self._shapes: dict[Shape, tuple[Shape, Shape]] = {}
+        self._known_indices: dict[Shape, list[Index]] = {}
         self.shape = self.joined(listed)
         in_turn = [axis for group in self.groups for axis in group]
-        self._keeps_order = self.shape == listed and in_turn == sorted(in_turn)
+        self._is_in_order = in_turn == sorted(in_turn)
         axes = range(len(self.shape))
         self.whole = tuple(i for i in axes if any(axis in whole for axis in self.groups[i]))
         cut = [axis for axis in axes if axis not in self.whole]
@@ -60,18 +61,20 @@ class Grid:
         """A blob with the grid's axes. None stays None."""
         if blob is None:
             return None
-        if blob.shape == self.shape and self._keeps_order:
-            return blob
         if blob.shape not in self._shapes:
             self._shapes[blob.shape] = padded(blob.shape, self.rank), self.joined(blob.shape)
         listed, joined = self._shapes[blob.shape]
-        return blob.reshape(listed).transpose(self.order).reshape(joined)
+        if not self._is_in_order:
+            blob = blob.reshape(listed).transpose(self.order)
+        return blob.reshape(joined)
 
     def views(self, *blobs: Array) -> list[Array]:
         return [self.view(blob) for blob in blobs]
 
     def listed(self, view: Array, shape: Shape) -> Array:
         """Undoes `view`."""
+        if self._is_in_order:
+            return view.reshape(shape)
         sizes = padded(shape, self.rank)
         stored = view.reshape([sizes[axis] for axis in self.order])
         return restored(stored, self.order).reshape(shape)
@@ -82,10 +85,22 @@ class Grid:
             task(Worker(0), self.boxes.all[0], *views)
             return
 
-        def on_pieces(worker: Worker, box: Box) -> None:
-            task(worker, box, *(a if a is None else a[box.within(a.shape)] for a in views))
+        boxes, indices = self.boxes.all, [self._indices(view) for view in views]
 
-        self.kernel.team.run(on_pieces, self.boxes.all)
+        def on_pieces(worker: Worker, number: int) -> None:
+            pairs = zip(views, indices, strict=True)
+            task(
+                worker, boxes[number], *[a[index[number]] if index else None for a, index in pairs]
+            )
+
+        self.kernel.team.run(on_pieces, range(len(boxes)))
+
+    def _indices(self, view: Array) -> list[Index]:
+        if view is None:
+            return []
+        if view.shape not in self._known_indices:
+            self._known_indices[view.shape] = [box.within(view.shape) for box in self.boxes.all]
+        return self._known_indices[view.shape]
 
     @cached_property
     def _ones(self) -> Array:
@@ -133,13 +148,16 @@ class Totals:
         self._by_piece = grid.kernel.scratch(*sizes)
 
     def add(self, box: Box, piece: Array) -> None:
-        index = list(box.slices)
-        for axis in self.axes:
-            index[axis] = slice(box.place[axis], box.place[axis] + 1)
         if self.combine is np.add:
             total = self.grid.summed(piece, self.axes)
         else:
             total = self.combine.reduce(piece, self.axes, keepdims=True)
+        if self.grid.boxes.count == 1:
+            self._by_piece.array[...] = total
+            return
+        index = list(box.slices)
+        for axis in self.axes:
+            index[axis] = slice(box.place[axis], box.place[axis] + 1)
         self._by_piece.array[tuple(index)] = total
 
     def result(self) -> Array:
