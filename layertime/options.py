@@ -34,6 +34,8 @@ class NetOptions:
     backward: str = "full"
     seed: int = 0
     fuse: bool = False
+    # No flag: the commands reuse the arrays that are no longer needed, and a `Net` keeps them all.
+    share_arrays: bool = False
 
     def __post_init__(self) -> None:
         _check_choice("-phase", self.phase, PHASES)

@@ -57,6 +57,8 @@ def engines_of(net):
 def expected_engine(layer, asked):
     """The CPU kernels that the manual allows for a layer: one, unless a stride leaves a choice."""
     kind = layer.spec.type
+    if kind == "Dropout" and not layer.is_random and layer.spec.tops != layer.spec.bottoms:
+        return {"none"}  # a view
     if "onvolution" not in kind:
         always_tuned = "InnerProduct Eltwise Concat Slice Split Dropout ReLU6".split()  # noqa: SIM905
         if kind in always_tuned or (kind == "LRN" and layer.across):

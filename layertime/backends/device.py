@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from layertime.backends.folded import Folded, folded_step
-from layertime.backends.kernel import AnyKernel, Buffer, UnsupportedError
+from layertime.backends.kernel import AnyKernel, Buffer, Idle, UnsupportedError
 from layertime.backends.plain import Plain
 from layertime.engines import DEFAULT_ENGINE, ENGINES, INT8, PRECISIONS, engine_names
 from layertime.graph.plan import Slot, Step
@@ -83,6 +83,8 @@ class Device(ABC):
 
     def kernel(self, step: Step, engine: str | None) -> AnyKernel:
         """The first kernel that takes a step. `engine` is the convolution engine asked for."""
+        if step.is_view:
+            return Idle(step, self)
         if isinstance(step.layer, FusedConvolution):
             return self.folded(step, self, self.kernel(folded_step(step), engine))
         int8_refusals: dict[str, str] = {}
@@ -140,7 +142,11 @@ class Device(ABC):
         """The bytes that a net may take now."""
 
     @abstractmethod
-    def zeros(self, slot: Slot) -> Array: ...
+    def laid_out(self, values: Array, slot: Slot) -> Array:
+        """A view of flat values in the slot's shape, with this device's strides."""
+
+    def zeros(self, slot: Slot) -> Array:
+        return self.laid_out(self.bytes(slot.size * self.dtype.itemsize).view(self.dtype), slot)
 
     @abstractmethod
     def upload(self, target: Array, values: Array) -> None:

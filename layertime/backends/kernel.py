@@ -84,7 +84,7 @@ class Kernel(Generic[DeviceT, LayerT]):
         """Choose sizes and ask for buffers."""
 
     def prepare(self, t: Tensors) -> None:
-        """Compile, search and fill constants, before any timing."""
+        """Compile, search and fill constants, before any timing. It may overwrite its results."""
 
     def load_weights(self, t: Tensors) -> None:
         """For a step with fixed weights, derive from them what every forward will use."""
@@ -128,9 +128,12 @@ AnyKernel = Kernel[Any, Any]
 
 
 class Idle(Kernel[Any, Any]):
-    """For inputs, whose data is already in place."""
+    """For inputs and views, whose data is already in place."""
 
     engine = "none"
 
     def forward(self, t: Tensors) -> None:
+        pass
+
+    def backward(self, t: Tensors) -> None:
         pass

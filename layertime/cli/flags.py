@@ -154,6 +154,7 @@ def net_options(flags: Flags, console: Console) -> NetOptions:
         skip_unsupported=flags["skip_unsupported"],
         backward=backward,
         seed=flags.get("seed", 0),
+        share_arrays=True,
     )
 
 

@@ -31,9 +31,8 @@ def models(name: str | None, model: str | None, **flags: Any) -> None:
     name = name or model
     texts = bundled_nets()
     if name is None:
-        plans = {
-            name: make_plan(spec_from_text(text), NetOptions()) for name, text in texts.items()
-        }
+        options = NetOptions(share_arrays=True)
+        plans = {name: make_plan(spec_from_text(text), options) for name, text in texts.items()}
         nets = {name: inspect_plan(plan, DeviceOptions()) for name, plan in plans.items()}
         figures = ("batch", "parameters", "forward_macs", "memory_bytes")
         rows = [

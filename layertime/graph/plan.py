@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import compress
@@ -29,6 +30,12 @@ class Slot:
     shape: Shape
     layout: Layout = Layout.ROW_MAJOR
     stored: Array = field(default=None, repr=False)  # from a file, instead of synthetic values
+    viewed: Slot | None = None  # if it is only another shape for that one's memory
+
+    @property
+    def owner(self) -> Slot:
+        """The slot whose memory it uses."""
+        return self.viewed or self
 
     @property
     def size(self) -> int:
@@ -80,6 +87,7 @@ class Step:
     param_diffs: list[Slot | None] = field(default_factory=list)
     members: list[Step] = field(default_factory=list)  # of a fused step: the steps that it replaces
     has_fixed_weights: bool = False  # its kernel may transform them once, and not in every pass
+    is_view: bool = False  # its top is a view of its bottom, so it has nothing to do
 
     @property
     def parameters(self) -> int:
@@ -94,15 +102,24 @@ class Step:
         return any(self.wanted.bottoms) or any(self.wanted.params)
 
     @property
+    def is_written_in_place(self) -> bool:
+        """As the net is written. `storage.py` decides whether it really overwrites its bottom."""
+        return self.layer.in_place and self.bottoms[0].is_named(self.tops[0].name)
+
+    @property
     def overwrites_bottom(self) -> bool:
         return self.layer.in_place and self.tops[0].data is self.bottoms[0].data
 
     def forward_work(self) -> Work:
+        if self.is_view:
+            return Work()
         if self.overwrites_bottom:
             return self.layer.forward_work_in_place()
         return self.layer.forward_work()
 
     def backward_work(self) -> Work:
+        if self.is_view:
+            return Work()
         if self.layer.in_place and self.tops[0].diff is self.bottoms[0].diff:
             return self.layer.backward_work_in_place(self.wanted)
         return self.layer.backward_work(self.wanted)
@@ -125,6 +142,8 @@ class Plan:
     kept: int = 0  # the file's layers that run, not counting inputs
     warnings: list[Problem] = field(default_factory=list)
     notes: list[Problem] = field(default_factory=list)
+    # Under `share_arrays`: the arrays that take turns in one block, and where each starts in it.
+    offsets: dict[Slot, int] = field(default_factory=dict)
 
     def remarks(self, precision: str) -> tuple[list[str], list[str]]:
         """The warnings and the notes in words, for a run in this precision."""
@@ -140,17 +159,26 @@ class Plan:
     def weights(self) -> list[Weight]:
         return list(dict.fromkeys(weight for step in self.steps for weight in step.weights))
 
+    def block_size(self, slots: Iterable[Slot]) -> int:
+        """How far into the shared block these arrays reach."""
+        return max((self.offsets[s] + s.size for s in slots if s in self.offsets), default=0)
+
     def elements(self) -> dict[str, int]:
-        """How many numbers the net holds, by purpose."""
-        data = {edge.data for step in self.steps for edge in step.tops}
+        """How many numbers the net holds, by purpose. Gradients count what they add to the data."""
+        data = {edge.data.owner for step in self.steps for edge in step.tops}
         gradients: set[Slot] = set()
         for step in filter(lambda step: step.runs_backward, self.steps):
-            gradients.update(edge.diff for edge in step.tops)
-            gradients.update(step.gradients)
+            gradients.update(edge.diff.owner for edge in step.tops)
+            gradients.update(slot.owner for slot in step.gradients)
             gradients.update(weight.diff for weight in compress(step.weights, step.wanted.params))
         copies = [slot for slot, overwritten in self.given_diffs.items() if overwritten]
+
+        def private(slots: Iterable[Slot]) -> int:
+            return sum(slot.size for slot in slots if slot not in self.offsets)
+
+        for_data, block = self.block_size(data), self.block_size(self.offsets)
         return {
-            "data": sum(slot.size for slot in data),
-            "gradients": sum(slot.size for slot in (*gradients, *copies)),
+            "data": private(data) + for_data,
+            "gradients": private((*gradients, *copies)) + block - for_data,
             "parameters": sum(weight.data.size for weight in self.weights()),
         }

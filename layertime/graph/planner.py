@@ -11,11 +11,14 @@ from layertime.graph.connecting import connect
 from layertime.graph.fusion import fuse
 from layertime.graph.gradients import assign_loss_weights, choose_gradients
 from layertime.graph.layout import assign_layouts
+from layertime.graph.lifetimes import lifetimes
+from layertime.graph.packing import pack
 from layertime.graph.plan import Edge, Plan, Step
 from layertime.graph.refusals import check_wiring, likely_causes, with_advice
 from layertime.graph.remarks import about_time_steps, lead_with_what_remains
 from layertime.graph.splits import insert_splits
 from layertime.graph.stored import attach_weights, slots_to_fill
+from layertime.graph.views import mark_views
 from layertime.graph.wiring import Wiring
 from layertime.layers.base import Values
 from layertime.layers.inputs import Input
@@ -61,7 +64,10 @@ def _plan(wiring: Wiring) -> Plan:
     force = net.fields["force_backward"]
     choose_gradients(steps, outputs, options.backward, force)
     running = fuse(steps, inference=options.backward == "none") if options.fuse else steps
+    mark_views(running, keeps_every_blob=not options.share_arrays)
     plan = _with_storage(net.name, options, running, steps, outputs)
+    if options.share_arrays:
+        plan.offsets = pack(lifetimes(plan))
     plan.spec, plan.skipped = net, wiring.skipped
     plan.kept = sum(not isinstance(step.layer, Input) for step in wiring.steps)
     plan.warnings = [*net.warnings, *wiring.warnings]
@@ -96,7 +102,7 @@ def isolate(plan: Plan, step: Step) -> Plan:
 def _with_storage(
     name: str, options: NetOptions, steps: list[Step], unfused: list[Step], outputs: list[Edge]
 ) -> Plan:
-    storage.assign_blobs(steps)
+    storage.assign_blobs(steps, keeps_every_blob=not options.share_arrays)
     storage.assign_weights(unfused)
     for step in steps:
         step.weights += [weight for member in step.members for weight in member.weights]

@@ -8,7 +8,7 @@ from layertime.layers.inputs import Constant, Input
 from layertime.layers.routing import Split
 
 
-def assign_blobs(steps: list[Step]) -> None:
+def assign_blobs(steps: list[Step], keeps_every_blob: bool) -> None:
     """An in-place layer overwrites its bottom only if nothing will need that value again.
 
     Otherwise it gets an array of its own. That costs what Caffe's private copies cost, and
@@ -20,18 +20,25 @@ def assign_blobs(steps: list[Step]) -> None:
         for edge in step.tops:
             edge.data, edge.diff = Slot(edge.shape, edge.layout), Slot(edge.shape, edge.layout)
         if step.runs_backward and layer.reads_bottoms:
-            needed.update(edge.data for edge in step.bottoms)
+            needed.update(edge.data.owner for edge in step.bottoms)
         if isinstance(layer, Split):
             for edge in step.tops:
                 edge.data = step.bottoms[0].data
-        elif layer.in_place and step.bottoms[0].is_named(step.tops[0].name):
+        elif step.is_view:
+            top, bottom = step.tops[0], step.bottoms[0]
+            top.data.viewed = bottom.data.owner
+            if step.runs_backward:
+                top.diff.viewed = bottom.diff.owner
+            if keeps_every_blob:  # the bottom still stands for a name of its own
+                needed.add(bottom.data.owner)
+        elif step.is_written_in_place:
             top, bottom = step.tops[0], step.bottoms[0]
             if not top.loss_weight:
                 top.diff = bottom.diff
-            if bottom.data not in needed:
+            if bottom.data.owner not in needed:
                 top.data = bottom.data
         if isinstance(layer, Input | Constant | Split) or (step.runs_backward and layer.reads_tops):
-            needed.update(edge.data for edge in step.tops)
+            needed.update(edge.data.owner for edge in step.tops)
 
 
 def assign_weights(steps: list[Step]) -> None:
@@ -69,8 +76,9 @@ def find_given_diffs(steps: list[Step]) -> dict[Slot, bool]:
     given = []
     for step in reversed(steps):
         if step.runs_backward:
-            given += [edge.diff for edge in step.tops if edge.diff not in written]
-            written.update(step.gradients)
+            given += [edge.diff.owner for edge in step.tops if edge.diff.owner not in written]
+            if not step.is_view:
+                written.update(slot.owner for slot in step.gradients)
     return {slot: slot in written for slot in given}
 
 

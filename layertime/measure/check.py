@@ -108,6 +108,7 @@ def _plans(precision: str, layout: str | None) -> Iterator[tuple[Case, Plan]]:
         plan = make_plan(case.spec(), NetOptions(backward="none" if precision == INT8 else "full"))
         if precision == INT8 and not isinstance(plan.steps[-1].layer, Convolution | InnerProduct):
             continue
+        plan.steps[-1].is_view = False  # it is the kernel that copies which needs a test
         if layout != "nhwc" or place_among_images(plan.steps[-1]):
             yield case, plan
 

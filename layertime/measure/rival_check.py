@@ -19,7 +19,12 @@ from layertime.measure.agreement import layer_agreement
 from layertime.progress import Progress
 from layertime.runtime.bound import BoundNet
 from layertime.runtime.filling import fill_loss_weights
-from layertime.runtime.verification import Agreement, alike_convolutions, on_first_images
+from layertime.runtime.verification import (
+    Agreement,
+    alike_convolutions,
+    convolution_of,
+    on_first_images,
+)
 from layertime.runtime.whole_batch_check import check_convolution, with_margin
 
 MOST_VALUES = 2**18  # a larger layer is tried on its first images
@@ -28,14 +33,14 @@ LEAST_STATISTICS = 16  # on fewer values, BatchNorm's gradient is little but rou
 
 def check_rival(net: BoundNet, every_layer: bool, progress: Progress) -> None:
     """Sets `net.wrong`. Rivals that differ only in their engine share their other kernels."""
-    groups = [alike for alike in alike_convolutions(net) if not alike[0][0].in_fp32]
+    # Those in int8 were verified in set-up.
+    groups = {alike[0].step: alike for alike in alike_convolutions(net) if not alike[0].in_fp32}
     with net.running():
-        for done, alike in enumerate(groups):  # those in int8 were verified in set-up
+        for done, (kernel, t) in enumerate(net.visit(groups)):
             progress("checking", done, len(groups))
-            found = check_convolution(net.plan, *alike[0])
-            _record(net, [kernel for kernel, _ in alike], found)
+            found = check_convolution(net.plan, *convolution_of(kernel, t))
+            _record(net, groups[kernel.step], found)
         fill_loss_weights(net)
-    net.run(list(net.forward_calls.values()))  # in-place layers must have their say again
     for kernels in _alike_others(net) if every_layer else ():
         step = _smaller(kernels[0].step)
         if not (isinstance(step.layer, Normalizing) and step.layer.count < LEAST_STATISTICS):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from layertime.backends.device import Call, Profile
 from layertime.gc_pause import collector_paused
 from layertime.layers.base import Values
@@ -36,6 +38,14 @@ class Sampler:
     def calls(self) -> list[Call]:
         """One whole iteration."""
         return [self._restore, *self._forward, *self._backward]
+
+    def look(self, at_values: Callable[[BoundNet], list[str]]) -> list[str]:
+        """An untimed iteration, which `at_values` runs."""
+        with self.net.running():
+            self._restore()
+        found = at_values(self.net)
+        self._has_run = True
+        return found
 
     def sample(self) -> Iteration:
         device = self.net.device

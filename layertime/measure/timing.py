@@ -56,10 +56,7 @@ def time_in_turn(
     """Interleave the nets, one iteration each. Samples are appended to `earlier`, if given."""
     samplers = [Sampler(net) for net in nets]
     taken = list(earlier) or [[] for _ in nets]
-    for done in range(schedule.warmup):
-        progress("warming up", done, schedule.warmup)
-        for sampler in samplers:
-            sampler.sample()
+    flaws = _warm_up(samplers, schedule.warmup, progress)
     interrupted = False
     with contextlib.ExitStack() as stack:
         readings = [stack.enter_context(net.device.watching()) for net in nets]
@@ -72,8 +69,11 @@ def time_in_turn(
     results = [to_result(net, iterations) for net, iterations in zip(nets, taken, strict=True)]
     try:
         for sampler, result in zip(samplers, results, strict=True):
+            if not interrupted and sampler not in flaws:
+                flaws[sampler] = sampler.look(warnings.about_values)
+            result.warnings += flaws.get(sampler, [])
             if not interrupted:
-                _after_timing(sampler, result)
+                _measure_energy(sampler, result)
     except KeyboardInterrupt:
         interrupted = True
     for sampler, result, iterations, seen in zip(samplers, results, taken, readings, strict=True):
@@ -96,6 +96,19 @@ def time_in_turn(
     return results
 
 
+def _warm_up(samplers: list[Sampler], count: int, progress: Progress) -> dict[Sampler, list[str]]:
+    """The first iteration also looks for bad values. Gives the warnings, if it has run."""
+    flaws = {}
+    for done in range(count):
+        progress("warming up", done, count)
+        for sampler in samplers:
+            if done == 0:
+                flaws[sampler] = sampler.look(warnings.about_values)
+            if done > 0 or sampler.net.device.profiling_disturbs:  # its timers need a turn too
+                sampler.sample()
+    return flaws
+
+
 def _take_samples(
     samplers: list[Sampler], taken: list[list[Iteration]], schedule: Schedule, progress: Progress
 ) -> None:
@@ -113,9 +126,8 @@ def _take_samples(
             taken[index].append(iteration)
 
 
-def _after_timing(sampler: Sampler, result: Result) -> None:
+def _measure_energy(sampler: Sampler, result: Result) -> None:
     net = sampler.net
-    result.warnings += warnings.about_values(net)
     readings = net.device.measure_energy(sampler.calls(), net.plan.batch)
     result.energy = Energy(**readings.energy) if readings.energy else None
     result.warnings += readings.warnings

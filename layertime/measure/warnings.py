@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from layertime.backends.kernel import AnyKernel
-from layertime.graph.plan import Edge
+from layertime.graph.plan import Edge, Step
+from layertime.layers.base import Arrays
 from layertime.layers.inputs import Constant
 from layertime.measure.sampler import Iteration
 from layertime.results.result import Result
@@ -24,29 +25,36 @@ LAUNCH_BOUND = 1.25
 
 
 def about_values(net: BoundNet) -> list[str]:
-    """Infinities and denormals change how fast a processor computes."""
+    """Infinities and denormals change how fast a processor computes.
+
+    It runs one iteration, and looks at each array as soon as it is written, before it is reused.
+    """
     flaws: dict[str, list[tuple[str, float]]] = {"not finite": [], "denormal": []}
     # GPUs compute with denormal halves at full speed, and half-precision gradients abound in them.
     tiny = 0 if net.device.dtype == np.float16 else np.finfo(net.device.dtype).tiny
     masked: set[Edge] = set()  # those that a constant's -inf may reach on purpose
+    tensors = dict(zip(net.plan.steps, net.tensors, strict=True))
+
+    def look(step: Step, what: str, arrays: Arrays) -> None:
+        for array in arrays:
+            name, sizes = f"{what} of {step.name}", np.abs(sample(net.device, array))
+            is_bad = ~np.isfinite(sizes) if masked.isdisjoint(step.tops) else np.isnan(sizes)
+            if share := is_bad.mean():
+                flaws["not finite"].append((name, share))
+            if (share := ((sizes > 0) & (sizes < tiny)).mean()) > MOST_DENORMALS:
+                flaws["denormal"].append((name, share))
+
     with net.running():
-        for step, tensors in zip(net.plan.steps, net.tensors, strict=True):
-            is_mask = (
-                isinstance(step.layer, Constant) and np.isinf(sample(net.device, tensors.y)).any()
-            )
+        for step, call in net.forward_calls.items():
+            call()
+            t = tensors[step]
+            is_mask = isinstance(step.layer, Constant) and np.isinf(sample(net.device, t.y)).any()
             if is_mask or (not masked.isdisjoint(step.bottoms) and step.type != "Softmax"):
                 masked.update(step.tops)
-            arrays = [(f"the output of {step.name}", array) for array in tensors.tops]
-            arrays += [(f"a gradient of {step.name}", array) for array in tensors.gradients]
-            for name, array in arrays:
-                sizes = np.abs(sample(net.device, array))
-                is_bad = (
-                    np.isnan(sizes) if not masked.isdisjoint(step.tops) else ~np.isfinite(sizes)
-                )
-                if share := is_bad.mean():
-                    flaws["not finite"].append((name, share))
-                if (share := ((sizes > 0) & (sizes < tiny)).mean()) > MOST_DENORMALS:
-                    flaws["denormal"].append((name, share))
+            look(step, "the output", t.tops)
+        for step, call in net.backward_calls.items():
+            call()
+            look(step, "a gradient", tensors[step].gradients)
     return [
         f"{found[0][1]:.1%} of the values in {found[0][0]} are {flaw} ({len(found)} arrays have "
         "some), which can distort times. Check that layer's settings, or try -precision fp64."

@@ -14,5 +14,7 @@ from layertime.runtime.memory import running
 def allocate(plan: Plan, device: Device, kernels: list[AnyKernel]) -> BoundNet:
     with running(plan, device, kernels):
         device.provide(kernels)
+        arrays = SlotArrays(device)
+        arrays.share(plan)
         kind = QuantizedNet if device.options.precision == INT8 else BoundNet
-        return kind(plan, kernels, SlotArrays(device))
+        return kind(plan, kernels, arrays)

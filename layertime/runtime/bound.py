@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -25,8 +25,18 @@ class SlotArrays(dict[Slot, Array]):
         self.device = device
 
     def __missing__(self, slot: Slot) -> Array:
-        self[slot] = self.device.zeros(slot)
+        if slot.viewed:
+            self[slot] = self[slot.viewed].reshape(slot.shape)
+        else:
+            self[slot] = self.device.zeros(slot)
         return self[slot]
+
+    def share(self, plan: Plan) -> None:
+        """Allocate the block in which the plan's short-lived arrays take turns."""
+        if plan.offsets:
+            block = self.device.zeros(Slot((plan.block_size(plan.offsets),)))
+            for slot, offset in plan.offsets.items():
+                self[slot] = self.device.laid_out(block[offset : offset + slot.size], slot)
 
     def of_step(self, step: Step) -> Tensors:
         params = zip(step.weights, step.layer.params, strict=True)
@@ -81,6 +91,25 @@ class BoundNet:
         with self.running():
             for call in calls:
                 call()
+
+    def visit(self, steps: Container[Step]) -> Iterator[tuple[AnyKernel, Tensors]]:
+        """Each of these layers, at a time when its bottoms hold the net's values.
+
+        The caller may then run it, and write its tops and gradients. One that has a backward must
+        read its bottoms there, as a convolution does. It costs one forward pass.
+        """
+        if not self.plan.offsets:
+            yield from (pair for pair in self.layers() if pair[0].step in steps)
+            self.run(list(self.forward_calls.values()))  # in-place layers must have their say again
+            return
+        for kernel, t in self.layers():
+            if kernel.step in steps and not kernel.step.runs_backward:
+                yield kernel, t
+            self.forward_calls[kernel.step]()
+        # Before its turn, a gradient's memory belongs to other arrays.
+        for kernel, t in reversed(self.layers()):
+            if kernel.step in steps and kernel.step.runs_backward:
+                yield kernel, t
 
     def _backward_calls(self) -> dict[Step, Call]:
         calls: dict[Step, Call] = {}

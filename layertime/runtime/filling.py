@@ -34,7 +34,11 @@ def fill_net(
     numbers = {step: number for number, step in enumerate(net.plan.unfused)}
     gains = list(known_gains or [1.0] * len(numbers))
     drawn: set[Weight] = set()
+    # A library's search writes gradients, whose memory may be that of values still to be read.
+    prepares_first = bool(net.plan.offsets and net.backward_calls)
     with net.running():
+        for kernel, t in net.layers() if prepares_first else ():
+            kernel.prepare(t)
         for index, (edge, values) in enumerate(net.plan.inputs.items()):
             fill(device, net.arrays[edge.data], values, (seed, Stream.INPUTS, index))
         for done, (kernel, t) in enumerate(net.layers()):
@@ -43,7 +47,8 @@ def fill_net(
             synthetic = [_upload_given(net, member, drawn) for member in members]
             for member, places in zip(members, synthetic, strict=True):
                 _draw_params(net, numbers[member], places, gains[numbers[member]])
-            kernel.prepare(t)
+            if not prepares_first:
+                kernel.prepare(t)
             if kernel.layer.linear and 0 in synthetic[0] and not known_gains:
                 number = numbers[members[0]]
                 gains[number] = _gain_for(kernel, t)

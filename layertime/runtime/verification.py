@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 
+from layertime.backends.folded import Folded
 from layertime.backends.kernel import AnyKernel
 from layertime.backends.plain import Plain
 from layertime.engines import ENGINES
@@ -107,35 +109,42 @@ def verify(net: BoundNet) -> list[str]:
     """A warning for each distinct convolution that is computed wrongly, smallest first."""
     if not net.device.needs_verifying:
         return []
-    warnings, budget = [], MOST_MACS
+    groups = alike_convolutions(net)
+    costs = accumulate(on_first_images(first.step).layer.macs for first, *_ in groups)
+    affordable = {g[0].step for g, cost in zip(groups, costs, strict=True) if cost <= MOST_MACS}
     with net.running():
-        for alike in alike_convolutions(net):
-            kernel, t = alike[0]
-            small = on_first_images(kernel.step)
-            budget -= small.layer.macs
-            found = None
-            if budget >= 0:
-                found = _agreement(kernel, t, plain_reference(isolate(net.plan, small)))
-            if found and not found.passed:
-                warnings.append(_wrongly_computed(kernel, found))
-                net.wrong |= {each.step: found for each, _ in alike}
-            for each, _ in alike:
-                if each.algorithms:  # a library chose them, and some round far more than others
-                    each.details["error"] = _error_text(found)
+        findings = {
+            kernel: _agreement(net.plan, *convolution_of(kernel, t))
+            for kernel, t in net.visit(affordable)
+        }
         fill_loss_weights(net)
-        net.run(list(net.forward_calls.values()))  # in-place layers must have their say again
+    warnings = []
+    for alike in groups:
+        found = findings.get(alike[0])
+        if found and not found.passed:
+            warnings.append(_wrongly_computed(alike[0], found))
+            net.wrong |= {each.step: found for each in alike}
+        for each in alike:
+            if each.algorithms:  # a library chose them, and some round far more than others
+                each.details["error"] = _error_text(found)
     return warnings
 
 
-def alike_convolutions(net: BoundNet) -> list[list[tuple[AnyKernel, Tensors]]]:
-    """In groups that run the very same code, the smallest first."""
-    groups: dict[object, list[tuple[AnyKernel, Tensors]]] = {}
+def convolution_of(kernel: AnyKernel, t: Tensors) -> tuple[AnyKernel, Tensors]:
+    """What does a layer's products, and on which arrays."""
+    return (kernel.head, kernel.head_tensors) if isinstance(kernel, Folded) else (kernel, t)
+
+
+def alike_convolutions(net: BoundNet) -> list[list[AnyKernel]]:
+    """In groups whose products run the very same code, the smallest first."""
+    groups: dict[object, list[AnyKernel]] = {}
     for kernel, t in net.layers():
-        layer = kernel.layer
+        head, _ = convolution_of(kernel, t)
+        layer = head.layer
         if isinstance(layer, Convolution) and layer.is_planar:
-            code = (kernel.engine, kernel.step.wanted, *kernel.algorithms.values())
-            groups.setdefault((type(layer), layer.conv, code), []).append((kernel, t))
-    return sorted(groups.values(), key=lambda group: group[0][0].layer.macs)
+            code = (head.engine, head.step.wanted, *head.algorithms.values())
+            groups.setdefault((type(layer), layer.conv, code), []).append(kernel)
+    return sorted(groups.values(), key=lambda group: group[0].layer.macs)
 
 
 def _error_text(found: Agreement | None) -> str:
@@ -153,8 +162,9 @@ def _wrongly_computed(kernel: AnyKernel, found: Agreement) -> str:
     )
 
 
-def _agreement(kernel: AnyKernel, ours: Tensors, reference: BoundNet) -> Agreement | None:
+def _agreement(plan: Plan, kernel: AnyKernel, ours: Tensors) -> Agreement | None:
     """With dy zero for the other images, the first few decide every gradient."""
+    reference = plain_reference(isolate(plan, on_first_images(kernel.step)))
     device, theirs = kernel.device, reference.tensors[-1]
     theirs.x[...] = device.download(ours.x[:IMAGES])
     has_no_scale = kernel.in_fp32 and not math.isfinite(kernel.input_range)

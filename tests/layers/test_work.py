@@ -187,6 +187,7 @@ def counts(work):
 def test_with_every_gradient(case):
     text, forward, backward = CASES[case]
     step = plan_of(FORCE + text).steps[-1]
+    step.is_view = False  # these are the counts of a copy
     assert counts(step.forward_work()) == forward
     assert (counts(step.backward_work()) if step.runs_backward else None) == backward
 

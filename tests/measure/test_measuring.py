@@ -6,8 +6,8 @@ import math
 import numpy as np
 import pytest
 
+from layertime.backends.cpu.activation import ActivationKernel
 from layertime.backends.cpu.device import Cpu
-from layertime.backends.cpu.elementwise import Rectifier
 from layertime.backends.device import Profile
 from layertime.measure.schedule import Schedule
 from layertime.measure.timing import time_bound
@@ -19,7 +19,7 @@ from tests.helpers import SMALL_CAFFENET, plan_of
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Each pass takes the seconds that `clock.seconds(device)` says."""
+    """Each pass takes the seconds that `clock.seconds(device)` says. The first warm-up has none."""
 
     class Clock:
         now, passes = 0.0, 0
@@ -62,7 +62,7 @@ def interrupt_at(clock, passes):
 
 def test_warm_up_is_not_counted(clock):
     clock.seconds = lambda device: 100 if clock.passes <= 4 else 2 - clock.passes % 2
-    result = timed(clock, iterations=5, warmup=2, epoch_size=1000)
+    result = timed(clock, iterations=5, warmup=3, epoch_size=1000)
     assert (result.forward_s, result.backward_s) == (5, 10)
     assert (result.forward_images_per_s, result.images_per_s, result.epoch_s) == (4, 20 / 15, 750)
     assert result.warnings == []
@@ -86,7 +86,7 @@ def test_noise_and_impossible_rates_give_warnings(clock):
 
 
 def test_ctrl_c_reports_the_finished_iterations(clock, cli, small):
-    interrupt_at(clock, 9)
+    interrupt_at(clock, 7)
     done = cli("time -model small.prototxt")
     assert done.status == 130 and "12 / (Tf + Tb) = 12 / (3.00 s + 3.00 s)" in done.out
     assert "Interrupted after 3 iterations" in done.err
@@ -100,7 +100,7 @@ def test_ctrl_c_before_any_iteration_leaves_a_file_alone(clock, cli, small, writ
 
 
 def test_ctrl_c_keeps_a_sweeps_finished_points(clock, cli, small):
-    interrupt_at(clock, 13)
+    interrupt_at(clock, 9)
     done = cli("sweep -model small.prototxt -over batch=1,2,3,4 -iterations 2 -format csv")
     assert done.status == 130 and [line[0] for line in done.out.splitlines()[1:]] == ["1", "2"]
 
@@ -163,10 +163,9 @@ def test_check_passes_here(cli):
     assert all(check["error"] <= 2e-5 for check in checks)
 
 
-@pytest.mark.parametrize("wrong", [math.nan, 1.0])
-def test_check_catches_a_broken_kernel(cli, monkeypatch, wrong):
-    monkeypatch.setattr(Rectifier, "backward", lambda self, t: t.dx.fill(wrong))
+@pytest.mark.parametrize("value", [math.nan, 1.0])
+def test_check_catches_a_broken_kernel(cli, monkeypatch, value):
+    monkeypatch.setattr(ActivationKernel, "backward", lambda self, t: t.dx.fill(value))
     done = cli("check -precision fp32 -conv im2col")
-    assert done.status == 1 and {
-        line.split()[0] for line in done.out.splitlines() if "MISMATCH" in line
-    } == {"ReLU", "ReLU6"}
+    wrong = {line.split()[0] for line in done.out.splitlines() if "MISMATCH" in line}
+    assert done.status == 1 and wrong >= {"ReLU", "ReLU6"} and "Pooling" not in wrong

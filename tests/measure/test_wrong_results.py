@@ -6,8 +6,8 @@ import re
 import numpy as np
 import pytest
 
+from layertime.backends.cpu.activation import ActivationKernel
 from layertime.backends.cpu.dft import DftConvolution
-from layertime.backends.cpu.elementwise import Rectifier
 
 QUICK = "-model small.prototxt -iterations 3"
 
@@ -40,7 +40,9 @@ def spoil(monkeypatch, small):
 
         def spoilt(kernel, t):
             method(kernel, t)
-            if kernel.step.name == "conv2" or (kind is Rectifier and t.y.dtype == np.float64):
+            if kernel.step.name == "conv2" or (
+                kind is ActivationKernel and t.y.dtype == np.float64
+            ):
                 harm(t)
 
         monkeypatch.setattr(kind, direction, spoilt)
@@ -82,7 +84,7 @@ def test_a_wrong_baseline_is_the_one_that_is_named(spoil, cli):
 
 
 def test_other_layers_are_checked_when_more_than_the_engine_differs(spoil, cli):
-    spoil("slightly off", Rectifier)
+    spoil("slightly off", ActivationKernel)
     done = cli(f"compare {QUICK} -precision fp32,fp64")
     assert done.status == 1 and "fp64 computes wrong results" in done.err
     assert "output of relu1" in done.err and "also wrong in relu2" in done.err

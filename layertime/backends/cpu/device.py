@@ -56,13 +56,12 @@ class Cpu(Device):
         start = round_up(memory.ctypes.data, CACHE_LINE) - memory.ctypes.data
         return memory[start : start + count]
 
-    def zeros(self, slot: Slot) -> Array:
-        memory = self.bytes(slot.size * self.dtype.itemsize).view(self.dtype)
+    def laid_out(self, values: Array, slot: Slot) -> Array:
         if slot.layout not in _AXES:
-            return memory.reshape(slot.shape)
+            return values.reshape(slot.shape)
         listed, stored = _AXES[slot.layout]
         sizes = dict(zip(listed.split(), slot.shape, strict=True))
-        array = memory.reshape([sizes[axis] for axis in stored.split()])
+        array = values.reshape([sizes[axis] for axis in stored.split()])
         return rearranged(array, f"{stored} -> {listed}")
 
     def upload(self, target: Array, values: Array) -> None:

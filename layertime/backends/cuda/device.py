@@ -200,10 +200,10 @@ class Gpu(Device):
         self._pool.trim()  # or small buffers would pin the large blocks of a search
         super().provide(kernels)
 
-    def zeros(self, slot: Slot) -> Array:
+    def laid_out(self, values: Array, slot: Slot) -> Array:
         if self.channels_last and slot.layout is not Layout.ROW_MAJOR:
-            return layout.as_listed(cupy.zeros(layout.stored_shape(slot.shape), self.dtype))
-        return cupy.zeros(slot.shape, self.dtype)
+            return layout.as_listed(values.reshape(layout.stored_shape(slot.shape)))
+        return values.reshape(slot.shape)
 
     def clear(self, array: Array) -> None:
         (layout.as_stored(array) if layout.lies_channels_last(array) else array).fill(0)

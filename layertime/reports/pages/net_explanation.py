@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from layertime.layers.inputs import Constant, Input
 from layertime.reports.document import (
     ABSENT,
     Document,
@@ -27,6 +28,7 @@ from layertime.units import listing, number_text
 
 SLOWEST_SHOWN = 5
 PLAIN_WORTH_SAYING = 0.1  # of the net's time
+_INPUTS = (*Input.types, *Constant.types)
 _COLUMNS = "compute and memory: the shares of a row's time that those two ceilings account for."
 
 
@@ -111,7 +113,8 @@ def _table(header: str, groups: list[Group], result: Result) -> Table:
 
 def _findings(groups: list[Group], result: Result) -> list[str]:
     if not groups:
-        return ["The net has only inputs, so there is nothing to explain."]
+        views = " and views of them" if any(x.type not in _INPUTS for x in result.layers) else ""
+        return [f"The net has only inputs{views}, so there is nothing to explain."]
     busiest = max(groups, key=lambda group: group.flops)
     heaviest = max(groups, key=lambda group: group.parameters)
     lines, told = [], []

@@ -1,0 +1,25 @@
+"""The card's kernels read only what their layers declare, and set-up spoils no shared array."""
+
+import pytest
+
+from layertime.measure.check_cases import TUNED_CASES
+from layertime.options import LAYOUTS, DeviceOptions
+from layertime.spec.prototxt.printer import to_prototxt
+from tests.graph.test_fusion import BLOCK, INFERENCE
+from tests.helpers import SMALL_CAFFENET
+from tests.runtime.sharing import assert_sharing_changes_nothing
+
+OTHERS = [case for case in TUNED_CASES if "onvolution" not in case.type]
+
+
+@pytest.mark.parametrize("case", OTHERS, ids=lambda case: f"{case.type} {case.title}")
+def test_tuned_kernels(gpu, case):
+    assert_sharing_changes_nothing(to_prototxt(case.spec()), DeviceOptions(gpu=gpu), 1e-4)
+
+
+@pytest.mark.parametrize(("engine", "layout"), zip(["im2col", "cudnn"], LAYOUTS, strict=True))
+def test_whole_nets(gpu, engine, layout):
+    options = DeviceOptions(gpu=gpu, conv=engine, layout=layout)
+    assert_sharing_changes_nothing(SMALL_CAFFENET, options, 1e-4)
+    assert_sharing_changes_nothing(BLOCK, options, 1e-4, fuse=True)
+    assert_sharing_changes_nothing(BLOCK, options, 1e-4, fuse=True, **INFERENCE)
