@@ -174,18 +174,17 @@ def _agreement(plan: Plan, kernel: AnyKernel, ours: Tensors) -> Agreement | None
         target[...] = device.download(source)
     kernel.forward(ours)
     reference_forward(kernel, reference, kernel.input_range)
-    pairs = [(ours.y, theirs.y)]
+    found = [judge(kernel, ours, [(ours.y, theirs.y)])]  # now, as a gradient may take y's memory
     if kernel.step.runs_backward:
         device.clear(ours.dy)
         fill(device, ours.dy[:IMAGES], Values(), seed=[0])
         theirs.dy[...] = device.download(ours.dy[:IMAGES])
         kernel.backward(ours)
         reference.backward()
-        pairs += zip(ours.gradients, theirs.gradients, strict=True)
-    found = judge(kernel, ours, pairs)
+        found.append(judge(kernel, ours, zip(ours.gradients, theirs.gradients, strict=True)))
     for array in (*ours.top_diffs, *ours.gradients):
         device.clear(array)
-    return found
+    return worst_of(kernel, found)
 
 
 def on_first_images(step: Step, count: int = IMAGES) -> Step:

@@ -3,7 +3,7 @@
 import pytest
 
 from layertime.measure.check_cases import TUNED_CASES
-from layertime.options import LAYOUTS, DeviceOptions
+from layertime.options import DeviceOptions
 from layertime.spec.prototxt.printer import to_prototxt
 from tests.graph.test_fusion import BLOCK, INFERENCE
 from tests.helpers import SMALL_CAFFENET
@@ -17,7 +17,7 @@ def test_tuned_kernels(gpu, case):
     assert_sharing_changes_nothing(to_prototxt(case.spec()), DeviceOptions(gpu=gpu), 1e-4)
 
 
-@pytest.mark.parametrize(("engine", "layout"), zip(["im2col", "cudnn"], LAYOUTS, strict=True))
+@pytest.mark.parametrize(("engine", "layout"), [("im2col", "nhwc"), ("cudnn", "nchw")])
 def test_whole_nets(gpu, engine, layout):
     options = DeviceOptions(gpu=gpu, conv=engine, layout=layout)
     assert_sharing_changes_nothing(SMALL_CAFFENET, options, 1e-4)
