@@ -10,9 +10,10 @@ from layertime import arguments
 from layertime.backends.plain import Plain
 from layertime.blob_values import checked_values
 from layertime.errors import InputError, did_you_mean
-from layertime.graph.plan import Slot
+from layertime.graph.plan import Slot, Step, Weight
 from layertime.graph.planner import make_plan
 from layertime.layers.base import Array, Shape
+from layertime.loans import Loans
 from layertime.measure.schedule import Schedule
 from layertime.measure.timing import time_bound
 from layertime.options import PHASES, TEST, TRAIN, DeviceOptions, NetOptions, parse_shapes
@@ -53,7 +54,37 @@ class Blob:
 
     @property
     def shape(self) -> Shape:
-        return tuple(self.data.shape)
+        return tuple(self._view(self._data).shape)
+
+
+class FoldedParam(Blob):
+    """A parameter from which a kernel derives a copy, to be made again if it changes."""
+
+    def __init__(self, net: BoundNet, weight: Weight, shape: Shape, loans: Loans) -> None:
+        super().__init__(net, weight.data, weight.diff, shape)
+        self._loans = loans
+
+    @property
+    def data(self) -> Array:
+        return self._loans.lend(self._data, super().data)
+
+
+class FusedAwayError(InputError, KeyError):
+    __str__ = InputError.__str__  # KeyError's would put the message in quotes
+
+
+class Blobs(dict[str, Blob]):
+    def __init__(self, blobs: Mapping[str, Blob], fused_away: Mapping[str, Step]) -> None:
+        super().__init__(blobs)
+        self._fused_away = fused_away
+
+    def __missing__(self, name: str) -> Blob:
+        if name not in self._fused_away:
+            raise KeyError(name)
+        raise FusedAwayError(
+            f"Fusion has removed the blob {name}: it lies inside {self._fused_away[name].name}.",
+            remedy="To see it, make the Net with fuse=False.",
+        )
 
 
 class Net:
@@ -119,13 +150,18 @@ class Net:
             if isinstance(kernel, Plain) and kernel.layer.ragged_axis is not None
             for edge in kernel.step.tops
         }
-        self.blobs = {
+        blobs = {
             name: Blob(net, edge.data, edge.diff, edge.shape, ragged.get(edge))
             for name, edge in plan.blobs.items()
         }
+        self.blobs = Blobs(blobs, plan.fused_away)
+        self._loans = Loans()
+        fixed = {weight for step in plan.steps if step.has_fixed_weights for weight in step.weights}
         self.params = {
             step.name: [
-                Blob(net, weight.data, weight.diff, param.shape)
+                FoldedParam(net, weight, param.shape, self._loans)
+                if weight in fixed
+                else Blob(net, weight.data, weight.diff, param.shape)
                 for weight, param in zip(step.weights, step.layer.params, strict=True)
             ]
             for step in plan.unfused
@@ -143,7 +179,7 @@ class Net:
             named = net.plan.blobs[edge.name]
             if named.data is not edge.data and named.shape == edge.shape:
                 net.arrays[edge.data][...] = net.arrays[named.data]
-        net.load_weights()
+        self._refold()
         net.forward()
         return {name: self.blobs[name].data for name in self.outputs}
 
@@ -151,6 +187,9 @@ class Net:
         """Compute the gradients of the latest forward. Parameter gradients are overwritten."""
         self._assign(output_diffs, self.outputs, "diff")
         self._bound.backward()
+
+    def _refold(self) -> None:
+        self._bound.load_weights(self._loans.take_suspects())
 
     def _assign(self, arrays: Mapping[str, Array], allowed: list[str], part: str) -> None:
         """Nothing is copied unless every array is acceptable."""
@@ -206,5 +245,5 @@ def time_net(
     if not isinstance(net, Net):
         raise arguments.wrong_type("net", 'a Net such as layertime.Net("lenet")', net)
     schedule = Schedule(iterations, warmup, time_limit, epoch_size, label=label)
-    net._bound.load_weights()
+    net._refold()
     return time_bound(net._bound, schedule)

@@ -25,13 +25,15 @@ def check(**flags: Any) -> None:
     """Compare this device's kernels with the plain version.
 
     All engines and precisions run, unless -conv or -precision names one. On a GPU, so do both
-    layouts, unless -layout names one, all plain layers and a test of the timers.
+    layouts, unless -layout names one, all plain layers and a test of the timers. -fuse runs only
+    the fused kernels, and -fuse off only the others.
     """
     output = Output(flags, f.OVERVIEW_FORMATS)
     options = f.device_options(flags, output.console)
     precision = options.precision if flags["precision"] else None
+    fuse = f.one_fusion(flags)
     with output.console as console:
-        report = _json_form(check_device(options, precision, console.progress))
+        report = _json_form(check_device(options, precision, console.progress, fuse))
     content = report | {"bug_report": bug_report(report)}
     output.overview(check_document(report), content, report["checks"])
     if causes := _failures(report):

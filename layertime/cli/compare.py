@@ -25,6 +25,7 @@ EXAMPLES = (
     "-model old.prototxt -model new.onnx -inference",
     "-model caffenet -gpu 0 -conv im2col,cudnn",
     "-model resnet20 -devices cpu,0",
+    "-model resnet50 -batch 1 -inference -fuse off,on",
     "old.json new.json -fail-if-slower 10",
     "caffe-time.log new.json",
 )
@@ -53,8 +54,9 @@ OWN = [
 def compare(files: tuple[str, ...], fail_if_slower: float | None, **flags: Any) -> None:
     """Say which is faster, where, and whether that is real.
 
-    Several -models, and the lists in -conv, -devices, -precision and -layout, run interleaved; with
-    none of them, the device's engines do. FILES are saved results or `caffe time` logs.
+    Several -models, and the lists in -conv, -devices, -precision, -layout and -fuse, run
+    interleaved; with none of them, the device's engines do. FILES are saved results or
+    `caffe time` logs.
     The first rival is the baseline.
     """
     output = Output(flags, RIVAL_FORMATS, files)
@@ -87,7 +89,7 @@ def _rivals(flags: f.Flags, output: Output) -> tuple[Plan, list[Rival]]:
     if len(models) == len(setups) == 1:
         remedy = "List more, as in -conv im2col,auto, or give another -model."
         raise InputError("There is only one rival.", remedy=remedy)
-    plans = _plans(flags, setups[0].options, output)
+    plans = _plans(f.with_first_fusion(flags), setups[0].options, output)
     if len(models) == 1:
         return plans[models[0]], setups
     is_short = len({os.path.basename(model) for model in models}) == len(plans)

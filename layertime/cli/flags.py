@@ -11,7 +11,7 @@ import click
 
 from layertime.cli.console import Console
 from layertime.cli.output import Output
-from layertime.cli.parsing import Command
+from layertime.cli.parsing import Command, Switch
 from layertime.engines import AUTO, DEFAULT_ENGINE, ENGINES, engine_names
 from layertime.errors import InputError
 from layertime.graph.plan import Plan
@@ -94,6 +94,9 @@ DEVICE = [
 ]
 ENGINE = [
     flag("conv", "ENGINE", "", cls=EngineOption),
+    flag(
+        "fuse", "[on|off]", "Fold and fuse layers, as a runtime would.  [default: off]", cls=Switch
+    ),
     flag("workspace", "SIZE", "The most workspace that cuDNN may use.  [default: 1GiB]"),
 ]
 RIVALS = [flag("devices", "cpu,N", "Devices to set against each other.")]
@@ -154,8 +157,39 @@ def net_options(flags: Flags, console: Console) -> NetOptions:
         skip_unsupported=flags["skip_unsupported"],
         backward=backward,
         seed=flags.get("seed", 0),
+        fuse=bool(one_fusion(flags)),
         share_arrays=True,
     )
+
+
+def fusions(flags: Flags) -> list[bool]:
+    """The list in -fuse; empty without that flag."""
+    if (written := flags.get("fuse")) is None:
+        return []
+    # click would take an empty word for off.
+    words = [word.strip() or "nothing" for word in written.split(",")]
+    try:
+        return [click.BOOL.convert(word, None, None) for word in words]
+    except click.BadParameter:
+        raise InputError(
+            f"-fuse {written or 'with an empty value'} is neither on nor off.",
+            remedy="Write -fuse, or -fuse off; compare and sweep also take -fuse off,on.",
+        ) from None
+
+
+def one_fusion(flags: Flags) -> bool | None:
+    listed = fusions(flags)
+    if len(listed) > 1:
+        raise InputError(
+            f"-fuse {flags['fuse']} is a list, which only compare and sweep take.",
+            remedy="Write -fuse, or -fuse off.",
+        )
+    return listed[0] if listed else None
+
+
+def with_first_fusion(flags: Flags) -> Flags:
+    """The flags of the baseline's net, for a command that takes lists."""
+    return flags | {"fuse": flags["fuse"] and flags["fuse"].split(",")[0]}
 
 
 def _phase_and_backward(flags: Flags) -> tuple[str, str]:
@@ -197,7 +231,7 @@ def gpu_from(written: str | None, console: Console) -> int | None:
 
 
 def rivals_from(flags: Flags, console: Console, engines_by_default: bool) -> list[Rival]:
-    """Every combination of the lists in -devices, -conv, -precision and -layout."""
+    """Every combination of the lists in -devices, -conv, -precision, -layout and -fuse."""
     base = device_options(flags | {"conv": None, "precision": None, "layout": None}, console)
     gpus = [base.gpu]
     if flags["devices"] is not None:
@@ -207,10 +241,10 @@ def rivals_from(flags: Flags, console: Console, engines_by_default: bool) -> lis
     engines: Sequence[str | None] = flags["conv"].split(",") if flags["conv"] else [None]
     precisions = (flags["precision"] or "fp32").split(",")
     layouts: Sequence[str | None] = flags["layout"].split(",") if flags["layout"] else [None]
-    nothing_else_varies = len(gpus) == len(precisions) == len(layouts) == 1
+    nothing_else_varies = max(map(len, (gpus, precisions, layouts, fusions(flags)))) == 1
     if engines_by_default and not flags["conv"] and nothing_else_varies:
         engines = engine_names(device_kind(gpus[0]), precisions[0]) or [None]
-    return combine_rivals(base, gpus, engines, precisions, layouts)
+    return combine_rivals(base, gpus, engines, precisions, layouts, fusions(flags))
 
 
 def _device_from(name: str) -> int | None:

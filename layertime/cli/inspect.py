@@ -19,4 +19,8 @@ def inspect(**flags: Any) -> None:
     options = f.device_options(flags, output.console)
     net = inspect_plan(f.plan_from(flags, options, output), options)
     layers = [vars(layer) for layer in net.layers]
-    output.overview(inspection_document(net), vars(net) | {"layers": layers}, layers)
+    # In CSV a row's name lists its members.
+    rows = [{key: row[key] for key in row if key != "members"} for row in layers]
+    if net.fuse:
+        rows = [row | {"fuse": True} for row in rows]
+    output.overview(inspection_document(net), vars(net) | {"layers": layers}, rows)

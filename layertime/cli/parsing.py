@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +40,10 @@ def _show_help(ctx: click.Context, option: click.Parameter, wanted: Any) -> None
     if wanted:
         STDOUT.write(ctx.get_help() + "\n")
         ctx.exit()
+
+
+class Switch(click.Option):
+    """A flag that takes on or off, and means on without a value."""
 
 
 class Group(CarefulHelp, click.Group):
@@ -78,17 +84,19 @@ class Command(CarefulHelp):
         known |= {theirs: known[ours] for theirs, ours in FORK_SPELLINGS.items() if ours in known}
         given: dict[click.Option, list[str]] = {}
         arguments: list[str] = []
-        words = iter(args)
-        for word in words:
+        words = deque(args)
+        while words:
+            word = words.popleft()
             written, has_value, value = word.lstrip("-").partition("=")
             name = written.replace("_", "-")
             if word == "--":
                 arguments += words
+                words.clear()
             elif not word.startswith("-") or word == "-":
                 arguments.append(word)
             elif name in LOGGING_FLAGS:
-                if LOGGING_FLAGS[name] and not has_value:
-                    next(words, None)
+                if LOGGING_FLAGS[name] and not has_value and words:
+                    words.popleft()
             elif name not in known:
                 hint = did_you_mean(f"-{name}", [f"-{flag}" for flag in known])
                 raise click.UsageError(f"{self.name} has no flag -{written}. {hint}".rstrip(), ctx)
@@ -96,11 +104,20 @@ class Command(CarefulHelp):
                 given.setdefault(known[name], []).append(value)
             elif known[name].is_flag:
                 given.setdefault(known[name], []).append("true")
-            elif (following := next(words, None)) is not None:
-                given.setdefault(known[name], []).append(following)
+            elif isinstance(known[name], Switch) and not (words and _is_value(words[0])):
+                given.setdefault(known[name], []).append("on")
+            elif words:
+                given.setdefault(known[name], []).append(words.popleft())
             else:
                 raise click.UsageError(f"-{name} needs a value.", ctx)
         return given, arguments
+
+
+def _is_value(word: str) -> bool:
+    """Whether the word after a switch is its value, and not a flag or a saved result."""
+    if word.lower() in ("on", "off"):
+        return True
+    return not (word.startswith("-") or "." in word or os.path.exists(word))
 
 
 def _input_files(given: dict[str, list[str]]) -> Sequence[str]:

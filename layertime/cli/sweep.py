@@ -44,14 +44,14 @@ OWN = [
 def sweep(over: str | None, **flags: Any) -> None:
     """Time a net, or one convolution, over a range of one setting; find the crossover.
 
-    -conv, -devices, -precision and -layout take lists.
+    -conv, -devices, -precision, -layout and -fuse take lists.
     """
     output = Output(flags, RIVAL_FORMATS)
     if not over:
         raise InputError("-over is missing.", remedy="Say what to vary, as in -over batch=1,8,32.")
     console, schedule, (name, values) = output.console, f.schedule_from(flags), parse_axis(over)
     rivals = f.rivals_from(flags, console, engines_by_default=False)
-    options = f.net_options(flags, console)
+    options = f.net_options(f.with_first_fusion(flags), console)
     plan_at = _planner(flags, options, name, output)
     result = output.run(
         lambda: run_sweep(plan_at, rivals, name, values, schedule, console.progress)

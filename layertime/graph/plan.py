@@ -94,6 +94,10 @@ class Step:
         return sum(math.prod(param.shape) for param in self.layer.params)
 
     @property
+    def member_names(self) -> list[str]:
+        return [member.name for member in self.members]
+
+    @property
     def gradients(self) -> list[Slot]:
         return [slot for slot in (*self.bottom_diffs, *self.param_diffs) if slot]
 
@@ -142,6 +146,8 @@ class Plan:
     kept: int = 0  # the file's layers that run, not counting inputs
     warnings: list[Problem] = field(default_factory=list)
     notes: list[Problem] = field(default_factory=list)
+    # The names whose last value lies inside a fused step, and so has no array.
+    fused_away: dict[str, Step] = field(default_factory=dict)
     # Under `share_arrays`: the arrays that take turns in one block, and where each starts in it.
     offsets: dict[Slot, int] = field(default_factory=dict)
 

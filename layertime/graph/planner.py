@@ -39,6 +39,14 @@ def make_plan(net: NetSpec, options: NetOptions) -> Plan:
     return plan
 
 
+def with_fusion(plan: Plan, fuse: bool | None) -> Plan:
+    """The same net, fused or not. None leaves it as it is."""
+    if fuse is None or fuse == plan.options.fuse:
+        return plan
+    assert plan.spec
+    return make_plan(plan.spec, replace(plan.options, fuse=fuse))
+
+
 def _other_phase(net: NetSpec, options: NetOptions) -> list[Problem]:
     """Advice to switch phases, if the net does work in the other one."""
     if not any(layer["include"] or layer["exclude"] for layer in net.fields["layer"]):
@@ -109,10 +117,14 @@ def _with_storage(
     storage.assign_gradients(steps)
     inputs = _input_values(steps)
     # A name stands for its last value, except that an input's stays where a user writes it.
-    edges = [edge for step in steps for edge in step.tops]
-    blobs = {name: edge for edge in (*edges, *inputs, *outputs) for name in edge.names}
+    edges = [edge for step in unfused for edge in step.tops]
+    named = {name: edge for edge in (*edges, *inputs, *outputs) for name in edge.names}
+    inside = {member.tops[0]: step for step in steps for member in step.members[:-1]}
+    blobs = {name: edge for name, edge in named.items() if edge not in inside}
     given_diffs = storage.find_given_diffs(steps)
-    return Plan(name, options, steps, inputs, outputs, blobs, given_diffs, unfused)
+    plan = Plan(name, options, steps, inputs, outputs, blobs, given_diffs, unfused)
+    plan.fused_away = {name: inside[edge] for name, edge in named.items() if edge in inside}
+    return plan
 
 
 def _input_values(steps: list[Step]) -> dict[Edge, Values]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from layertime.backends.device import UNLIMITED, Device
 from layertime.graph.plan import Plan, Step
 from layertime.graph.planner import isolate
 from layertime.layers.activation import Dropout
-from layertime.layers.base import Array, Shape, Tensors
+from layertime.layers.base import Array, Layer, Shape, Tensors
+from layertime.layers.fused import Fused
 from layertime.measure.sampler import Sampler
 from layertime.options import DeviceOptions
 from layertime.runtime.allocation import allocate
@@ -23,6 +25,9 @@ from layertime.runtime.verification import (
     reference_forward,
     relative_error,
 )
+
+KINK_REACH = 0.01  # well beyond the rounding of half precision
+LEAST_KINK = 0.02  # a change of slope
 
 
 def layer_agreement(
@@ -42,13 +47,19 @@ def layer_agreement(
                 target[...] = device.download(source)
         _share_random_numbers(device, ours, theirs)
         net.forward()
+        kernel = net.kernels[-1]
+        is_dropout = isinstance(step.layer, Dropout) and step.layer.is_random
+        if not is_dropout:
+            # The range is found anew, so that calibration is tested too.
+            reach = abs(theirs.x).max() if kernel.in_fp32 else math.nan
+            reference_forward(kernel, reference, reach)
+        if isinstance(step.layer, Fused) and step.layer.activation and step.runs_backward:
+            theirs.dy[_near_a_kink(step.layer.activation, theirs)] = 0
+            device.upload(ours.dy, theirs.dy)
         if net.backward_calls:
             net.backward()
-        kernel = net.kernels[-1]
-        if isinstance(step.layer, Dropout) and step.layer.is_random:
-            return agreement_of(kernel, _dropout_error(step.layer, device, ours, theirs))
-        # The range is found anew, so that calibration is tested too.
-        reference_forward(kernel, reference, abs(theirs.x).max() if kernel.in_fp32 else math.nan)
+        if is_dropout:
+            return agreement_of(kernel, _dropout_error(kernel.layer, device, ours, theirs))
         reference.backward()
         pairs = [
             pair
@@ -56,6 +67,16 @@ def layer_agreement(
             for pair in zip(getattr(ours, name), getattr(theirs, name), strict=True)
         ]
         return judge(kernel, ours, pairs)
+
+
+def _near_a_kink(activation: Layer, fused: Tensors) -> Array:
+    """Its input is computed inside the step, so there rounding decides which slope applies."""
+    own, _ = fused.saved["members"][-1]
+    below, at, above = (
+        activation.forward(replace(own, bottoms=[own.x + shift], saved={}))[0].reshape(own.x.shape)
+        for shift in (-KINK_REACH, 0, KINK_REACH)
+    )
+    return abs(below - 2 * at + above) > LEAST_KINK * KINK_REACH
 
 
 def _share_random_numbers(device: Device, ours: Tensors, theirs: Tensors) -> None:

@@ -17,10 +17,12 @@ from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan
 from layertime.layers.convolution import Convolution
 from layertime.layers.dense import InnerProduct
+from layertime.layers.fused import FusedConvolution
 from layertime.measure import check_cases
 from layertime.measure.agreement import layer_agreement
 from layertime.measure.anonymity import anonymous
 from layertime.measure.check_cases import Case
+from layertime.measure.fused_cases import FUSED_CASES, FusedCase
 from layertime.options import LAYOUTS, DeviceOptions, NetOptions
 from layertime.progress import Progress, silent
 from layertime.runtime.devices import open_device
@@ -37,7 +39,7 @@ CHUNKED_CASE = Case(
     bottoms=((23, 4, 9, 7),),
     tops=1,
 )
-CASES = (*check_cases.CASES, CHUNKED_CASE)
+CASES = (*check_cases.CASES, CHUNKED_CASE, *FUSED_CASES)
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,15 @@ class Findings:
 
 
 def check_device(
-    options: DeviceOptions, precision: str | None, progress: Progress = silent
+    options: DeviceOptions,
+    precision: str | None,
+    progress: Progress = silent,
+    fuse: bool | None = None,
 ) -> Findings:
-    """Without a `precision`, all that the device has. No failure stops the other tests."""
+    """Without a `precision`, all that the device has. No failure stops the other tests.
+
+    `fuse` chooses the fused cases alone, or the others alone.
+    """
     device = open_device(replace(options, precision=precision or "fp32", conv=None))
     precisions = [precision] if precision else device.precisions()
     device.load_libraries()  # for their versions; an engine that lacks one fails its own cases
@@ -75,19 +83,25 @@ def check_device(
     except RunError as error:
         findings.problems.append(f"The timers could not be tested: {_reason(error)}")
     try:
-        findings.checks.extend(run_checks(options, precisions, findings.refusals, progress))
+        findings.checks.extend(run_checks(options, precisions, findings.refusals, progress, fuse))
     except RunError as error:
         findings.problems.append(f"The checks stopped early: {_reason(error)}")
+    if fuse:  # none of those cases is in int8
+        precisions = [each for each in precisions if each != INT8]
     findings.problems += _engines_that_never_ran(options, precisions, findings)
     return findings
 
 
 def run_checks(
-    options: DeviceOptions, precisions: list[str], refusals: list[Refusal], progress: Progress
+    options: DeviceOptions,
+    precisions: list[str],
+    refusals: list[Refusal],
+    progress: Progress,
+    fuse: bool | None = None,
 ) -> Iterator[tuple[Case, Agreement]]:
     """Each case once for each precision, each layout and each kernel that takes it."""
     rounds = list(itertools.product(precisions, _layouts(options)))
-    plans = {each: list(_plans(*each)) for each in rounds}
+    plans = {each: list(_plans(*each, fuse)) for each in rounds}
     done, total = 0, sum(map(len, plans.values()))
     for precision, layout in rounds:
         device = open_device(replace(options, precision=precision, layout=layout, conv=None))
@@ -102,10 +116,15 @@ def _layouts(options: DeviceOptions) -> Sequence[str | None]:
     return [options.layout] if options.layout or options.gpu is None else LAYOUTS
 
 
-def _plans(precision: str, layout: str | None) -> Iterator[tuple[Case, Plan]]:
+def _plans(precision: str, layout: str | None, fuse: bool | None) -> Iterator[tuple[Case, Plan]]:
     """Channels-last concerns the cases with blobs of four axes, which all become images."""
     for case in CASES:
-        plan = make_plan(case.spec(), NetOptions(backward="none" if precision == INT8 else "full"))
+        options = case.options() if isinstance(case, FusedCase) else NetOptions()
+        if fuse not in (None, options.fuse):
+            continue
+        if precision == INT8:
+            options = replace(options, backward="none")
+        plan = make_plan(case.spec(), options)
         if precision == INT8 and not isinstance(plan.steps[-1].layer, Convolution | InnerProduct):
             continue
         plan.steps[-1].is_view = False  # it is the kernel that copies which needs a test
@@ -121,7 +140,7 @@ def _check_case(
     # On the CPU the plain version is the reference itself.
     seen = set() if device.needs_verifying else {Plain.engine}
     for engine in engines:
-        name = engine if isinstance(step.layer, Convolution) else "tuned"
+        name = engine if isinstance(step.layer, Convolution | FusedConvolution) else "tuned"
         try:
             kernel = device.kernel(step, engine)
             if kernel.precision != precision:

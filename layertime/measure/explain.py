@@ -7,6 +7,7 @@ import math
 from dataclasses import asdict, replace
 
 from layertime.backends.device import Device
+from layertime.backends.folded import Folded
 from layertime.backends.kernel import AnyKernel
 from layertime.engines import AUTO, DEFAULT_ENGINE
 from layertime.errors import InputError, Kind, Problem, RunError, did_you_mean, partial_as
@@ -14,6 +15,7 @@ from layertime.graph.plan import Plan, Step
 from layertime.graph.planner import isolate
 from layertime.layers.base import Shape, count_values
 from layertime.layers.convolution import Convolution
+from layertime.layers.fused import FusedConvolution
 from layertime.layers.work import WHOLE, Wanted
 from layertime.measure.rivals import Rival, time_rivals
 from layertime.measure.schedule import Schedule
@@ -40,13 +42,18 @@ def lone_convolution(shape: Shape, fields: Fields) -> NetSpec:
 
 
 def find_step(plan: Plan, name: str) -> Step:
-    """Layers may share a name. Then `name (2)` is the second, as `explain` calls it."""
-    for step, label in zip(plan.steps, distinct([step.name for step in plan.steps]), strict=True):
-        if label == name:
-            return step
+    """Layers may share a name. Then `name (2)` is the second, as `explain` calls it.
+
+    A fused step goes by its own name, and by that of each of its members.
+    """
+    owners = {member: step for step in plan.steps for member in step.members}
+    for steps in (plan.steps, plan.unfused):
+        for step, label in zip(steps, distinct([step.name for step in steps]), strict=True):
+            if label == name:
+                return owners.get(step, step)
     if name in plan.skipped:
         raise InputError(f"layer {name} is left out of this partial net.", remedy="Choose another.")
-    names = [step.name for step in plan.steps]
+    names = [step.name for step in plan.unfused]
     hint = did_you_mean(name, names) or f"Its layers: {listing(names, most=12)}."
     raise InputError(f"{plan.name} has no layer named {name}.", remedy=hint)
 
@@ -72,7 +79,7 @@ def explain_layer(
 
     def explanation(runs: list[Result]) -> Explanation:
         facts = _facts(kernels[first], runs)
-        if isinstance(step.layer, Convolution):
+        if isinstance(step.layer, Convolution | FusedConvolution):
             facts.fallbacks = {e: kernels[e].engine for e in kernels if e and e not in asked}
         return facts
 
@@ -148,6 +155,7 @@ def _caveats(plan: Plan, step: Step, lone: Step) -> list[str]:
 def _facts(kernel: AnyKernel, runs: list[Result]) -> Explanation:
     layer = kernel.step.layer
     size = 1 if kernel.in_fp32 else kernel.dtype.itemsize  # of the values that it multiplies
+    inputs = layer.folded.bottoms if isinstance(layer, FusedConvolution) else layer.bottoms
     facts = Explanation(
         inputs=[list(shape) for shape in layer.bottoms],
         outputs=[list(shape) for shape in layer.tops],
@@ -160,7 +168,7 @@ def _facts(kernel: AnyKernel, runs: list[Result]) -> Explanation:
         geometry=layer.geometry(),
         macs=layer.macs,
         gemms=_gemms(kernel),
-        input_bytes=count_values(layer.bottoms) * size,
+        input_bytes=count_values(inputs) * size,
         runs=runs,
     )
     if kernel.columns:
@@ -173,6 +181,8 @@ def _facts(kernel: AnyKernel, runs: list[Result]) -> Explanation:
 
 def _gemms(kernel: AnyKernel) -> list[GemmShape]:
     """The products that the kernel declares, and those that other gradients would add."""
+    if isinstance(kernel, Folded):
+        kernel = kernel.head
     step, layer = kernel.step, kernel.step.layer
     running = [gemm for work in kernel.forward_stages().values() for gemm in work.gemms]
     if not running:

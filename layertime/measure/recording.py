@@ -58,6 +58,7 @@ def to_result(net: BoundNet, iterations: Sequence[Iteration]) -> Result:
             gradients=plan.gradients,
             phase=plan.options.phase,
             width=plan.options.width,
+            fuse=plan.options.fuse,
         ),
         date=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         processes=[Process(iterations=len(iterations))],
@@ -139,6 +140,7 @@ def _layer(kernel: AnyKernel, forward: Timing) -> LayerResult:
     return LayerResult(
         name=step.name,
         type=step.type,
+        members=step.member_names,
         engine=kernel.engine,
         precision=kernel.precision,
         why_not_int8=kernel.why_not_int8,

@@ -15,6 +15,7 @@ from layertime.errors import InputError
 from layertime.graph.plan import Step
 from layertime.layers.batch_norm import Normalizing
 from layertime.layers.convolution import Convolution
+from layertime.layers.fused import FusedConvolution
 from layertime.measure.agreement import layer_agreement
 from layertime.progress import Progress
 from layertime.runtime.bound import BoundNet
@@ -24,6 +25,9 @@ from layertime.runtime.verification import (
     alike_convolutions,
     convolution_of,
     on_first_images,
+    settings_of,
+    with_fold,
+    wrongly_computed,
 )
 from layertime.runtime.whole_batch_check import check_convolution, with_margin
 
@@ -39,13 +43,33 @@ def check_rival(net: BoundNet, every_layer: bool, progress: Progress) -> None:
         for done, (kernel, t) in enumerate(net.visit(groups)):
             progress("checking", done, len(groups))
             found = check_convolution(net.plan, *convolution_of(kernel, t))
-            _record(net, groups[kernel.step], found)
+            _record(net, groups[kernel.step], with_fold(kernel, t, found))
         fill_loss_weights(net)
-    for kernels in _alike_others(net) if every_layer else ():
-        step = _smaller(kernels[0].step)
-        if not (isinstance(step.layer, Normalizing) and step.layer.count < LEAST_STATISTICS):
-            _record(net, kernels, with_margin(layer_agreement(net.plan, step, net.device.options)))
+    for kernels in _alike_others(net):
+        if every_layer or kernels[0].step.members:
+            _check_alone(net, kernels)
     net.was_checked = True
+
+
+def verify_fused(net: BoundNet) -> list[str]:
+    """Where set-up verifies convolutions, a warning for each other fused kernel that is wrong."""
+    if not net.device.needs_verifying:
+        return []
+    warnings = []
+    for kernels in _alike_others(net):
+        first = kernels[0]
+        if first.step.members and not net.was_checked:
+            _check_alone(net, kernels)
+        if first.step.members and first.step in net.wrong:
+            warnings.append(wrongly_computed(first, net.wrong[first.step]))
+    return warnings
+
+
+def _check_alone(net: BoundNet, kernels: list[AnyKernel]) -> None:
+    step = _smaller(kernels[0].step)
+    norm = getattr(step.layer, "norm", step.layer)
+    if not (isinstance(norm, Normalizing) and norm.count < LEAST_STATISTICS):
+        _record(net, kernels, with_margin(layer_agreement(net.plan, step, net.device.options)))
 
 
 def _record(net: BoundNet, kernels: list[AnyKernel], found: Agreement | None) -> None:
@@ -57,10 +81,9 @@ def _alike_others(net: BoundNet) -> list[list[AnyKernel]]:
     """The tuned kernels other than convolutions, in groups that run the very same code."""
     groups: dict[str, list[AnyKernel]] = {}
     for kernel in net.kernels:
-        layer = kernel.layer
-        if not isinstance(kernel, Plain | Idle) and not isinstance(layer, Convolution):
-            settings = layer.config.values if layer.block else len(layer.tops)
-            key = (type(kernel), kernel.step.type, layer.bottoms, kernel.step.wanted, settings)
+        step, convolves = kernel.step, isinstance(kernel.layer, Convolution | FusedConvolution)
+        if not isinstance(kernel, Plain | Idle) and not convolves:
+            key = (type(kernel), step.layer.bottoms, step.wanted, settings_of(step))
             groups.setdefault(repr(key), []).append(kernel)
     return list(groups.values())
 

@@ -13,6 +13,7 @@ import numpy as np
 from layertime.engines import DEFAULT_ENGINE, ENGINES, PRECISIONS
 from layertime.errors import Interrupted, partial_as
 from layertime.graph.plan import Plan, Step
+from layertime.graph.planner import with_fusion
 from layertime.layers.base import Array, Values
 from layertime.measure.ceilings import between_ceilings
 from layertime.measure.rival_check import check_rival
@@ -34,6 +35,7 @@ from layertime.runtime.verification import Agreement, agreement_of, relative_err
 from layertime.units import ceil_div
 
 BLOCKS = 3
+FUSION_LABELS = {False: "unfused", True: "fused"}
 SNAPSHOT_ELEMENTS = 2**16
 
 
@@ -42,6 +44,7 @@ class Rival:
     label: str
     options: DeviceOptions
     plan: Plan | None = None  # if the rivals run different models
+    fuse: bool | None = None  # if the rivals differ in that
 
 
 def combine_rivals(
@@ -50,6 +53,7 @@ def combine_rivals(
     engines: Sequence[str | None],
     precisions: Sequence[str],
     layouts: Sequence[str | None] = (None,),
+    fusions: Sequence[bool] = (),
 ) -> list[Rival]:
     """Every combination that exists, labelled by what varies. A device skips another's engines."""
     combinations = list(itertools.product(gpus, engines, precisions))
@@ -61,7 +65,7 @@ def combine_rivals(
         words = []
         if len(gpus) > 1:
             words.append("cpu" if gpu is None else f"gpu {gpu}")
-        if len(engines) > 1 or len(gpus) == len(precisions) == len(layouts) == 1:
+        if len(engines) > 1 or max(map(len, (gpus, precisions, layouts, fusions))) == 1:
             words.append(engine or DEFAULT_ENGINE)
         if len(precisions) > 1:
             words.append(precision)
@@ -69,7 +73,15 @@ def combine_rivals(
         for layout in [None] if has_both_kinds and gpu is None else layouts:
             labels.append(" ".join([*words, layout] if layout and len(layouts) > 1 else words))
             options.append(replace(base, gpu=gpu, conv=engine, precision=precision, layout=layout))
-    return [Rival(*pair) for pair in zip(distinct(labels), options, strict=True)]
+    rivals = [Rival(*pair) for pair in zip(labels, options, strict=True)]
+    if len(fusions) > 1:
+        rivals = [
+            replace(rival, label=f"{rival.label} {FUSION_LABELS[fuse]}".lstrip(), fuse=fuse)
+            for rival in rivals
+            for fuse in fusions
+        ]
+    pairs = zip(rivals, distinct([rival.label for rival in rivals]), strict=True)
+    return [replace(rival, label=label) for rival, label in pairs]
 
 
 def _is_foreign(gpu: int | None, engine: str | None, precision: str) -> bool:
@@ -142,20 +154,21 @@ def _time_in_blocks(nets: _RivalNets, schedule: Schedule) -> list[Result]:
 
 
 class _RivalNets:
-    """Of the rivals that share a plan, each gets the first one's weights, and is checked."""
+    """Of the rivals that run one model, each gets the first one's weights, and is checked."""
 
-    def __init__(self, plans: Sequence[Plan], rivals: Sequence[Rival], progress: Progress) -> None:
-        self.plans, self.rivals, self.progress = plans, rivals, progress
+    def __init__(self, models: Sequence[Plan], rivals: Sequence[Rival], progress: Progress) -> None:
+        self.models, self.rivals, self.progress = models, rivals, progress
+        self.plans = [with_fusion(model, r.fuse) for model, r in zip(models, rivals, strict=True)]
         self.differences: dict[int, list[float | None]] = {}
         self.warnings: list[str] = []
-        self._gains: dict[int, list[float]] = {}  # these two by the first rival of each plan
-        self._outputs: dict[int, list[Array]] = {}
+        self._gains: dict[int, list[float]] = {}  # these two by the first rival of each model
+        self._outputs: dict[int, dict[int, Array]] = {}
         self._findings: dict[int, tuple[bool, dict[Step, Agreement]]] = {}
 
     def build(self, index: int) -> BoundNet:
-        plan = self.plans[index]
-        peers = [other for other, its in enumerate(self.plans) if its is plan]
-        net = set_up(plan, self.rivals[index].options, self.progress, self._gains.get(peers[0]))
+        peers = [other for other, its in enumerate(self.models) if its is self.models[index]]
+        options, gains = self.rivals[index].options, self._gains.get(peers[0])
+        net = set_up(self.plans[index], options, self.progress, gains)
         self._gains[peers[0]] = net.gains
         if index not in self.differences:
             self.differences[index] = []
@@ -166,12 +179,18 @@ class _RivalNets:
         return net
 
     def _check(self, net: BoundNet, index: int, peers: list[int]) -> None:
-        setups = [replace(self.rivals[peer].options, conv=None, workspace=None) for peer in peers]
+        setups = [
+            (replace(rival.options, conv=None, workspace=None), rival.fuse)
+            for rival in (self.rivals[peer] for peer in peers)
+        ]
         check_rival(net, any(setup != setups[0] for setup in setups), self.progress)
-        outputs = _outputs(net)
-        firsts = self._outputs.setdefault(peers[0], outputs)
-        pairs = zip(outputs, firsts, strict=True)
-        errors = [None if got is None else relative_error(got, want) for got, want in pairs]
+        by_layer = _outputs(net)
+        first_by_layer = self._outputs.setdefault(peers[0], by_layer)
+        outputs, firsts = list(by_layer.values()), [first_by_layer.get(key) for key in by_layer]
+        errors = [
+            None if got is None or want is None else relative_error(got, want)
+            for got, want in zip(outputs, firsts, strict=True)
+        ]
         if math.inf in errors:
             self._blame(net, index, errors.index(math.inf), outputs, firsts)
         if peers[0] == 0:  # the others are no rivals of the baseline's model
@@ -194,20 +213,24 @@ class _RivalNets:
             net.was_checked = False
 
 
-def _outputs(net: BoundNet) -> list[Array]:
-    """The first images of each layer's output. Random layers' are replaced by seeded values."""
-    found: list[Array] = []
+def _outputs(net: BoundNet) -> dict[int, Array]:
+    """The first images of each step's output. Random layers' are replaced by seeded values.
+
+    A step goes by its last layer's place in the unfused net.
+    """
+    places = {step: place for place, step in enumerate(net.plan.unfused)}
+    found: dict[int, Array] = {}
     with net.running():
-        for index, (kernel, t) in enumerate(net.layers()):
+        for kernel, t in net.layers():
             kernel.forward(t)
+            place = places[(kernel.step.members or [kernel.step])[-1]]
             top, random = t.y, kernel.layer.is_random
             if random:
-                fill(
-                    net.device, top, Values(), (net.plan.options.seed, Stream.RANDOM_OUTPUTS, index)
-                )
+                seed = (net.plan.options.seed, Stream.RANDOM_OUTPUTS, place)
+                fill(net.device, top, Values(), seed)
             if random or top is None:
-                found.append(None)
+                found[place] = None
                 continue
             part = top[: max(SNAPSHOT_ELEMENTS * len(top) // top.size, 1)] if top.ndim else top
-            found.append(np.array(net.device.download(part)))
+            found[place] = np.array(net.device.download(part))
     return found

@@ -11,6 +11,7 @@ from typing import Any
 
 from layertime.errors import InputError, Interrupted, Kind, OutOfMemoryError, Problem
 from layertime.graph.plan import Plan
+from layertime.graph.planner import with_fusion
 from layertime.graph.refusals import with_advice
 from layertime.layers.base import Shape
 from layertime.measure.rivals import Rival, time_rivals
@@ -91,7 +92,7 @@ def run_sweep(
     rounds = []
     for value in values:  # plan them all first, so that bad input shows before a long run
         change: dict[str, Any] = {over: value} if over == "threads" else {}
-        changed = [Rival(rival.label, replace(rival.options, **change)) for rival in rivals]
+        changed = [replace(rival, options=replace(rival.options, **change)) for rival in rivals]
         rounds.append((value, changed, plan_at(value)))
     _, _, first = rounds[0]
     for rival in rivals:
@@ -132,12 +133,10 @@ def _run_point(
 ) -> None:
     problems = {}
     for rival in rivals:
-        device = open_device(rival.options)
-        needed, limit = least_bytes(plan, device), device.memory_limit()
+        device, own = open_device(rival.options), with_fusion(plan, rival.fuse)
+        needed, limit = least_bytes(own, device), device.memory_limit()
         if needed > limit:
-            problems[rival.label] = (
-                f"does not fit in memory: {refusal(plan, device, needed, limit)}"
-            )
+            problems[rival.label] = f"does not fit in memory: {refusal(own, device, needed, limit)}"
     comparison = Comparison(labels=[], runs=[])
     if fitting := [rival for rival in rivals if rival.label not in problems]:
         try:

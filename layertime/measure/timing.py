@@ -11,6 +11,7 @@ from layertime.layers.base import Array
 from layertime.measure import warnings
 from layertime.measure.ceilings import between_ceilings
 from layertime.measure.recording import to_result
+from layertime.measure.rival_check import verify_fused
 from layertime.measure.sampler import Iteration, Sampler
 from layertime.measure.schedule import TARGET_UNCERTAINTY, Schedule, is_certain
 from layertime.options import DeviceOptions
@@ -54,6 +55,7 @@ def time_in_turn(
     earlier: Sequence[list[Iteration]] = (),
 ) -> list[Result]:
     """Interleave the nets, one iteration each. Samples are appended to `earlier`, if given."""
+    faults = [verify_fused(net) for net in nets]
     samplers = [Sampler(net) for net in nets]
     taken = list(earlier) or [[] for _ in nets]
     flaws = _warm_up(samplers, schedule.warmup, progress)
@@ -67,6 +69,8 @@ def time_in_turn(
     if not all(taken):
         raise KeyboardInterrupt
     results = [to_result(net, iterations) for net, iterations in zip(nets, taken, strict=True)]
+    for result, found in zip(results, faults, strict=True):
+        result.warnings += found
     try:
         for sampler, result in zip(samplers, results, strict=True):
             if not interrupted and sampler not in flaws:

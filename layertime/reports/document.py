@@ -52,14 +52,6 @@ def printable(text: str) -> str:
     )
 
 
-def shortened(text: str, width: int) -> str:
-    """Cut from the middle, because layer names tend to differ at both ends."""
-    if len(text) <= width:
-        return text
-    tail = (width - 1) // 2
-    return f"{text[: width - 1 - tail]}…{text[-tail:]}"
-
-
 def remarks_of(warnings: Sequence[str], notes: Sequence[str]) -> list[str]:
     lines = [f"note: {note}" for note in notes] + [f"warning: {warning}" for warning in warnings]
     return list(dict.fromkeys(lines))

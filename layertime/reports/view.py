@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from layertime.reports.document import Text
-from layertime.results.result import LayerResult, Timing
-from layertime.results.statistics import added_up
+from layertime.results.regrouping import summed_timing
+from layertime.results.result import LayerResult
 from layertime.units import plural
 
 DEEP = 60  # more rows than this do not fit on a screen
@@ -28,6 +28,7 @@ class Traits(NamedTuple):
     name: str
     shape: Hashable  # equal for the items that may be summed
     cost: float
+    layers: int = 1  # more in a fused row
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,13 @@ class View:
             return rows
         rows.sort(key=lambda row: -sum(traits_of(item).cost for item in row.items))
         rest = [item for row in rows[self.top :] for item in row.items]
-        others = [Row(plural(len(rest), "other layer"), rest, is_rest=True)] if rest else []
+        count = sum(traits_of(item).layers for item in rest)
+        others = [Row(plural(count, "other layer"), rest, is_rest=True)] if rest else []
         return rows[: self.top] + others
 
     def layers(self, layers: Sequence[LayerResult]) -> list[LayerResult]:
         """Each row as one layer. That of the rest has no type."""
-        rows = self.rows(layers, lambda layer: Traits(layer.name, shape_of(layer), layer.mean_ms))
+        rows = self.rows(layers, lambda x: Traits(x.name, shape_of(x), x.mean_ms, x.layer_count))
         return [_summed(row) for row in rows]
 
     def for_net(self, layers: int) -> View:
@@ -81,26 +83,7 @@ def _summed(row: Row[LayerResult]) -> LayerResult:
     if len(layers) == 1 and not row.is_rest:
         return layers[0]
     backwards = [layer.backward for layer in layers if layer.backward]
-    forward = _timing([layer.forward for layer in layers])
+    forward = summed_timing([layer.forward for layer in layers])
     first = LayerResult(name="", type="", forward=forward) if row.is_rest else layers[0]
-    backward = _timing(backwards) if backwards else None
+    backward = summed_timing(backwards) if backwards else None
     return replace(first, name=row.name, forward=forward, backward=backward)
-
-
-def _timing(timings: Sequence[Timing]) -> Timing:
-    def total(counts: Sequence[int | None]) -> int | None:
-        return None if None in counts else sum(filter(None, counts))
-
-    stages = dict.fromkeys(stage for timing in timings for stage in timing.stage_samples_ms)
-    return Timing(
-        samples_ms=added_up([timing.samples_ms for timing in timings]),
-        flops=total([timing.flops for timing in timings]),
-        executed_flops=total([timing.executed_flops for timing in timings]),
-        bytes=total([timing.bytes for timing in timings]),
-        stage_samples_ms={
-            stage: added_up(
-                [t.stage_samples_ms[stage] for t in timings if stage in t.stage_samples_ms]
-            )
-            for stage in stages
-        },
-    )

@@ -10,6 +10,7 @@ from statistics import fmean
 from layertime.results import differences as words
 from layertime.results.matching import Pair, match_layers
 from layertime.results.noise import Noise
+from layertime.results.regrouping import regrouped
 from layertime.results.result import LayerResult, Result
 from layertime.results.same_work import learns_alike, same_gradients, scope_of
 from layertime.results.statistics import Speedup, added_up
@@ -29,6 +30,10 @@ class LayerComparison:
     ms: float = 0  # for as many images as the baseline's batch
     speedup: Speedup = field(default_factory=Speedup)
     difference: float | None = None
+
+    @property
+    def layer_count(self) -> int:
+        return max(layer.layer_count for layer in (self.old, self.new) if layer)
 
     @property
     def saved_ms(self) -> float:
@@ -161,7 +166,8 @@ class RivalComparison:
             layers = [layer for layer in self.layers if layer.change == change]
             old = _mean_sum([layer.old for layer in layers], self.scope)
             [new] = self.noise.per_batch([_mean_sum([layer.new for layer in layers], self.scope)])
-            accounts[change] = Account(sum(layer.type != "Input" for layer in layers), old, new)
+            count = sum(layer.layer_count for layer in layers if layer.type != "Input")
+            accounts[change] = Account(count, old, new)
         old, new = self.whole_ms(self.scope)
         old -= sum(account.baseline_ms for account in accounts.values())
         new -= sum(account.ms for account in accounts.values())
@@ -182,6 +188,12 @@ class RivalComparison:
                 break
             chosen.append(layer)
         return chosen, total
+
+    def fused_rows(self) -> list[LayerComparison]:
+        """Those that are one step in one of the runs, and a sum of rows in the other."""
+        if self.noise.a.settings.fuse == self.noise.b.settings.fuse:
+            return []
+        return [x for x in self.layers if x.old and x.new and x.old.members and x.new.members]
 
     def slower_by_more_than(self, percent: float) -> bool:
         total = self.total
@@ -208,10 +220,12 @@ class Comparison:
 
     @cached_property
     def comparisons(self) -> list[RivalComparison]:
+        """Layers that any run has fused make one row in all of them."""
+        runs = list(zip(self.runs, self.output_differences or [[]] * len(self.runs), strict=True))
+        for fused in (run for run in self.runs if run.settings.fuse):
+            runs = [regrouped(*each, like=fused) for each in runs]
+        baseline, _ = runs[0]
         return [
-            RivalComparison(
-                Noise(self.runs[0], run, (self.labels[0], self.labels[index]), self.interleaved),
-                self.output_differences[index] if self.output_differences else (),
-            )
-            for index, run in enumerate(self.runs[1:], 1)
+            RivalComparison(Noise(baseline, run, (self.labels[0], label), self.interleaved), errors)
+            for label, (run, errors) in zip(self.labels[1:], runs[1:], strict=True)
         ]

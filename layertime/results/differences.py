@@ -59,6 +59,7 @@ def _facts(run: Result, with_work: bool) -> dict[str, str]:
     if with_work and run.ceilings:  # a log does not count its work
         facts |= {"width": f"{settings.width:g}", **_work(run)}
     facts |= {name: getattr(settings, name) for name in ("conv", "precision", "backward", "phase")}
+    facts["fuse"] = "on" if settings.fuse else "off"
     facts["layout"] = settings.layout or UNKNOWN
     for name in _MACHINE_FACTS + _SOFTWARE_FACTS:
         if run.machine.get(name) is not None:

@@ -16,6 +16,7 @@ class PlannedLayer:
     forward_macs: int
     data_gradient: bool
     parameter_gradient: bool
+    members: list[str]  # the names of a fused step's layers
 
 
 @dataclass(kw_only=True)
@@ -24,6 +25,7 @@ class Inspection:
 
     name: str
     batch: int
+    fuse: bool
     blobs: dict[str, list[int]]
     params: dict[str, list[list[int]]]
     layers: list[PlannedLayer]

@@ -19,7 +19,7 @@ _PURPOSES = {"gemm": FORWARD, "weight_gemm": WEIGHT_GRADIENT, "data_gemm": DATA_
 def counted_alike(a: LayerResult, b: LayerResult) -> bool:
     """Whether a difference in their FLOPs would mean a difference in their work."""
     same_release = bool(a.forward.stage_work) == bool(b.forward.stage_work)
-    return same_release or a.type not in RECOUNTED_TYPES
+    return same_release or RECOUNTED_TYPES.isdisjoint(a.type.split("+"))
 
 
 def migrate_run(run: Result) -> None:

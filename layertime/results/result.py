@@ -61,6 +61,7 @@ class Timing:
 class LayerResult:
     name: str
     type: str
+    members: list[str] = field(default_factory=list)  # the names of a fused row's layers
     engine: str = ""
     precision: str = ""  # that it computed in; empty if not recorded
     why_not_int8: str = ""  # for a convolution or inner product that int8 left in fp32
@@ -78,6 +79,10 @@ class LayerResult:
     traits: list[str] = field(default_factory=list)  # see `layers/work.py`
     forward: Timing
     backward: Timing | None = None
+
+    @property
+    def layer_count(self) -> int:
+        return len(self.members) or 1
 
     @property
     def timings(self) -> list[Timing]:
@@ -128,6 +133,7 @@ class RunSettings:
     warmup: int = 1
     epoch_size: int | None = None
     width: float = 1.0
+    fuse: bool = False
 
 
 @dataclass(kw_only=True)

@@ -62,6 +62,9 @@ class BoundNet:
             kernel.step: partial(kernel.forward, t) for kernel, t in self.layers()
         }
         self.backward_calls = self._backward_calls()
+        self._with_fixed_weights = [
+            pair for pair in self.layers() if pair[0].step.has_fixed_weights
+        ]
         self.gains: list[float] = []  # by which each step's synthetic weights were scaled
         self.warnings: list[str] = []
         self.was_checked = False
@@ -77,9 +80,15 @@ class BoundNet:
     def running(self) -> contextlib.AbstractContextManager[None]:
         return memory.running(self.plan, self.device, self.kernels)
 
-    def load_weights(self) -> None:
-        """After parameters have changed: fused kernels compute with copies derived from them."""
-        self.run([partial(kernel.load_weights, t) for kernel, t in self.layers()])
+    def load_weights(self, changed: Container[Slot] | None = None) -> None:
+        """After these parameters, or any, have changed: fused kernels derive copies from them."""
+        calls = [
+            partial(kernel.load_weights, t)
+            for kernel, t in self._with_fixed_weights
+            if changed is None or _may_differ(kernel.step, changed)
+        ]
+        if calls:
+            self.run(calls)
 
     def forward(self) -> None:
         self.run(list(self.forward_calls.values()))
@@ -125,6 +134,12 @@ class BoundNet:
             elif step.runs_backward:
                 calls[step] = partial(kernel.backward, t)
         return calls
+
+
+def _may_differ(step: Step, changed: Container[Slot]) -> bool:
+    """Statistics that are shared may also be moved by the other layer's forward."""
+    pairs = zip(step.weights, step.layer.params, strict=True)
+    return any(w.data in changed or (w.users > 1 and not param.learned) for w, param in pairs)
 
 
 def _backward_and_share(

@@ -27,6 +27,7 @@ def inspect_plan(plan: Plan, options: DeviceOptions) -> Inspection:
     return Inspection(
         name=plan.name,
         batch=plan.batch,
+        fuse=plan.options.fuse,
         blobs={
             name: list(edge.shape)
             for step in plan.steps
@@ -49,6 +50,7 @@ def inspect_plan(plan: Plan, options: DeviceOptions) -> Inspection:
                 forward_macs=step.layer.macs,
                 data_gradient=step.wanted.data,
                 parameter_gradient=any(step.wanted.params),
+                members=step.member_names,
             )
             for step, kernel in zip(plan.steps, kernels, strict=True)
         ],

@@ -10,7 +10,7 @@ from itertools import accumulate
 import numpy as np
 
 from layertime.backends.folded import Folded
-from layertime.backends.kernel import AnyKernel
+from layertime.backends.kernel import AnyKernel, Kernel
 from layertime.backends.plain import Plain
 from layertime.engines import ENGINES
 from layertime.graph.plan import Edge, Plan, Step
@@ -23,9 +23,11 @@ from layertime.runtime.allocation import allocate
 from layertime.runtime.bound import BoundNet
 from layertime.runtime.devices import open_device
 from layertime.runtime.filling import fill_loss_weights
+from layertime.runtime.fold_check import fold_errors
 from layertime.runtime.synthetic import fill
 
 TOLERANCES = {"fp64": 1e-10, "fp32": 2e-5, "tf32": 5e-3, "fp16": 1e-2, "int8": 1e-5}
+FOLD_TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
 IMAGES = 2
 MOST_MACS = 10**10  # for all layers together: a few seconds of NumPy
 
@@ -114,7 +116,7 @@ def verify(net: BoundNet) -> list[str]:
     affordable = {g[0].step for g, cost in zip(groups, costs, strict=True) if cost <= MOST_MACS}
     with net.running():
         findings = {
-            kernel: _agreement(net.plan, *convolution_of(kernel, t))
+            kernel: with_fold(kernel, t, _agreement(net.plan, *convolution_of(kernel, t)))
             for kernel, t in net.visit(affordable)
         }
         fill_loss_weights(net)
@@ -122,7 +124,7 @@ def verify(net: BoundNet) -> list[str]:
     for alike in groups:
         found = findings.get(alike[0])
         if found and not found.passed:
-            warnings.append(_wrongly_computed(alike[0], found))
+            warnings.append(wrongly_computed(alike[0], found))
             net.wrong |= {each.step: found for each in alike}
         for each in alike:
             if each.algorithms:  # a library chose them, and some round far more than others
@@ -135,14 +137,31 @@ def convolution_of(kernel: AnyKernel, t: Tensors) -> tuple[AnyKernel, Tensors]:
     return (kernel.head, kernel.head_tensors) if isinstance(kernel, Folded) else (kernel, t)
 
 
+def with_fold(kernel: AnyKernel, t: Tensors, products: Agreement | None) -> Agreement | None:
+    """What was found of a convolution's products, unless its fold or its epilogue is wrong."""
+    if isinstance(kernel, Folded) and products and products.passed:
+        allowed = max(products.tolerance, FOLD_TOLERANCES.get(kernel.dtype.name, 0))
+        for array, error in fold_errors(kernel, t):
+            if error > allowed:
+                return replace(products, error=error, tolerance=allowed, array=array, algorithm="")
+    return products
+
+
+def settings_of(step: Step) -> str:
+    """Equal for the steps that compute the same function of their bottoms and parameters."""
+    layers = [member.layer for member in step.members or [step]]
+    return repr([(type(x), x.config.values if x.block else len(x.tops)) for x in layers])
+
+
 def alike_convolutions(net: BoundNet) -> list[list[AnyKernel]]:
-    """In groups whose products run the very same code, the smallest first."""
+    """In groups that run the very same code, the smallest first."""
     groups: dict[object, list[AnyKernel]] = {}
     for kernel, t in net.layers():
         head, _ = convolution_of(kernel, t)
         layer = head.layer
         if isinstance(layer, Convolution) and layer.is_planar:
-            code = (head.engine, head.step.wanted, *head.algorithms.values())
+            tail = tuple(map(settings_of, kernel.step.members[1:]))
+            code = (head.engine, head.step.wanted, tail, *head.algorithms.values())
             groups.setdefault((type(layer), layer.conv, code), []).append(kernel)
     return sorted(groups.values(), key=lambda group: group[0].layer.macs)
 
@@ -153,8 +172,10 @@ def _error_text(found: Agreement | None) -> str:
     return f"{found.error:.1e}, with {found.tolerance:.0e} allowed"
 
 
-def _wrongly_computed(kernel: AnyKernel, found: Agreement) -> str:
+def wrongly_computed(kernel: AnyKernel, found: Agreement) -> str:
     culprit = f"{found.engine} ({found.algorithm})" if found.algorithm else found.engine
+    if found.engine == Kernel.engine:
+        culprit = "its tuned kernel"
     return (
         f"{kernel.step.name} is computed wrongly by {culprit}: its error is {found.error:.1e}, "
         f"above {found.tolerance:.0e}. Do not trust these times; run "

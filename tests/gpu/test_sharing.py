@@ -5,11 +5,22 @@ import pytest
 from layertime.measure.check_cases import TUNED_CASES
 from layertime.options import DeviceOptions
 from layertime.spec.prototxt.printer import to_prototxt
+from tests.gpu.conftest import REAL_GPU
 from tests.graph.test_fusion import BLOCK, INFERENCE
 from tests.helpers import SMALL_CAFFENET
 from tests.runtime.sharing import assert_sharing_changes_nothing
+from tests.simulator.plain_layers import plain_layers_in_numpy
 
 OTHERS = [case for case in TUNED_CASES if "onvolution" not in case.type]
+
+
+@pytest.fixture(autouse=True)
+def plain_layers(request):
+    if REAL_GPU:
+        yield
+        return
+    with plain_layers_in_numpy(request.getfixturevalue("card")):
+        yield
 
 
 @pytest.mark.parametrize("case", OTHERS, ids=lambda case: f"{case.type} {case.title}")

@@ -16,6 +16,7 @@ from layertime.graph import packing
 from layertime.graph.plan import Slot
 from layertime.graph.planner import make_plan
 from layertime.measure.check import CASES
+from layertime.measure.fused_cases import FusedCase
 from layertime.measure.sampler import Sampler
 from layertime.options import DeviceOptions, NetOptions
 from layertime.runtime.setup import set_up
@@ -48,7 +49,9 @@ def test_every_layer_reads_only_what_it_declares(case, plain, monkeypatch):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.type} {case.title}")
 def test_every_path_of_the_tuned_kernels(case):
-    assert_sharing_changes_nothing(to_prototxt(case.spec()), EXACT)
+    options = case.options() if isinstance(case, FusedCase) else NetOptions()
+    mode = {name: getattr(options, name) for name in ("fuse", "phase", "backward")}
+    assert_sharing_changes_nothing(to_prototxt(case.spec()), EXACT, **mode)
 
 
 @pytest.mark.parametrize("path", CAFFE, ids=lambda path: path.stem)

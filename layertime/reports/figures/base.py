@@ -14,7 +14,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from layertime.reports.document import printable, shortened
+from layertime.reports.document import printable
+from layertime.reports.shortening import shortened
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Hatching and marker shapes
 # repeat what the colours say, for print.

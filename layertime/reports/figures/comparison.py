@@ -35,6 +35,8 @@ def comparison_plots(comparison: Comparison) -> list[Plot]:
     if rows:
         which = f"The {most} layers whose times differ most. " if most else ""
         caption = f"{which}Bars are 95% intervals; a layer's allows for the number of layers."
+        if any(pair.fused_rows() for pair in pairs):
+            caption += " A fused row stands against the sum of its layers."
         height = f.rows_height(len(rows), 0.11 + 0.16 * len(pairs))
         accounted = [pair for pair in pairs if pair.nets_differ and pair.accounts()]
         plots.append(

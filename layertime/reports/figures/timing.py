@@ -30,6 +30,7 @@ STAGE_KINDS = {
     "input transform": (f.PINK, "", ("input_transform",)),
     "weight transform": (f.YELLOW, "", ("weight_transform",)),
     "output transform": (f.PINK, "xxxx", ("output_transform",)),
+    "epilogue": (f.YELLOW, "////", ("epilogue",)),
     "bias, waiting": (f.INK, "", ("bias", "wait")),
     "other stages": (f.GREEN, "....", ("other",)),
     "whole layer": (f.GREY, "", (WHOLE,)),
@@ -89,11 +90,10 @@ def _rows(result: Result) -> tuple[list[tuple[str, list[LayerResult]]], bool]:
         (name, [x for x in group if id(x) not in shown]) for name, group in by_type(result).items()
     ]
     rest = [(name, group) for name, group in rest if any(x.engine != "none" for x in group)]
+    noun = "steps" if any(layer.members for layer in layers) else "layers"
     if len(rest) > MOST_TYPES:
-        rest[MOST_TYPES - 1 :] = [
-            ("layers", [x for _, group in rest[MOST_TYPES - 1 :] for x in group])
-        ]
-    repeated = {"layers", *(group[0].type for group in slowest)}
+        rest[MOST_TYPES - 1 :] = [(noun, [x for _, group in rest[MOST_TYPES - 1 :] for x in group])]
+    repeated = {noun, *(group[0].type for group in slowest)}
     others = [
         (f"{len(group)} other {name}" if name in repeated else f"{len(group)} {name}", group)
         for name, group in rest
@@ -196,7 +196,7 @@ def _draw_roofline(result: Result, ceilings: Ceilings, figure: Figure) -> None:
             )
             if len(names) < MOST_TYPES:
                 handles.append(marks)
-                names.append(f.label(kind, 18))
+                names.append(f.label(kind, 22))
             else:
                 names[-1] = "other types"
             points += drawn

@@ -10,6 +10,7 @@ from statistics import fmean
 from layertime.reports.document import printable
 from layertime.results.caffe_log.messages import (
     ENGINE_LINE,
+    FUSED_LINE,
     GRADIENTS_LINE,
     SKIPPED_LINE,
     TYPE_LINE,
@@ -46,6 +47,8 @@ def _lines(result: Result) -> Iterator[tuple[str, str]]:
         yield "caffe.cpp:348", "Use CPU."
     yield "caffe.cpp:352", printable(f"{ENGINE_LINE}{settings.conv} {settings.precision}")
     yield "caffe.cpp:352", printable(GRADIENTS_LINE + settings.gradients)
+    if settings.fuse:
+        yield "caffe.cpp:352", FUSED_LINE
     if result.net.skipped:
         yield "caffe.cpp:352", printable(SKIPPED_LINE + ", ".join(result.net.skipped))
     if result.totals.resolution_ms:

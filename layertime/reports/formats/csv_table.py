@@ -67,6 +67,8 @@ def _layer_rows(result: Result) -> Iterator[Row]:
         row |= {"batch": result.net.batch, "partial_net": bool(result.net.skipped)}
         if result.settings.precision == INT8:
             row |= {"precision": layer.precision, "error_against_fp32": layer.error_against_fp32}
+        if result.settings.fuse:
+            row["fuse"] = True
         yield row | stages
 
 
@@ -76,6 +78,10 @@ def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
     for pair, run in zip(comparison.comparisons, comparison.runs[1:], strict=True):
         names = {"baseline": pair.baseline, "rival": pair.rival}
         partial = {"partial_net": bool(first.net.skipped or run.net.skipped)}
+        if any(each.settings.fuse for each in comparison.runs):
+            fusion = {"baseline_fuse": first.settings.fuse, "fuse": run.settings.fuse}
+        else:
+            fusion = {}
         for layer in pair.layers:
             row = {"layer": layer.name, "type": layer.type, "scope": layer.scope}
             times = {"baseline_ms": layer.baseline_ms, "ms": layer.ms}
@@ -87,6 +93,7 @@ def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
                 "difference": layer.difference,
                 **partial,
                 "change": layer.change,
+                **fusion,
             }
         like = first.net.batch / run.net.batch
         times = {"baseline_ms": first.mean_ms, "ms": like * run.mean_ms}
@@ -99,12 +106,15 @@ def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
             "difference": largest,
             **partial,
             "agrees": pair.agrees,
+            **fusion,
         }
 
 
 def _sweep_rows(sweep: Sweep) -> Iterator[Row]:
+    any_is_fused = any(run.settings.fuse for run in sweep.runs)
     for point in sweep.points:
         run = None if point.run is None else sweep.runs[point.run]
+        fusion = {"fuse": run and run.settings.fuse} if any_is_fused else {}
         yield {
             sweep.over: point.value,
             "run": point.label,
@@ -114,4 +124,5 @@ def _sweep_rows(sweep: Sweep) -> Iterator[Row]:
             "memory_bytes": run and run.net.memory_bytes,
             "partial_net": run and bool(run.net.skipped),
             "problem": point.problem,
+            **fusion,
         }

@@ -8,8 +8,9 @@ from functools import cache
 from tabulate import tabulate
 from wcwidth import wcswidth
 
-from layertime.reports.document import Document, Table, printable, shortened
+from layertime.reports.document import Document, Table, printable
 from layertime.reports.formats.column_fitting import GAP, fit_columns
+from layertime.reports.shortening import shortened
 from layertime.units import listing
 
 WIDTH = 120  # for files and pipes, and the most that sentences take

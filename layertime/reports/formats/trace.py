@@ -10,6 +10,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from layertime.reports.pages.fusion import fused_mark
 from layertime.reports.pages.timing import partial_mark
 from layertime.results.result import Result
 
@@ -22,10 +23,14 @@ def render(labels: Sequence[str], runs: Sequence[Result]) -> str:
         title: Event = {
             "ph": "M",
             "name": "process_name",
-            "args": {"name": label + partial_mark(run)},
+            "args": {"name": label + partial_mark(run) + _fusion(label, run)},
         }
         events += [event | {"pid": process, "tid": 1} for event in (title, *_events(run))]
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, allow_nan=False) + "\n"
+
+
+def _fusion(label: str, run: Result) -> str:
+    return "" if "fused" in label.replace(",", " ").split() else fused_mark(run)
 
 
 def _span(name: str, category: str, start: int, length: int, **details: Any) -> Event:
@@ -48,6 +53,8 @@ def _events(run: Result) -> Iterator[Event]:
             for layer, timing in timed:
                 end = now + _microseconds(timing.samples_ms[index])
                 facts = {"type": layer.type, "engine": layer.engine, "flops": timing.flops}
+                if layer.members:
+                    facts["members"] = layer.members
                 yield _span(layer.name, direction, now, end - now, **facts)
                 for stage, samples in timing.stage_samples_ms.items():
                     if length := min(round(1e3 * samples[index]), end - now):

@@ -17,19 +17,23 @@ from layertime.units import listing
 
 def comparison_document(comparison: Comparison, view: View = EVERY_ROW) -> Document:
     runs, pairs = comparison.runs, comparison.comparisons
-    view = view.for_net(max(len(run.layers) for run in runs))
+    view = view.for_net(max(len(run.layers) for p in pairs for run in (p.noise.a, p.noise.b)))
     names = " and ".join(dict.fromkeys(run.net.name + partial_mark(run) for run in runs))
     layer_table = tables.pair_table if len(runs) == 2 else tables.many_runs_table
     blocks: list[Table | Text] = [*_about_hardware(comparison), tables.runs_table(comparison)]
     blocks += [layer_table(comparison, view), *view.legend, *tables.accounts_table(comparison)]
-    if lines := _about_outputs(comparison) + _about_intervals(comparison):
+    if (
+        lines := _about_fusion(comparison)
+        + _about_outputs(comparison)
+        + _about_intervals(comparison)
+    ):
         blocks.append(Text(lines))
     if lines := wrong_lines(comparison.labels, runs):
         blocks.append(Text(lines, headline=True))
     blocks += [Text(lines, headline=True) for pair in pairs if (lines := _conclusion(pair))]
     return Document(
         f"{names}: {listing(comparison.labels)}",
-        shared_facts(runs) + _sampling_facts(comparison),
+        shared_facts(comparison.labels, runs) + _sampling_facts(comparison),
         blocks,
         remarks_of([], comparison.notes)
         + remarks_of_runs(comparison.labels, runs, comparison.warnings),
@@ -53,6 +57,22 @@ def _about_hardware(comparison: Comparison) -> list[Text]:
         if not comparison.interleaved and (both := other_hardware(pair.noise.a, pair.noise.b))
     ]
     return [Text(lines, headline=True)] if lines else []
+
+
+def _about_fusion(comparison: Comparison) -> list[str]:
+    if not any(pair.fused_rows() for pair in comparison.comparisons):
+        return []
+    return ["A row named with + is one step in a fused run, and in others the sum of those layers."]
+
+
+def _in_fused_rows(pair: RivalComparison) -> list[str]:
+    """What became of the layers that only one of the runs has fused."""
+    rows = pair.fused_rows()
+    if not rows or (whole := pair.summed(rows, "")).speedup.speedup is None:
+        return []
+    count = "fused row" if len(rows) == 1 else f"{len(rows):,} fused rows together"
+    passes = ", forward alone" if whole.scope == "forward" else ""
+    return [f"In the {count}{passes}, {_verdict(whole.speedup, pair.rival, pair.baseline)}."]
 
 
 def _about_outputs(comparison: Comparison) -> list[str]:
@@ -82,13 +102,17 @@ def _about_intervals(comparison: Comparison) -> list[str]:
     return lines
 
 
-def shared_facts(runs: list[Result]) -> list[tuple[str, str]]:
+def shared_facts(labels: list[str], runs: list[Result]) -> list[tuple[str, str]]:
     facts = [("device", text) for text in device_texts(runs)]
     # A label names only what varies, so a setting that all runs share would go unsaid.
     for name, unremarkable in {"precision": ("fp32", UNKNOWN), "layout": ("nchw", None)}.items():
         values = {getattr(run.settings, name) for run in runs}
         if len(values) == 1 and values.isdisjoint(unremarkable):
             facts.append((name, values.pop()))
+    states = dict(zip(labels, (run.settings.fuse for run in runs), strict=True))
+    on, off = ([label for label in states if states[label] is state] for state in (True, False))
+    if on:
+        facts.append(("fusion", f"on in {listing(on)}; off in {listing(off)}" if off else "on"))
     return list(dict.fromkeys(facts + [("backward", backward_text(run)) for run in runs]))
 
 
@@ -141,6 +165,7 @@ def _conclusion(pair: RivalComparison) -> list[str]:
     if pair.other_work:
         lines.append(f"They do different work: {pair.other_work}.")
     lines.append(f"{_verdict(pair.total, pair.rival, pair.baseline)}{mark}.")
+    lines += _in_fused_rows(pair)
     if pair.total.low is not None and (baseline.totals.resolution_ms or run.totals.resolution_ms):
         lines.append(
             "Caffe cut each iteration to whole milliseconds; the interval allows for that."

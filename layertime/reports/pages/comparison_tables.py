@@ -81,7 +81,7 @@ def in_net_order(pair: RivalComparison) -> list[LayerComparison]:
 def _traits(layer: LayerComparison) -> Traits:
     shapes = (each and shape_of(each) for each in (layer.old, layer.new))
     cost = max(layer.baseline_ms or 0, layer.ms)
-    return Traits(row_name(layer), (*shapes, layer.change, layer.scope), cost)
+    return Traits(row_name(layer), (*shapes, layer.change, layer.scope), cost, layer.layer_count)
 
 
 def row_name(layer: LayerComparison) -> str:
@@ -146,7 +146,8 @@ Line = dict[int, LayerComparison]  # one layer, in the comparison with each riva
 
 def lines_of(comparison: Comparison) -> list[Line]:
     """The baseline's layers, then those that the rivals add."""
-    lines: dict[object, Line] = {id(layer): {} for layer in comparison.runs[0].layers}
+    baseline = comparison.comparisons[0].noise.a
+    lines: dict[object, Line] = {id(layer): {} for layer in baseline.layers}
     for index, pair in enumerate(comparison.comparisons):
         for layer in pair.layers:
             key: object = id(layer.old) if layer.old else layer.name
@@ -166,7 +167,8 @@ def layer_of(line: Line) -> LayerResult:
 def line_traits(line: Line) -> Traits:
     traits = {index: _traits(layer) for index, layer in line.items()}
     shapes = tuple((index, each.shape) for index, each in traits.items())
-    return Traits(layer_of(line).name, shapes, max(each.cost for each in traits.values()))
+    layer, cost = layer_of(line), max(each.cost for each in traits.values())
+    return Traits(layer.name, shapes, cost, layer.layer_count)
 
 
 def many_runs_table(comparison: Comparison, view: View) -> Table:

@@ -15,6 +15,7 @@ from layertime.reports.document import (
 )
 from layertime.reports.pages.comparison import remarks_of_runs
 from layertime.reports.pages.comparison_tables import speedup_cells
+from layertime.reports.pages.fusion import about_members, fusion_facts
 from layertime.reports.pages.int8 import DEFINITION, error_cell
 from layertime.reports.pages.limits import (
     about_stages,
@@ -46,7 +47,7 @@ def layer_document(facts: Explanation) -> Document:
     run, layer = facts.runs[0], facts.layer
     assert run.ceilings is not None
     ceilings = run.ceilings.for_layer(layer)
-    work = [*_forward(facts), *_with_scratch(facts.layer.forward)]
+    work = [*about_members(layer), *_forward(facts), *_with_scratch(facts.layer.forward)]
     work += [*_backward(facts), *_columns(facts), *_error(layer)]
     blocks: list[Table | Text] = [Text(work), *_gemm_table(layer)]
     blocks += [_stage_table(facts, ceilings), *_engine_table(facts)]
@@ -57,12 +58,17 @@ def layer_document(facts: Explanation) -> Document:
     if facts.params:
         params = listing([shape_text(shape) for shape in facts.params], most=8)
         head.append(("parameters", f"{params}: {layer.parameters:,} in all"))
+    head += fusion_facts(run.settings.fuse, [layer.members]) if layer.members else _unfused(run)
     precision = layer.precision or run.settings.precision
     title = f"{layer.name} ({layer.type}) in {run.net.name}, timed alone in {precision}"
     if run.settings.layout == "nhwc":
         title += ", with -layout nhwc"
     labels = [each.layers[-1].engine for each in facts.runs]
     return Document(title, head, blocks, remarks_of_runs(labels, facts.runs, []))
+
+
+def _unfused(run: Result) -> list[tuple[str, str]]:
+    return [("fusion", "on, but this layer is fused with no other")] if run.settings.fuse else []
 
 
 def _forward(facts: Explanation) -> list[str]:
@@ -72,7 +78,12 @@ def _forward(facts: Explanation) -> list[str]:
     if not flops:
         return [f"Forward does no arithmetic, and reads or writes {bytes_text(moved)}."]
     amount = f"Forward does about {count_text(flops)} FLOPs"
-    if facts.macs:
+    if facts.macs and facts.layer.members:
+        amount = (
+            f"With the direct algorithm's {count_text(facts.macs)} MACs, its layers come to "
+            f"{count_text(flops)} FLOPs"
+        )
+    elif facts.macs:
         is_direct = facts.layer.forward.executed_flops == flops
         start = "Forward" if is_direct else "By the direct algorithm, forward"
         amount = f"{start} does {count_text(facts.macs)} MACs, or {count_text(flops)} FLOPs,"

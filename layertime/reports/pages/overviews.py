@@ -8,6 +8,7 @@ from typing import Any
 from layertime.engines import INT8
 from layertime.graph.remarks import little_remains
 from layertime.reports.document import ABSENT, Document, Table, Text, output_text, remarks_of
+from layertime.reports.pages.fusion import fusion_facts
 from layertime.reports.pages.timing import LIBRARY_NAMES, left_out_facts
 from layertime.results.inspection import Inspection
 from layertime.units import bytes_text, count_text, listing, number_text, plural
@@ -38,14 +39,15 @@ def inspection_document(net: Inspection) -> Document:
     ]
     if in_int8 := [layer.name for layer in net.layers if layer.precision == INT8]:
         summary.append(f"In int8: {listing(in_int8, most=8)}. Any other layer runs in fp32.")
-    title = f"{net.name}{mark}, batch {net.batch}, {plural(len(net.layers), 'layer')}"
+    count = sum(len(layer.members) or 1 for layer in net.layers)
+    title = f"{net.name}{mark}, batch {net.batch}, {plural(count, 'layer')}"
     if little_remains(net.kept, len(net.skipped)):
         total = net.kept + len(net.skipped)
         title = f"Only {net.kept:,} of {total:,} layers of {net.name}{mark}, batch {net.batch}"
     table = Table("", headers, rows, (0, 1, 2, 5), footer, drop_order=("gradients", "type"))
     return Document(
         title,
-        left_out_facts(net.skipped),
+        left_out_facts(net.skipped) + fusion_facts(net.fuse, [x.members for x in net.layers]),
         [table, Text(summary)],
         remarks_of(net.warnings, net.notes),
     )

@@ -50,9 +50,9 @@ def sweep_document(sweep: Sweep) -> Document:
     labels = sweep.run_labels()
     blocks.append(Text([*wrong_lines(labels, sweep.runs), sweep.crossover() + mark], headline=True))
     remarks = remarks_of_runs(labels, sweep.runs, [])
-    return Document(
-        f"{sweep.net}{mark} over {sweep.over}", shared_facts(sweep.runs), blocks, remarks
-    )
+    facts = shared_facts([point.label for point, _ in sweep.measured()], sweep.runs)
+    fusion = ", fused," if {run.settings.fuse for run in sweep.runs} == {True} else ""
+    return Document(f"{sweep.net}{mark}{fusion} over {sweep.over}", facts, blocks, remarks)
 
 
 def lone_convolutions(sweep: Sweep) -> list[LayerResult]:

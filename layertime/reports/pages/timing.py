@@ -18,6 +18,7 @@ from layertime.reports.document import (
     remarks_of,
     share_text,
 )
+from layertime.reports.pages.fusion import fused_mark, fusion_facts
 from layertime.reports.pages.int8 import error_text, int8_table
 from layertime.reports.view import EVERY_ROW, View
 from layertime.results.differences import GRADIENTS
@@ -44,6 +45,7 @@ STAGE_NAMES = {
     "col2im": "col2im",
     "dequantize": "dequantize",
     "bias": "bias",
+    "epilogue": "epilogue",
     "wait": "wait",
 }
 LIBRARY_NAMES = {"blas": "BLAS", "cuda": "CUDA", "cudnn": "cuDNN", "cupy": "CuPy", "numpy": "NumPy"}
@@ -69,7 +71,8 @@ def title_of(result: Result) -> str:
     if result.is_repeated:
         count += f" in {len(result.processes)} processes"
     width = f", width {result.settings.width:g}" if result.settings.width != 1 else ""
-    return f"{result.net.name}{partial_mark(result)}{width}, batch {result.net.batch}, {count}"
+    net = result.net.name + partial_mark(result) + width + fused_mark(result)
+    return f"{net}, batch {result.net.batch}, {count}"
 
 
 def device_text(machine: dict[str, object]) -> str:
@@ -124,6 +127,7 @@ def facts_of(result: Result) -> list[tuple[str, str]]:
         *left_out_facts(result.net.skipped),
         *device_facts(result),
         ("engine", _engine_text(result)),
+        *fusion_facts(result.settings.fuse, [layer.members for layer in result.layers]),
         ("backward", backward_text(result)),
         *((name, text) for name, text in (("label", result.label), ("date", result.date)) if text),
     ]
@@ -272,9 +276,10 @@ def type_table(result: Result) -> Table:
         for name, layers in by_type(result).items()
         if any(layer.engine != "none" for layer in layers)
     ]
-    headers = ["type", "kernels", "layers", "forward ms", "backward ms", "share"]
+    counted = "steps" if any(layer.members for layer in result.layers) else "layers"
+    headers = ["type", "kernels", counted, "forward ms", "backward ms", "share"]
     title = f"By layer type{partial_mark(result)}"
-    return Table(title, headers, rows, (0, 1), drop_order=("layers", "kernels"))
+    return Table(title, headers, rows, (0, 1), drop_order=(counted, "kernels"))
 
 
 def _accounting(result: Result) -> Text:

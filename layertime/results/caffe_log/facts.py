@@ -118,7 +118,9 @@ class Facts:
             layer.type = layer.type or created.type
             layer.shape = created.tops[0] if created.tops else None
             if kind := created.ours.get(Says.OUR_TYPE):
-                layer.type = longest_beginning(kind.lines, r"\w+")
+                layer.type = longest_beginning(kind.lines, r"[\w+]+")
+                if 0 < layer.type.count("+") == layer.name.count("+"):
+                    layer.members = layer.name.split("+")
             if work := created.ours.get(Says.OUR_WORK):
                 layer.parameters = int(work["parameters"])
                 layer.geometry = re.sub(r"(?<=\d)x(?=\d)", "×", work["geometry"]).replace("_", " ")

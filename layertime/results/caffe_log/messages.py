@@ -15,6 +15,7 @@ SKIPPED_LINE = "Partial net, left out: "
 TYPE_LINE = "Layer type: "
 WORK_LINE = "Layer work: "
 ENGINE_LINE = "Timed by layertime with engine and precision: "
+FUSED_LINE = "Timed with fusion on."
 WHOLE_MS_LINE = "Caffe cut each iteration to whole milliseconds."
 
 _NUMBER = r"(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][+-]?\d{1,3})?"
@@ -64,6 +65,7 @@ class Says(Enum):
         r"window=(?P<geometry>[^;]{0,400});"
     )
     OUR_WHOLE_MS = WHOLE_MS_LINE
+    OUR_FUSION = FUSED_LINE
 
     # These two follow a layer's name. All those above start a line.
     ROW = rf"(?<!force_)(?P<direction>forward|backward): (?:{_TIME})?"

@@ -58,6 +58,7 @@ def result_of(run: Run, file: str, batch: int | None) -> Result:
             backward=_backward_mode(gradients, is_ours),
             gradients=gradients,
             phase=facts.phase(),
+            fuse=bool(run.last(Says.OUR_FUSION)),
         ),
         machine={"device": facts.device(), "tool": "layertime" if is_ours else "Caffe"},
         layers=list(layers.values()),

@@ -1,0 +1,45 @@
+"""What the pages say about `-fuse`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from layertime.results.result import LayerResult, Result
+from layertime.units import listing, plural
+
+_FOLDED = ("BatchNorm", "BN", "Scale")
+
+
+def fusion_facts(is_on: bool, members: Sequence[Sequence[str]]) -> list[tuple[str, str]]:
+    """For a header. `members` are those of each row."""
+    if not is_on:
+        return []
+    fused = [names for names in members if names]
+    if not fused:
+        return [("fusion", "on, but no layers are fused")]
+    layers, steps = plural(sum(map(len, fused)), "layer"), plural(len(fused), "step")
+    return [("fusion", f"on: {layers} run as {steps}, named with +")]
+
+
+def fused_mark(run: Result) -> str:
+    return ", fused" if run.settings.fuse else ""
+
+
+def about_members(layer: LayerResult) -> list[str]:
+    """What becomes of each layer of a fused row."""
+    kinds = layer.type.split("+")
+    if len(kinds) != len(layer.members):
+        return []
+    lines = [f"It runs {listing(layer.members, most=len(kinds))} as one step."]
+    if kinds[0] != "Convolution":
+        return lines
+    later = list(zip(layer.members, kinds, strict=True))[1:]
+    if folded := [name for name, kind in later if kind in _FOLDED]:
+        lines.append(
+            f"{listing(folded)} {'are' if folded[1:] else 'is'} folded into the weights and the "
+            "bias before timing starts. That arithmetic is counted below, but not executed."
+        )
+    if applied := [name for name, kind in later if kind not in _FOLDED]:
+        stage = "The epilogue stage" if "epilogue" in layer.forward.stage_samples_ms else "It then"
+        lines.append(f"{stage} applies {listing(applied)} to the convolution's output, in place.")
+    return lines
