@@ -80,7 +80,12 @@ register(
         int8_kernel=f"{_GPU}.int8_convolution:Int8Im2col",
     )
 )
-register(Engine("winograd", {"cpu": [f"{_CPU}.winograd:WinogradConvolution"]}))
+register(
+    Engine(
+        "winograd",
+        {"cpu": [f"{_CPU}.narrow:NarrowWinograd", f"{_CPU}.winograd:WinogradConvolution"]},
+    )
+)
 register(Engine("dft", {"cpu": [f"{_CPU}.dft:DftConvolution"]}, other_names=["fft", "fourier"]))
 register(
     Engine(

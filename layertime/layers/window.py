@@ -120,14 +120,14 @@ def _taps_on_the_map(window: Window, size: Shape) -> Iterator[tuple[int, Index, 
 
     So the padding is never made, however far a stride or a dilation reaches into it.
     """
-    by_axis = [_offsets_along(window, size, axis) for axis in range(len(size))]
+    by_axis = [offsets_along(window, size, axis) for axis in range(len(size))]
     for tap, parts in enumerate(itertools.product(*by_axis)):
         outputs = [outputs for outputs, _ in parts]
         pixels = [pixels for _, pixels in parts]
         yield tap, (..., *outputs), (..., *pixels)
 
 
-def _offsets_along(window: Window, size: Shape, axis: int) -> list[tuple[slice, slice]]:
+def offsets_along(window: Window, size: Shape, axis: int) -> list[tuple[slice, slice]]:
     """The same along one axis, for each offset in the kernel."""
     stride, count = window.stride[axis], window.output_size(size)[axis]
     parts = []
@@ -139,5 +139,5 @@ def _offsets_along(window: Window, size: Shape, axis: int) -> list[tuple[slice, 
             pixels = slice(shift + first * stride, shift + (stop - 1) * stride + 1, stride)
             parts.append((slice(first, stop), pixels))
         else:
-            parts.append((slice(0), slice(0)))
+            parts.append((slice(0, 0), slice(0, 0)))
     return parts

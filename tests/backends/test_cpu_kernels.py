@@ -45,7 +45,13 @@ def test_im2col(text, cuts):
     assert_agrees(text, cuts, "im2col")
 
 
-@given(convolutions(depthwise=True) | convolutions(most_stride=1, depthwise=True), CUTS)
+@given(
+    convolutions(depthwise=True)
+    | convolutions(most_stride=1, depthwise=True)
+    | convolutions(kind="Deconvolution", depthwise=True),
+    CUTS,
+)
+@settings(max_examples=250)
 def test_depthwise(text, cuts):
     assert_agrees(text, cuts, "depthwise")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,7 +12,7 @@ from layertime.backends.cpu.team import Team, Worker
 from layertime.backends.kernel import Buffer, Kernel, LayerT
 from layertime.graph.plan import Edge, Layout
 from layertime.layers.axes import rearranged
-from layertime.layers.base import Array
+from layertime.layers.base import Array, Shape
 from layertime.units import round_up
 
 # Elements in a piece of elementwise work: enough to dwarf Python's overhead, few enough for cache.
@@ -19,6 +20,7 @@ PIECE = 2**18
 # Below this, waking another thread costs more than it saves.
 LEAST_SHARED = 2**16
 LEAST_SHARED_MACS = 2**21
+LONGEST_SHORT_RUN = 512  # bytes
 ROW_MULTIPLE = 16  # elements, so that no two workers' scratch shares a cache line
 
 
@@ -76,6 +78,38 @@ def lies_channels_last(edge: Edge) -> bool:
 def flat(blob: Array) -> Array:
     """A view of its values in the order in which they are stored."""
     return blob.ravel("K")
+
+
+def repeated(values: Array, times: int) -> Array:
+    """`np.tile` along the last axis, without its overhead."""
+    return values[..., None, :].repeat(times, axis=-2).reshape(*values.shape[:-1], -1)
+
+
+def copy_runs(target: Array, source: Array) -> None:
+    """target[...] = source, for views that hold many short runs of adjacent values.
+
+    NumPy pays about 10 ns to start each run, and half of that if a run is one large element.
+    """
+    if short := _short_runs(target.shape, target.strides, source.strides, target.itemsize):
+        shape, element = short
+        target, source = target.reshape(shape).view(element), source.reshape(shape).view(element)
+    np.copyto(target, source)
+
+
+@lru_cache(maxsize=4096)
+def _short_runs(
+    shape: Shape, target_strides: Shape, source_strides: Shape, itemsize: int
+) -> tuple[Shape, np.dtype[Any]] | None:
+    """The shape with the axes of a run joined, and a type as large as a run."""
+    axes, run = len(shape), itemsize
+    while axes and (
+        shape[axes - 1] == 1 or target_strides[axes - 1] == source_strides[axes - 1] == run
+    ):
+        axes -= 1
+        run *= shape[axes]
+    if not itemsize < run <= LONGEST_SHORT_RUN:
+        return None
+    return (*shape[:axes], run // itemsize), np.dtype((np.void, run))
 
 
 def take(buffer: Buffer, worker: Worker, *shape: int) -> Array:

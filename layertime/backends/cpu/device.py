@@ -13,7 +13,7 @@ from layertime.backends.cpu import blas_threads, host
 from layertime.backends.cpu.ceilings import measure_ceilings
 from layertime.backends.cpu.folded import FoldedKernel
 from layertime.backends.cpu.kernel_table import KERNELS
-from layertime.backends.cpu.team import Team
+from layertime.backends.cpu.team import Team, numpy_settings
 from layertime.backends.device import Call, Device, Profile, Readings
 from layertime.graph.plan import Layout, Slot
 from layertime.layers.axes import rearranged
@@ -82,7 +82,7 @@ class Cpu(Device):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with blas_threads.limited_to(1), np.errstate(all="ignore"):
+        with blas_threads.limited_to(1), numpy_settings():
             yield
 
     def for_plain_products(self) -> contextlib.AbstractContextManager[Any]:

@@ -9,7 +9,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED_MACS, PIECE, PartialSums, take
+from layertime.backends.cpu.base import (
+    LEAST_SHARED_MACS,
+    PIECE,
+    PartialSums,
+    copy_runs,
+    repeated,
+    take,
+)
 from layertime.backends.cpu.convolution import ConvolutionKernel, add_bias
 from layertime.backends.cpu.slider import Piece, Pieces, Slider
 from layertime.backends.cpu.team import Worker
@@ -30,7 +37,7 @@ class Im2col(ConvolutionKernel):
 
     def convolve(self, x: Array, w: Array, bias: Array, y: Array) -> None:
         weights, outputs = self.by_group(as_matrix(w)), as_matrix(y)
-        bias_row = None if bias is None else np.tile(bias, y.shape[2])
+        bias_row = None if bias is None else repeated(bias, y.shape[2])
 
         def task(worker: Worker, piece: Piece) -> None:
             columns = self.im2col(worker, x, piece)
@@ -76,7 +83,7 @@ class Im2col(ConvolutionKernel):
         if not self.conv.is_pointwise:
             target = self._as_windows(matrix, piece)
             windows = self.slider.windows(self.slider.load(worker, x, piece), piece)
-            target[...] = windows.reshape(target.shape)  # the channels, split into groups
+            copy_runs(target, windows.reshape(target.shape))  # the channels, split into groups
             worker.lap("im2col")
         return self.by_group(matrix)
 

@@ -19,7 +19,7 @@ from layertime.backends.cpu.pooling import AveragePooling, MaxPooling
 from layertime.backends.kernel import AnyKernel, Idle
 from layertime.layers import activation, arithmetic, batch_norm, fused, routing
 from layertime.layers.base import Layer
-from layertime.layers.convolution import Convolution
+from layertime.layers.convolution import Convolution, Deconvolution
 from layertime.layers.dense import InnerProduct
 from layertime.layers.inputs import Constant, Input
 from layertime.layers.normalization import LRN
@@ -29,6 +29,7 @@ KERNELS: dict[type[Layer], list[type[AnyKernel]]] = {
     Input: [Idle],
     Constant: [Idle],
     Convolution: [Depthwise],
+    Deconvolution: [Depthwise],
     InnerProduct: [InnerProductKernel],
     Pooling: [MaxPooling, AveragePooling],
     LRN: [LrnKernel],

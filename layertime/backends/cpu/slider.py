@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layertime.backends.cpu.base import CpuKernel, take
+from layertime.backends.cpu.base import CpuKernel, copy_runs, take
 from layertime.backends.cpu.team import Worker
 from layertime.layers.base import Array, Shape
 from layertime.layers.window import Window
@@ -61,6 +61,15 @@ class Pieces:
         return pieces
 
 
+class Place(NamedTuple):
+    """Where a map and a padded piece of it meet."""
+
+    map_rows: slice
+    rows: slice  # these two in the padded piece
+    columns: slice
+    height: int  # of the padded piece
+
+
 class Slider:
     """Moves one piece between an N×H×W×C map and a padded copy that holds all its windows.
 
@@ -88,36 +97,40 @@ class Slider:
         self._padded = kernel.per_worker(self.most_elements, pieces=pieces.count)
         self._written: dict[int, int] = {}
         self._lock = threading.Lock()
+        self._places: dict[tuple[int, int], Place] = {}
 
-    def _rows(self, piece: Piece) -> tuple[int, int]:
-        """The rows of the map under a piece; those out of range are padding."""
-        stride, pad = self.window.stride[0], self.window.pad[0]
-        stop = (piece.rows.stop - 1) * stride + max(self.span[0], stride)
-        if piece.rows.stop == self.grid[1]:
-            stop = self.padded_height
-        return piece.rows.start * stride - pad, stop - pad
+    def place(self, piece: Piece) -> Place:
+        key = (piece.rows.start, piece.rows.stop)
+        if key not in self._places:
+            self._places[key] = self._find_place(piece.rows)
+        return self._places[key]
 
-    def _scratch(self, worker: Worker, piece: Piece) -> Array:
-        start, stop = self._rows(piece)
-        shape = (piece.shape[0], stop - start, self.padded_width, self.channels)
-        return take(self._padded, worker, *shape)
-
-    def _overlap(self, piece: Piece) -> tuple[slice, slice, slice]:
-        """Where the map and the padded piece meet: the map's rows, the piece's rows and columns."""
-        start, stop = self._rows(piece)
+    def _find_place(self, window_rows: slice) -> Place:
+        stride, (top, left) = self.window.stride[0], self.window.pad
+        # The rows of the map under the piece; those out of range are padding.
+        start = window_rows.start * stride - top
+        stop = (window_rows.stop - 1) * stride + max(self.span[0], stride) - top
+        if window_rows.stop == self.grid[1]:
+            stop = self.padded_height - top
         first = min(max(start, 0), stop)
         last = max(min(stop, self.height), first)
-        left = self.window.pad[1]
-        inside = slice(max(first, 0), max(last, 0))
-        return inside, slice(first - start, last - start), slice(left, left + self.width)
+        return Place(
+            map_rows=slice(max(first, 0), max(last, 0)),
+            rows=slice(first - start, last - start),
+            columns=slice(left, left + self.width),
+            height=stop - start,
+        )
+
+    def _scratch(self, worker: Worker, piece: Piece) -> Array:
+        shape = (piece.shape[0], self.place(piece).height, self.padded_width, self.channels)
+        return take(self._padded, worker, *shape)
 
     def load(self, worker: Worker, x: Array, piece: Piece, fill: float = 0) -> Array:
-        inside, rows, columns = self._overlap(piece)
+        inside, rows, columns, _ = self.place(piece)
         if self.unpadded:
             return x[piece.images, inside]
         padded = self._scratch(worker, piece)
-        padded[:, : rows.start] = padded[:, rows.stop :] = fill
-        padded[:, rows, : columns.start] = padded[:, rows, columns.stop :] = fill
+        fill_around(padded, rows, columns, fill)
         padded[:, rows, columns] = x[piece.images, inside]
         return padded
 
@@ -135,13 +148,13 @@ class Slider:
     def canvas(self, worker: Worker, target: Array, piece: Piece) -> Array:
         """Uncleared space in which to assemble a piece of `target`, for `store` to finish."""
         if self.unpadded and not self.bands_overlap:
-            return target[piece.images, self._overlap(piece)[0]]
+            return target[piece.images, self.place(piece).map_rows]
         return self._scratch(worker, piece)
 
     def store(self, canvas: Array, target: Array, piece: Piece) -> None:
         if self.unpadded and not self.bands_overlap:
             return
-        inside, rows, columns = self._overlap(piece)
+        inside, rows, columns, _ = self.place(piece)
         values = canvas[:, rows, columns]
         if not self.bands_overlap:
             target[piece.images, inside] = values
@@ -174,4 +187,17 @@ class Slider:
                     part = windows[block]
                     part += values[block]
                 else:
-                    windows[block] = values[block]
+                    copy_runs(windows[block], values[block])
+
+
+def fill_around(maps: Array, rows: slice, columns: slice, fill: float = 0) -> None:
+    """Fill all of N×H×W×C maps but these rows and columns."""
+    _, height, width, _ = maps.shape
+    if rows.start > 0:
+        maps[:, : rows.start] = fill
+    if rows.stop < height:
+        maps[:, rows.stop :] = fill
+    if columns.start > 0:
+        maps[:, rows, : columns.start] = fill
+    if columns.stop < width:
+        maps[:, rows, columns.stop :] = fill

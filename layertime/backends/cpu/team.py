@@ -6,6 +6,7 @@ With one BLAS thread each they beat BLAS's own threading, and they share the cop
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections import deque
@@ -20,6 +21,17 @@ from layertime.errors import RunError
 from layertime.units import ceil_div, round_up
 
 Piece = TypeVar("Piece")
+# NumPy copies rows shorter than its buffer through that buffer, which doubles the time of an
+# operation on them. The default is 8192 values; below this, conversions of type slow down.
+NUMPY_BUFFER = 1024
+
+
+@contextlib.contextmanager
+def numpy_settings() -> Iterator[None]:
+    """For one thread. Values out of range are reported once for the run, not by every call."""
+    with np.errstate(all="ignore"):  # which also restores the buffer's size
+        np.setbufsize(NUMPY_BUFFER)
+        yield
 
 
 class Worker:
@@ -75,6 +87,9 @@ class Team:
         However this ends, Ctrl-C included, no helper is still at work: the next layer's scratch
         lies in the same memory.
         """
+        if len(pieces) == 1:
+            self._run_alone(task, pieces[0])
+            return
         start = perf_counter()
         job = _Job(task, iter(pieces))
         workers = [Worker(index) for index in range(max(min(self.size, len(pieces)), 1))]
@@ -96,6 +111,18 @@ class Team:
             raise job.error
         if any(worker.laps for worker in workers):
             self._bill(workers, perf_counter() - start)
+
+    def _run_alone(self, task: Callable[[Worker, Piece], object], piece: Piece) -> None:
+        worker = Worker(0)
+        worker.laps, worker.mark = self.stages, perf_counter()
+        task(worker, piece)
+
+    @contextlib.contextmanager
+    def alone(self, stage: str) -> Iterator[None]:
+        """Bill `stage` for work that is too small to share."""
+        start = perf_counter()
+        yield
+        self.stages[stage] = self.stages.get(stage, 0.0) + perf_counter() - start
 
     def _inbox(self, helper: Worker) -> SimpleQueue[_Order | None]:
         if len(self._inboxes) < helper.index:
@@ -133,13 +160,13 @@ class Team:
 
 
 def _serve(inbox: SimpleQueue[_Order | None]) -> None:
-    np.seterr(all="ignore")  # values out of range are reported once, after the run
-    while order := inbox.get():
-        job, worker, turn = order
-        if turn.acquire(blocking=False):
-            job.work(worker)
-            turn.release()
-        del order, job  # an idle thread must not keep a net's arrays alive
+    with numpy_settings():
+        while order := inbox.get():
+            job, worker, turn = order
+            if turn.acquire(blocking=False):
+                job.work(worker)
+                turn.release()
+            del order, job  # an idle thread must not keep a net's arrays alive
 
 
 def _dismiss(inboxes: list[SimpleQueue[_Order | None]]) -> None:

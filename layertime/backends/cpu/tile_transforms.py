@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from layertime.backends.cpu.base import CpuKernel, take
+from layertime.backends.cpu.base import CpuKernel, copy_runs, take
 from layertime.backends.cpu.slider import Piece, Pieces
 from layertime.backends.cpu.team import Worker
 from layertime.backends.cpu.tiling import Tiling, Transform
@@ -30,7 +30,7 @@ class TileTransformer:
         height, width, *others = source.shape
         rest = math.prod(others)
         tiles = take(self._tiles, worker, *source.shape)
-        tiles[...] = source
+        copy_runs(tiles, source)
         halfway = take(self._halfway, worker, len(transform.down), width * rest)
         np.matmul(transform.down, tiles.reshape(height, width * rest), out=halfway)
         _, plane_columns, depth = transform.across.shape

@@ -19,7 +19,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, take
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, copy_runs, take
 from layertime.backends.cpu.convolution import ConvolutionKernel, taps_first
 from layertime.backends.cpu.depthwise import Depthwise
 from layertime.backends.cpu.slider import Piece, Pieces, Slider
@@ -82,7 +82,7 @@ class TransformedConvolution(ConvolutionKernel):
             tiles = self.transformer.to_tiles(worker, self.a, products, piece)
             canvas = self.outputs.canvas(worker, y, piece)
             windows = self.outputs.windows(canvas, piece)
-            windows[...] = rearranged(tiles, "th tw n h w c -> n h w th tw c")
+            copy_runs(windows, rearranged(tiles, "th tw n h w c -> n h w th tw c"))
             self.outputs.store(canvas, y, piece)
             worker.lap("output_transform")
             height = self.tiling.axes[0].outputs
