@@ -57,14 +57,18 @@ def engines_of(net):
 def expected_engine(layer, asked):
     """The CPU kernels that the manual allows for a layer: one, unless a stride leaves a choice."""
     kind = layer.spec.type
+    if kind == "Dropout" and not layer.is_random and layer.spec.tops != layer.spec.bottoms:
+        return {"none"}  # a view
     if "onvolution" not in kind:
         always_tuned = "InnerProduct Eltwise Concat Slice Split Dropout ReLU6".split()  # noqa: SIM905
         if kind in always_tuned or (kind == "LRN" and layer.across):
             return {"tuned"}
         return {"tuned", "plain", "none"}
     conv, window = layer.conv, layer.conv.window
-    if len(layer.bottoms) > 1 or len(layer.bottoms[0]) != 4 or len(window.kernel) != 2:
+    if len(layer.bottoms) > 1 or len(layer.bottoms[0]) != 2 + len(window.kernel):
         return {"plain"}
+    if len(window.kernel) != 2:  # the 2-D layer inside it decides
+        return {"im2col", asked}
     if kind == "Deconvolution":
         return {"im2col"}
     if conv.groups == conv.channels == conv.filters > 1:

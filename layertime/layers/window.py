@@ -155,5 +155,5 @@ def offsets_along(window: Window, size: Shape, axis: int) -> list[tuple[slice, s
             pixels = slice(shift + first * stride, shift + (stop - 1) * stride + 1, stride)
             parts.append((slice(first, stop), pixels))
         else:
-            parts.append((slice(0), slice(0)))
+            parts.append((slice(0, 0), slice(0, 0)))
     return parts

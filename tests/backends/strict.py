@@ -22,9 +22,7 @@ LAYOUTS = st.tuples(st.booleans(), st.booleans())
 def spoil(arrays, unless=()):
     for array in arrays:
         if not any(np.may_share_memory(array, other) for other in unless):
-            array.view(np.uint8 if array.dtype.kind != "f" else array.dtype)[...] = (
-                np.nan if array.dtype.kind == "f" else 255
-            )
+            array[...] = np.nan if array.dtype.kind == "f" else 127
 
 
 @contextmanager
@@ -59,6 +57,7 @@ def hostile_memory():
 
 def lay_out(step, layouts):
     first, others = layouts
+    step.is_view = False  # its kernel must do without that too
     if step.layer.on_images:
         return
     for edge in (*step.bottoms, *step.tops):

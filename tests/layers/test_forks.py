@@ -79,9 +79,10 @@ def test_a_mask_at_any_rank(run):
 
 
 @pytest.mark.parametrize(
-    ("shape", "engine"), [(MAPS, "tuned"), (CLIPS, "plain"), ((2, 3, 8), "plain")]
+    ("shape", "engine"),
+    [(MAPS, "tuned"), (CLIPS, "tuned"), ((2, 3, 8), "tuned"), ((2, *CLIPS), "plain")],
 )
-def test_only_2d_pooling_reaches_the_tuned_kernels(shape, engine):
+def test_pooling_on_up_to_three_axes_reaches_the_tuned_kernels(shape, engine):
     plan = plan_of(one("Pooling", "pooling_param { kernel_size: 2 }", x=shape))
     assert set_up(plan, DeviceOptions()).kernels[1].engine == engine
 

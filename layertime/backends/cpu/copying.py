@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel
-from layertime.backends.cpu.boxes import Boxes, Index
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, copy_runs
+from layertime.backends.cpu.boxes import Boxes
 from layertime.backends.cpu.placement import can_view
 from layertime.backends.cpu.team import Team, Worker
 from layertime.graph.plan import Edge
@@ -17,10 +17,10 @@ from layertime.layers.axes import memory_order
 from layertime.layers.base import Array, Shape
 
 Pair = tuple[Array, Array]  # a target, and a source of as many axes, which may broadcast
-Calls = list[tuple[Index, Index]]  # the copies of one piece: where in the target and the source
+Calls = list[tuple[Any, Any]]  # the copies of one piece: where in the target and the source
 Piece = tuple[Array, Array, Calls]
 
-EVERYTHING: Calls = [((), ())]
+EVERYTHING: Calls = [((...,), (...,))]
 SHORT_RUN = 4  # NumPy takes longer to start an inner loop than to copy this many values
 MOST_CALLS = 16  # in one piece
 
@@ -87,7 +87,10 @@ class Copier:
 def _copy_pieces(pieces: list[Piece]) -> None:
     for target, source, calls in pieces:
         for there, here in calls:
-            target[there] = source[here]
+            if source.shape == target.shape:
+                copy_runs(target[there], source[here])
+            else:
+                target[there] = source[here]
 
 
 def _short_axes(target: Array, source_strides: Shape) -> list[int]:

@@ -32,7 +32,7 @@ from layertime.layers import (
     shaping,
 )
 from layertime.layers.base import Layer
-from layertime.layers.convolution import Convolution
+from layertime.layers.convolution import Convolution, Deconvolution
 from layertime.layers.dense import InnerProduct
 from layertime.layers.inputs import Constant, Input
 from layertime.layers.loss import SoftmaxWithLoss
@@ -50,6 +50,7 @@ KERNELS: dict[type[Layer], list[type[AnyKernel]]] = {
     Input: [Idle],
     Constant: [Idle],
     Convolution: [Depthwise],
+    Deconvolution: [Depthwise],
     InnerProduct: [FrameInnerProduct, InnerProductKernel],
     Pooling: [MaxPooling, AveragePooling, MaskedMaxPooling, FramePooling],
     Pooling3D: [FramePooling],
