@@ -6,6 +6,9 @@ from hypothesis import strategies as st
 
 from layertime.backends.cpu import frame_stacks
 from layertime.graph.plan import Layout
+from layertime.measure.sampler import Sampler
+from layertime.options import DeviceOptions
+from layertime.runtime.setup import set_up
 from tests.backends.geometries import between
 from tests.backends.strict import CUTS, assert_agrees
 from tests.helpers import FORCE, conv, inputs, layer, plan_of
@@ -51,6 +54,28 @@ def test_other_engines(engine, size, monkeypatch):
     monkeypatch.setattr(frame_stacks, "MOST_STACKED", 1)
     text = FORCE + inputs(x=(2, 3, *size)) + conv("x", "y")
     assert_agrees(text, (2, 512), ran=engine, engine=engine)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "engine"),
+    [
+        ("Convolution", "kernel_size: 3", "im2col"),
+        ("Convolution", "kernel_size: [3, 1, 1]", "im2col"),
+        ("Convolution", "kernel_size: 3", "winograd"),
+        ("Convolution", "kernel_size: 3 group: 4", "im2col"),
+        ("Deconvolution", "kernel_size: 3", "im2col"),
+    ],
+)
+def test_the_stages_that_are_timed_are_those_declared(kind, fields, engine, monkeypatch):
+    monkeypatch.setattr(frame_stacks, "MOST_STACKED", 1)
+    plan = plan_of(FORCE + own(kind, f"num_output: 4 {fields}", x=(3, 4, 5, 6, 7)))
+    net = set_up(plan, DeviceOptions(conv=engine, threads=1))
+    kernel, (forward, backward) = net.kernels[-1], Sampler(net).sample()
+    assert forward.stages[-1].keys() == kernel.forward_stages().keys()
+    assert backward.stages[0].keys() == kernel.backward_stages().keys()
+    if engine == "im2col":
+        flops = sum(work.flops for work in kernel.forward_stages().values())
+        assert flops == 2 * kernel.layer.macs
 
 
 def test_auto_leaves_clips_to_im2col(make_net):

@@ -55,12 +55,12 @@ class StackedConvolution(Stacked):
             self.unstack(self.diffs.array, t.dx[clips])
 
     def forward_stages(self) -> Stages:
-        return self.stages(self.head.forward_stages(), "im2col")
+        return self.stages(self.head.forward_stages(), self.copy_stage)
 
     def backward_stages(self) -> Stages:
-        own = ["im2col"] if any(self.head.step.wanted.params) else []
+        own = [self.copy_stage] if any(self.head.step.wanted.params) else []
         if self.step.wanted.data:
-            own.append("col2im")
+            own.append(self.sum_stage)
         return self.stages(self.head.backward_stages(), *own)
 
 
@@ -100,7 +100,7 @@ class StackedDepthwise(StackedConvolution):
 
         def task(worker: Worker, part: slice) -> None:
             reduce_into(list(by_tap[:, part]), y[part])
-            worker.lap("col2im")
+            worker.lap(self.sum_stage)
             if t.b is not None:
                 y[part] += t.b
                 worker.lap("bias")
@@ -111,20 +111,20 @@ class StackedDepthwise(StackedConvolution):
         self.bias_gradient(t)
         for clips in self.each_round() if self.head.step.runs_backward else ():
             dy = flat(t.dy[clips]).reshape(len(self.results.array), 1, -1)
-            self.copy((self.results.array, dy), stage="im2col")
+            self.copy((self.results.array, dy), stage=self.copy_stage)
             self.backward_round(t, clips)
 
     def _results_work(self) -> Work:
         return Work(values=(len(self.taps) + 1) * self.layer.conv.output_values)
 
     def forward_stages(self) -> Stages:
-        own = {"col2im": self._results_work()} | bias_stage(self.step, backward=False)
+        own = {self.sum_stage: self._results_work()} | bias_stage(self.step, backward=False)
         return merged(super().forward_stages(), own)
 
     def backward_stages(self) -> Stages:
         stages = bias_stage(self.step, backward=True)
         if self.head.step.runs_backward:
-            stages |= merged({"im2col": self._results_work()}, super().backward_stages())
+            stages |= merged({self.copy_stage: self._results_work()}, super().backward_stages())
         return stages
 
 
@@ -150,13 +150,13 @@ class StackedDeconvolution(Stacked):
             self.add_gradients(self.round_tensors(t, clips), first=clips.start == 0)
 
     def forward_stages(self) -> Stages:
-        stages = self.stages(self.head.forward_stages(), "col2im")
+        stages = self.stages(self.head.forward_stages(), self.sum_stage)
         return stages | bias_stage(self.step, backward=False)
 
     def backward_stages(self) -> Stages:
         stages = bias_stage(self.step, backward=True)
         if self.head.step.runs_backward:
-            stages |= self.stages(self.head.backward_stages(), "im2col")
+            stages |= self.stages(self.head.backward_stages(), self.copy_stage)
         return stages
 
 

@@ -39,6 +39,11 @@ class Stacked(PlaneConvolution):
     def declare(self) -> None:
         conv, self.copy = self.layer.conv, Copier(self.team)
         frames, height, width = conv.size
+        # Before an im2col of the planes, stacking is just the first part of that copy.
+        self.copy_stage = self.sum_stage = "reorder"
+        if self.head.columns:
+            self.columns = self.layer.columns
+            self.copy_stage, self.sum_stage = "im2col", "col2im"
         self.rounds = conv.batch // self.clips
         # For each tap in time: the stacks in which it lies on the clip, and the frames it meets.
         self.taps = offsets_along(conv.window, conv.size, 0)
@@ -77,7 +82,7 @@ class Stacked(PlaneConvolution):
             target, (start, stop, _) = stacks[..., tap, :], on_the_clip.indices(stacks.shape[1])
             pairs.append((target[:, on_the_clip], source[:, frames]))
             pairs += filled([target[:, :start], target[:, stop:]])
-        self.copy(*pairs, stage="im2col")
+        self.copy(*pairs, stage=self.copy_stage)
         return stacks
 
     def unstack(self, stacks: Array, clips: Array, bias: Array = None) -> None:
@@ -97,7 +102,7 @@ class Stacked(PlaneConvolution):
                     reduce_into([copy[batch, rows] for copy in copies[frame]], total)
                 else:
                     total[...] = 0
-                worker.lap("col2im")
+                worker.lap(self.sum_stage)
                 if bias is not None:
                     total += bias.reshape(total.shape[-2:])
                     worker.lap("bias")
@@ -124,7 +129,7 @@ class Stacked(PlaneConvolution):
         moved = Work(values=self.rounds * math.prod(self.stack_shape))
         moved += Work(values=self.layer.conv.input_values)
         every = {name: work.times(self.rounds) for name, work in heads.items()}
-        return merged(every, dict.fromkeys(own, moved))
+        return merged(every, *({name: moved} for name in own))
 
 
 def _like(buffer: Buffer, gradient: Array) -> Array:

@@ -26,13 +26,12 @@ class PlaneConvolution(CpuKernel[Convolution]):
         planar = self.planar_layer(step.layer)
         wanted = replace(step.wanted, params=step.wanted.params[: len(planar.params)])
         self.head = head = device.kernel(inner_step(step, planar, wanted), engine)
+        self.columns = head.columns
         super().__init__(step, device)
         self.buffers += head.buffers
         self.engine, self.details, self.refusals = head.engine, head.details, head.refusals
         self.traits, self.temporary_bytes = head.traits, head.temporary_bytes
         self.saved_bytes = head.saved_bytes
-        if head.columns:
-            self.columns = replace(head.columns, values=self.layer.conv.column_values)
 
     def clips_at_once(self, layer: Convolution, engine: str | None) -> int:
         return layer.conv.batch
