@@ -112,8 +112,10 @@ def make_step(tool: str, option: str, model: str, keywords: dict[str, Any]) -> C
     net = NetOptions(batch=keywords.pop("batch"), fuse=option.endswith("+fuse"))
     if keywords.pop("inference", False):
         net = replace(net, phase="TEST", backward="none")
-    plan = make_plan(load_spec(model), net)
     only_convolutions = keywords.pop("only_convolutions", False)
+    # As the commands do, unless the arrays are read out of turn.
+    net = replace(net, share_arrays=tool == "layertime" and not only_convolutions)
+    plan = make_plan(load_spec(model), net)
     engine = option.removesuffix("+fuse") if tool == "layertime" else None
     options = DeviceOptions(**keywords, conv=engine)
     if tool == "layertime":

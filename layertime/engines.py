@@ -86,7 +86,13 @@ register(
         {"cpu": [f"{_CPU}.narrow:NarrowWinograd", f"{_CPU}.winograd:WinogradConvolution"]},
     )
 )
-register(Engine("dft", {"cpu": [f"{_CPU}.dft:DftConvolution"]}, other_names=["fft", "fourier"]))
+register(
+    Engine(
+        "dft",
+        {"cpu": [f"{_CPU}.dft:DftConvolution", f"{_CPU}.depthwise_dft:DepthwiseDft"]},
+        other_names=["fft", "fourier"],
+    )
+)
 register(
     Engine(
         "cudnn",

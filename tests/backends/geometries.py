@@ -16,17 +16,17 @@ def pair(name, values):
 
 @st.composite
 def convolutions(
-    draw, most_stride=3, most_hole=2, most_kernel=5, depthwise=False, kind="Convolution"
+    draw, most_stride=3, most_hole=2, most_kernel=5, most_pad=4, depthwise=False, kind="Convolution"
 ):
     kernel, stride, pad = (
         [draw(between(*span)) for _ in "hw"]
-        for span in ((1, most_kernel), (1, most_stride), (0, 4))
+        for span in ((1, most_kernel), (1, most_stride), (0, most_pad))
     )
     hole, groups = draw(between(1, most_hole)), draw(between(2, 9) if depthwise else between(1, 3))
     channels, filters = (
         (1, 1) if depthwise else (draw(between(2, 6)), draw(between(1, 7) | st.just(40)))
     )
-    end = [draw(between(0, 6)) for _ in "hw"] if draw(st.booleans()) else pad
+    end = [draw(between(0, most_pad + most_pad // 2)) for _ in "hw"] if draw(st.booleans()) else pad
     size = [
         max((k - 1) * hole + 1 - 2 * min(before, after), 1) + draw(between(0, 12) | between(30, 50))
         for k, before, after in zip(kernel, pad, end, strict=True)

@@ -8,6 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from layertime.backends.cpu import tiling
+from layertime.backends.cpu.narrow import NarrowWinograd
 from layertime.measure.agreement import layer_agreement
 from layertime.options import DeviceOptions
 from tests.backends.geometries import convolutions, other_layers, poolings
@@ -54,6 +55,21 @@ def test_im2col(text, cuts):
 @settings(max_examples=250)
 def test_depthwise(text, cuts):
     assert_agrees(text, cuts, "depthwise")
+
+
+@given(convolutions(most_stride=1, most_hole=1, most_kernel=9, depthwise=True), CUTS)
+@settings(max_examples=30)
+def test_large_depthwise_kernels_by_dft(text, cuts):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("layertime.backends.cpu.depthwise_dft.LEAST_TAPS", 2)
+        assume("kernel_h: 1 kernel_w: 1" not in text)
+        assert_agrees(text, cuts, "dft", "dft")
+
+
+@given(convolutions(most_stride=1, most_hole=1, most_pad=1), CUTS)
+def test_winograd_down_the_rows(text, cuts):
+    assume(NarrowWinograd.supports(plan_of(text).steps[-1]))
+    assert_agrees(text, cuts, "winograd", "winograd")
 
 
 @pytest.mark.parametrize("engine", ["winograd", "dft"])

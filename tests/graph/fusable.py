@@ -57,7 +57,7 @@ OTHERS = [
 @st.composite
 def fusable_nets(draw, most_blocks=3):
     """Blocks of: a convolution, a normalisation, a Scale, a sum, an activation. Each may lack."""
-    channels = draw(st.integers(2, 6))
+    channels = draw(st.integers(2, 6) | st.just(40))
     shape = (draw(st.integers(2, 3)), channels, draw(st.integers(4, 9)), draw(st.integers(4, 9)))
     text, blobs = inputs(x=shape), ["x"]
 

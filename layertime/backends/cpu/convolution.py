@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from layertime.backends.cpu.base import CpuKernel, nhwc
+from layertime.backends.cpu.base import CpuKernel, nhwc, repeated
 from layertime.backends.cpu.team import Worker
 from layertime.graph.plan import Step
 from layertime.layers.axes import rearranged
@@ -17,7 +17,8 @@ from layertime.layers.convolution import Convolution, Deconvolution
 MOST_PADDING = 16  # times the pixels that a map and its windows hold
 SMALL_MAP = 2**14  # pixels; up to here any padding is affordable
 
-Epilogue = Callable[[Worker, slice], None]  # for a range among all the rows of the batch
+EVERY_FILTER = slice(None)
+Epilogue = Callable[[Worker, slice, slice], None]  # on ranges of the batch's rows, and of filters
 
 
 def taps_first(weights: Array) -> Array:
@@ -37,7 +38,9 @@ def add_bias(worker: Worker, outputs: Array, bias_row: Array) -> None:
 class ConvolutionKernel(CpuKernel[Convolution]):
     """`convolve` and `gradients` take maps as N, H, W, C and weights with their taps first."""
 
-    finishes_rows = False  # true if `convolve` calls `finish` for every row of the output
+    finishes_pieces = (
+        False  # true if `convolve` calls `finish` or `finish_filters` for every output
+    )
     _epilogue: Epilogue | None = None
 
     @classmethod
@@ -69,7 +72,12 @@ class ConvolutionKernel(CpuKernel[Convolution]):
         if self._epilogue:
             height = self.conv.output_size[0]
             last = (images.stop - 1) * height + min(rows.stop, height)
-            self._epilogue(worker, slice(images.start * height + rows.start, last))
+            self._epilogue(worker, slice(images.start * height + rows.start, last), EVERY_FILTER)
+
+    def finish_filters(self, worker: Worker, filters: slice) -> None:
+        """The outputs of these filters are complete."""
+        if self._epilogue:
+            self._epilogue(worker, slice(0, self.conv.batch * self.conv.output_size[0]), filters)
 
     def forward(self, t: Tensors, epilogue: Epilogue | None = None) -> None:
         self._epilogue = epilogue
@@ -80,7 +88,7 @@ class ConvolutionKernel(CpuKernel[Convolution]):
         # A deconvolution's forward is a convolution's data gradient, and the other way round.
         self.gradients(x=None, w=w, dy=x, dx=y, dw=None, db=None)
         if t.b is not None:
-            bias_row = np.tile(t.b, y.shape[2])
+            bias_row = repeated(t.b, y.shape[2])
             self.team.run(lambda worker, image: add_bias(worker, image, bias_row), list(y))
 
     def backward(self, t: Tensors) -> None:

@@ -29,7 +29,7 @@ from layertime.layers.work import Work
 class Depthwise(ConvolutionKernel):
     engine = "depthwise"
     traits = ("outside_blas",)
-    finishes_rows = True
+    finishes_pieces = True
 
     @classmethod
     def supports(cls, step: Step) -> bool:

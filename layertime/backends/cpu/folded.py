@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from layertime.backends.cpu.activation import Spares
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, Threaded, nhwc
-from layertime.backends.cpu.convolution import ConvolutionKernel
+from layertime.backends.cpu.convolution import EVERY_FILTER, ConvolutionKernel
 from layertime.backends.cpu.formulas import formula_of, has_formula
 from layertime.backends.cpu.team import Worker
 from layertime.backends.folded import Folded
@@ -14,7 +16,7 @@ from layertime.layers.fused import FusedConvolution
 
 
 class FoldedKernel(Folded[Threaded], CpuKernel[FusedConvolution]):
-    """It works on whole rows of the output. If the engine's pieces are no such rows, it follows."""
+    """The engine calls the epilogue on each piece. If it cannot, that is a pass of its own."""
 
     def declare(self) -> None:
         layer = self.layer
@@ -26,36 +28,42 @@ class FoldedKernel(Folded[Threaded], CpuKernel[FusedConvolution]):
         if self.formula:
             self.functions = self.formula.functions
             self.spares = Spares(self, self.most_rows * self.row_length)
-        self.is_inside = isinstance(self.head, ConvolutionKernel) and self.head.finishes_rows
+        self.is_inside = isinstance(self.head, ConvolutionKernel) and self.head.finishes_pieces
 
-    def load_weights(self, t: Tensors) -> None:
-        super().load_weights(t)
-        if self.formula:
-            self.formula.load(self.layer.share_of(self.layer.activation, t.params), self.row_length)
+    def prepare(self, t: Tensors) -> None:
+        super().prepare(t)
+        _, filters, _, width = self.layer.conv.output_shape
+        blobs = (t.y, *t.bottoms[1:])
+        self.y, *self.terms = (nhwc(blob).reshape(self.rows, width, filters) for blob in blobs)
 
     def forward(self, t: Tensors) -> None:
         if not self.is_tuned:
             super().forward(t)
-            return
-        y, *others = (nhwc(blob).reshape(self.rows, -1) for blob in (t.y, *t.bottoms[1:]))
-
-        def epilogue(worker: Worker, rows: slice) -> None:
-            for start in range(rows.start, rows.stop, self.most_rows):
-                part = slice(start, min(start + self.most_rows, rows.stop))
-                values = y[part]
-                for other in others:
-                    values += other[part]
-                if self.formula:
-                    self.formula.value(values, values, self.spares.like(worker, values))
-            worker.lap("epilogue")
-
-        if self.is_inside:
+        elif self.is_inside:
             assert isinstance(self.head, ConvolutionKernel)
-            self.head.forward(self.head_tensors, epilogue)
+            self.head.forward(self.head_tensors, self._epilogue)
         else:
             self.head.forward(self.head_tensors)
-            least = LEAST_SHARED // self.row_length
-            self.team.run(epilogue, self.team.split(self.rows, self.most_rows, least))
+            parts = self.team.split(self.rows, self.most_rows, LEAST_SHARED // self.row_length)
+            self.team.run(lambda worker, rows: self._epilogue(worker, rows, EVERY_FILTER), parts)
+
+    def _epilogue(self, worker: Worker, rows: slice, filters: slice) -> None:
+        for start in range(rows.start, rows.stop, self.most_rows):
+            part = np.s_[start : min(start + self.most_rows, rows.stop), :, filters]
+            values = self.y[part]
+            for term in self.terms:
+                values += term[part]
+            if self.formula:
+                self.formula.on_channels(filters).value(
+                    values, values, self.spares.like(worker, values)
+                )
+        worker.lap("epilogue")
+
+    def load_weights(self, t: Tensors) -> None:
+        super().load_weights(t)
+        if self.formula:
+            params = self.layer.share_of(self.layer.activation, t.params)
+            self.formula.load(params, self.layer.conv.filters)
 
     def forward_stages(self) -> Stages:
         stages = super().forward_stages()

@@ -8,11 +8,13 @@ and y only if it `reads_tops`.
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from layertime.backends.cpu.base import repeated
 from layertime.layers import activation, erf, gates
 from layertime.layers.base import Array, Arrays, Layer
 
@@ -41,6 +43,10 @@ class Formula:
 
     def load(self, params: Arrays, width: int) -> None:
         """Before a pass over pieces whose rows hold `width` values, with the channels last."""
+
+    def on_channels(self, channels: slice) -> Formula:
+        """For pieces that hold only a part of each row."""
+        return self
 
     def value(self, x: Array, y: Array, s: Spare) -> None:
         raise NotImplementedError
@@ -113,7 +119,12 @@ class ReLU6(ReLU, of=activation.ReLU6):
 
 class PReLU(Formula, of=activation.PReLU):
     def load(self, params: Arrays, width: int) -> None:
-        self.leaks = np.tile(params[0].ravel(), width // params[0].size)
+        self.leaks = repeated(params[0].ravel(), width // params[0].size)
+
+    def on_channels(self, channels: slice) -> Formula:
+        part = copy.copy(self)
+        part.leaks = self.leaks[channels]
+        return part
 
     def value(self, x: Array, y: Array, s: Spare) -> None:
         leaked = np.multiply(_negative(x, s.a), self.leaks, out=s.a)

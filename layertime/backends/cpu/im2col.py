@@ -29,11 +29,12 @@ from layertime.units import ceil_div
 
 IDEAL_ROWS = 1024  # of a piece's matrix: BLAS repacks the weights for every piece
 MOST_COLUMN_ELEMENTS = 2**22
+NARROW_GROUP = 16  # channels
 
 
 class Im2col(ConvolutionKernel):
     traits = ("regroups_gemms",)
-    finishes_rows = True
+    finishes_pieces = True
 
     def convolve(self, x: Array, w: Array, bias: Array, y: Array) -> None:
         weights, outputs = self.by_group(as_matrix(w)), as_matrix(y)
@@ -91,6 +92,8 @@ class Im2col(ConvolutionKernel):
         if not self.conv.is_pointwise:
             canvas = self.slider.canvas(worker, dx, piece)
             values = self._as_windows(self.matrix(worker, dx, piece), piece)
+            if self.has_narrow_groups:  # one copy of short runs, so that the additions are long
+                values = self._with_groups_joined(worker, values)
             self.slider.add_windows(canvas, values, piece)
             self.slider.store(canvas, dx, piece)
             worker.lap("col2im")
@@ -111,6 +114,13 @@ class Im2col(ConvolutionKernel):
         split = matrix.reshape(*piece.shape, conv.groups, *conv.window.kernel, conv.group_channels)
         return rearranged(split, "n h w group kh kw channel -> n h w kh kw group channel")
 
+    def _with_groups_joined(self, worker: Worker, values: Array) -> Array:
+        n, h, w, kh, kw, groups, channels = values.shape
+        by_tap = take(self.joined, worker, kh, kw, n, h, w, groups, channels)
+        copy_runs(by_tap, rearranged(values, "n h w kh kw group c -> kh kw n h w group c"))
+        joined = by_tap.reshape(kh, kw, n, h, w, groups * channels)
+        return rearranged(joined, "kh kw n h w c -> n h w kh kw c")
+
     # Set-up, and the work that it declares.
 
     def declare(self) -> None:
@@ -121,6 +131,10 @@ class Im2col(ConvolutionKernel):
             Columns(conv.column_values, "none") if conv.is_pointwise else self.layer.columns
         )
         self.declare_pieces()
+        self.has_narrow_groups = conv.groups > 1 and conv.group_channels <= NARROW_GROUP
+        if self.has_narrow_groups and (self.step.wanted.data or self.is_deconvolution):
+            room = self.pieces.most_windows * self.row_length
+            self.joined = self.per_worker(room, pieces=self.pieces.count)
 
     def declare_pieces(self) -> None:
         conv = self.conv

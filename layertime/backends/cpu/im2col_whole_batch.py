@@ -6,8 +6,9 @@ So the whole batch becomes one matrix, and the threads share out each product in
 
 from __future__ import annotations
 
+import numpy as np
+
 from layertime.backends.cpu.base import LEAST_SHARED, LEAST_SHARED_MACS, PIECE
-from layertime.backends.cpu.convolution import add_bias
 from layertime.backends.cpu.im2col import Im2col, as_matrix
 from layertime.backends.cpu.slider import Piece
 from layertime.backends.cpu.team import Worker
@@ -15,10 +16,10 @@ from layertime.graph.plan import Step
 from layertime.layers.base import Array
 from layertime.layers.convolution import Convolution
 
+MOST_FILTERS = 2048  # in one piece
+
 
 class WholeBatchIm2col(Im2col):
-    finishes_rows = False  # the threads share out the filters
-
     @classmethod
     def supports(cls, step: Step) -> bool:
         assert isinstance(step.layer, Convolution)
@@ -31,12 +32,31 @@ class WholeBatchIm2col(Im2col):
         self.cut(ideal=PIECE // self.row_length, least=LEAST_SHARED // self.row_length)
         self.ones = self.scratch(windows, kept=True)
         self.copies = self.scratch(windows, self.row_length)
+        conv = self.conv
+        unit = 1 if conv.groups == 1 else conv.group_filters
+        least = conv.filters * LEAST_SHARED_MACS // conv.macs
+        parts = self.team.split(conv.filters // unit, MOST_FILTERS // unit, least // unit)
+        self.filter_parts = [slice(part.start * unit, part.stop * unit) for part in parts]
 
     def convolve(self, x: Array, w: Array, bias: Array, y: Array) -> None:
-        weights, outputs = self.by_group(as_matrix(w)), as_matrix(y)
-        self.multiply(self._all_columns(x), weights, self.by_group(outputs), self.y_stage)
-        if bias is not None:
-            self.team.run(lambda worker, rows: add_bias(worker, rows, bias), [outputs])
+        columns, weights = self._all_columns(x), self.by_group(as_matrix(w))
+        outputs = as_matrix(y)
+
+        def task(worker: Worker, filters: slice) -> None:
+            out = outputs[:, filters]
+            if self.conv.groups == 1:
+                np.matmul(columns[0], weights[0, :, filters], out=out)
+            else:
+                each = self.conv.group_filters
+                groups = slice(filters.start // each, filters.stop // each)
+                np.matmul(columns[groups], weights[groups], out=self.by_group(outputs)[groups])
+            worker.lap(self.y_stage)
+            if bias is not None:
+                out += bias[filters]
+                worker.lap("bias")
+            self.finish_filters(worker, filters)
+
+        self.team.run(task, self.filter_parts)
 
     def gradients(self, x: Array, w: Array, dy: Array, dx: Array, dw: Array, db: Array) -> None:
         weights, doutputs = self.by_group(as_matrix(w)), self.by_group(as_matrix(dy))

@@ -39,7 +39,7 @@ MOST_TAPS = 5  # down the rows
 
 class NarrowWinograd(ConvolutionKernel):
     traits = ("gemms_by_plane",)
-    finishes_rows = True
+    finishes_pieces = True
 
     @classmethod
     def supports(cls, step: Step) -> bool:

@@ -108,7 +108,7 @@ class MaxPooling(SeparablePooling):
             windows = self.slider.windows(self.slider.load(worker, x, piece, -math.inf), piece)
             winners = self._winners(worker, windows, y[piece.images, piece.rows])
             places = take(self.places, worker, len(winners))
-            np.take(self.tap_offsets, winners, out=places, mode="wrap")
+            np.take(self.tap_offsets, winners, out=places, mode="clip")
             places += self.corners.array[: len(places)]
             canvas = self.slider.canvas(worker, dx, piece)
             canvas[...] = 0

@@ -130,8 +130,15 @@ class Tiling:
         down = halfway_rows * width * (2 * height + writing)
         return down + self.planes * (2 * parts * width + writing)
 
-    def estimated_cost(self, conv: ConvShape) -> int:
-        """Roughly, for forward and both gradients."""
+    def estimated_cost(self, conv: ConvShape, has_fixed_weights: bool) -> int:
+        """Roughly, for forward and both gradients; or for forward, with the weights transformed."""
+        if has_fixed_weights:
+            return (
+                self.output_flops(conv, COST_OF_WRITING)
+                + self.input_flops(conv, COST_OF_WRITING)
+                + self.gemm_flops(conv)
+                + self.transformed_weights(conv) * COST_OF_A_WEIGHT // 2  # it only comes back
+            )
         return (
             self.output_flops(conv, COST_OF_WRITING)
             + 2 * self.input_flops(conv, COST_OF_WRITING)
@@ -142,7 +149,7 @@ class Tiling:
 
 
 @lru_cache(maxsize=4096)
-def best_tiling(method: Method, conv: ConvShape) -> Tiling | None:
+def best_tiling(method: Method, conv: ConvShape, has_fixed_weights: bool) -> Tiling | None:
     """The cheapest tiling, or None where the method does not apply or cannot pay."""
     window = conv.window
     taps = [ceil_div(k, stride) for k, stride in zip(window.kernel, window.stride, strict=True)]
@@ -160,7 +167,9 @@ def best_tiling(method: Method, conv: ConvShape) -> Tiling | None:
     ]
     pairs = [(rows, columns) for rows, columns in itertools.product(*choices)]
     tilings = [Tiling(method, pair, window) for pair in pairs if method.is_accurate(*pair)]
-    best = min(tilings, key=lambda tiling: tiling.estimated_cost(conv), default=None)
+    best = min(
+        tilings, key=lambda tiling: tiling.estimated_cost(conv, has_fixed_weights), default=None
+    )
     if best is None or window.stride == (1, 1):
         return best
     products = best.planes * best.tiles * best.subgrids

@@ -33,7 +33,15 @@ from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Tensors
 from layertime.layers.convolution import Convolution
 from layertime.layers.window import Window
-from layertime.layers.work import DATA_GRADIENT, FORWARD, WEIGHT_GRADIENT, Gemm, Work, multiplying
+from layertime.layers.work import (
+    DATA_GRADIENT,
+    FORWARD,
+    WEIGHT_GRADIENT,
+    Gemm,
+    Trait,
+    Work,
+    multiplying,
+)
 
 BLOCK = 2**24  # elements of V and M that pass from one stage to the next
 LARGEST_BLOCK = 2**25
@@ -44,16 +52,19 @@ Block = list[Piece]
 
 class TransformedConvolution(ConvolutionKernel):
     method: ClassVar[Method]
-    traits = ("gemms_by_plane",)
-    finishes_rows = True
+    traits: tuple[Trait, ...] = ("gemms_by_plane",)
+    finishes_pieces = True
+    is_depthwise = False
     u_is_spent = False  # its gradient has taken its place
 
     @classmethod
     def supports(cls, step: Step) -> bool:
         layer = step.layer
-        if type(layer) is not Convolution or not super().supports(step) or Depthwise.supports(step):
+        if type(layer) is not Convolution or not super().supports(step):
             return False
-        return best_tiling(cls.method, layer.conv) is not None
+        if Depthwise.supports(step) != cls.is_depthwise:
+            return False
+        return best_tiling(cls.method, layer.conv, step.has_fixed_weights) is not None
 
     def convolve(self, x: Array, w: Array, bias: Array, y: Array) -> None:
         if not self.step.has_fixed_weights:
@@ -72,8 +83,8 @@ class TransformedConvolution(ConvolutionKernel):
             worker.lap("input_transform")
 
         def multiply(worker: Worker, planes: slice) -> None:
-            np.matmul(self._by_group(v[planes]), u[planes], out=self._by_group(m[planes]))
-            worker.lap("gemm")
+            self.times_weights(v[planes], u[planes], m[planes])
+            worker.lap(self.stage_name("gemm"))
 
         def out_of_planes(worker: Worker, piece: Piece) -> None:
             products = _share(m, block, piece)
@@ -116,16 +127,15 @@ class TransformedConvolution(ConvolutionKernel):
             worker.lap("output_transform")
 
         def multiply(worker: Worker, planes: slice) -> None:
-            products = self._by_group(dm[planes])
             if db is not None and planes.start == 0:
                 db[...] += np.ones(len(dm[0]), self.dtype) @ dm[0]
             if dv is not None:
                 u = self._weight_planes(self.u)[planes]
-                np.matmul(products, u.mT, out=self._by_group(dv[planes]))
-                worker.lap("data_gemm")
+                self.times_weights_transposed(dm[planes], u, dv[planes])
+                worker.lap(self.stage_name("data_gemm"))
             if self.step.wanted.weights:
-                self._add_to_du(worker, block, planes, products)
-                worker.lap("weight_gemm")
+                self._add_to_du(worker, block, planes, dm[planes])
+                worker.lap(self.stage_name("weight_gemm"))
 
         def out_of_planes(worker: Worker, piece: Piece) -> None:
             tiles = self.transformer.to_tiles(worker, self.b, _share(dv, block, piece), piece)
@@ -140,6 +150,17 @@ class TransformedConvolution(ConvolutionKernel):
         self.team.run(multiply, self.plane_groups)
         if dv is not None:
             self.team.run(out_of_planes, block)
+
+    # The three products. Each array is planes × rows × columns, with the groups side by side.
+
+    def times_weights(self, v: Array, u: Array, m: Array) -> None:
+        np.matmul(self._by_group(v), self._by_group(u), out=self._by_group(m))
+
+    def times_weights_transposed(self, dm: Array, u: Array, dv: Array) -> None:
+        np.matmul(self._by_group(dm), self._by_group(u).mT, out=self._by_group(dv))
+
+    def summed_over_tiles(self, v: Array, dm: Array, du: Array) -> None:
+        np.matmul(self._by_group(v).mT, self._by_group(dm), out=self._by_group(du))
 
     # The weights.
 
@@ -159,12 +180,13 @@ class TransformedConvolution(ConvolutionKernel):
         self.u_is_spent = False
 
     def _add_to_du(self, worker: Worker, block: Block, planes: slice, dm: Array) -> None:
-        v, du = self._by_group(self._v_of(block)[planes]), self._weight_planes(self.du)[planes]
+        v, du = self._v_of(block)[planes], self._weight_planes(self.du)[planes]
         if block is self.blocks[0]:
-            np.matmul(v.mT, dm, out=du)
+            self.summed_over_tiles(v, dm, du)
         else:
             term = take(self.du_term, worker, len(du), self.depth, self.conv.filters)
-            du += np.matmul(v.mT, dm, out=self._by_group(term))
+            self.summed_over_tiles(v, dm, term)
+            du += term
 
     def _finish_dw(self, dw: Array) -> None:
         unstrided = self.unstrided_w.array
@@ -196,8 +218,7 @@ class TransformedConvolution(ConvolutionKernel):
         return self._planes(self.v, block, self.channels, start)
 
     def _weight_planes(self, buffer: Buffer) -> Array:
-        planes = buffer.array[:, :-SKEW].reshape(self.planes, self.depth, self.conv.filters)
-        return self._by_group(planes)
+        return buffer.array[:, :-SKEW].reshape(self.planes, self.depth, self.conv.filters)
 
     def _by_group(self, matrices: Array) -> Array:
         planes, rows, _ = matrices.shape
@@ -209,7 +230,7 @@ class TransformedConvolution(ConvolutionKernel):
     def declare(self) -> None:
         super().declare()
         conv = self.conv
-        tiling = best_tiling(self.method, conv)
+        tiling = best_tiling(self.method, conv, self.step.has_fixed_weights)
         assert tiling is not None
         self.tiling, self.planes = tiling, tiling.planes
         self.details["tiles"] = tiling.describe()
@@ -260,18 +281,21 @@ class TransformedConvolution(ConvolutionKernel):
         self.plane_groups = self.team.split(self.planes, self.plane_step)
 
     def forward_stages(self) -> Stages:
-        stages = self._stages("input_transform", "gemm", "output_transform")
-        return stages if self.step.has_fixed_weights else self._stages("weight_transform") | stages
+        stages = self.stages("input_transform", "gemm", "output_transform")
+        return stages if self.step.has_fixed_weights else self.stages("weight_transform") | stages
 
     def backward_stages(self) -> Stages:
-        stages = self._stages("output_transform")
+        names = ["output_transform"]
         if self.step.wanted.weights:
-            stages |= self._stages("weight_gemm", "weight_transform")
+            names += ["weight_gemm", "weight_transform"]
         if self.step.wanted.data:
-            stages |= self._stages("data_gemm", "input_transform")
-        return stages
+            names += ["data_gemm", "input_transform"]
+        return self.stages(*names)
 
-    def _stages(self, *names: str) -> Stages:
+    def stage_name(self, product: str) -> str:
+        return product
+
+    def stages(self, *names: str) -> Stages:
         conv, tiling = self.conv, self.tiling
         tiles, filters, depth = conv.batch * tiling.tiles, conv.group_filters, self.depth
         u = tiling.transformed_weights(conv)
