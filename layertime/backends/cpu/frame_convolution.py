@@ -14,7 +14,6 @@ from layertime.backends.cpu.plane_convolution import PlaneConvolution
 from layertime.backends.cpu.team import Worker
 from layertime.backends.kernel import Stages
 from layertime.backends.stages import bias_stage, merged
-from layertime.engines import AUTO, DEFAULT_ENGINE
 from layertime.graph.plan import Step
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Tensors
@@ -162,10 +161,6 @@ class StackedDeconvolution(Stacked):
 
 def frame_convolution(step: Step, device: Cpu, engine: str | None) -> PlaneConvolution:
     assert isinstance(step.layer, Convolution)
-    # `auto` checks its winners as images, so it has no choice here.
-    engine = engine or step.layer.preferred_engine
-    if device.options.conv == AUTO or engine not in device.engines:
-        engine = DEFAULT_ENGINE
     window = step.layer.conv.window
     in_time = (window.kernel[0], window.stride[0], window.pad[0], window.pad_after[0])
     if len(window.kernel) == 1 or in_time == (1, 1, 0, 0):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from layertime.backends.cpu.base import CpuKernel
 from layertime.backends.cpu.planes import as_images, inner_step, inner_tensors
 from layertime.backends.kernel import Stages
+from layertime.engines import AUTO, DEFAULT_ENGINE
 from layertime.graph.plan import Step
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Tensors
@@ -20,8 +21,12 @@ if TYPE_CHECKING:
 class PlaneConvolution(CpuKernel[Convolution]):
     """Where the blobs are 2-D maps as they stand. `head` is the kernel for those."""
 
-    def __init__(self, step: Step, device: Cpu, engine: str | None) -> None:
+    def __init__(self, step: Step, device: Cpu, engine: str | None = None) -> None:
         assert isinstance(step.layer, Convolution)
+        engine = engine or device.options.conv or step.layer.preferred_engine
+        # `auto` checks its winners as images, so it has no choice here.
+        if device.options.conv == AUTO or engine not in device.engines:
+            engine = DEFAULT_ENGINE
         self.clips = self.clips_at_once(step.layer, engine)
         planar = self.planar_layer(step.layer)
         wanted = replace(step.wanted, params=step.wanted.params[: len(planar.params)])
