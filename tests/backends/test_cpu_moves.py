@@ -54,6 +54,7 @@ def shuffles(draw):
 @given(permutations() | reshapes() | shuffles(), CUTS, LAYOUTS)
 @settings(max_examples=120)
 @example(own("Reshape", "shape { dim: [2, 5, 3, 4] }", x=(2, 3, 4, 5)), (2, 4096), (True, True))
+@example(own("Reverse", "axis: [3, 1]", x=(2, 3, 4, 5)), (2, 4096), (True, True))
 def test_transposes(text, cuts, layouts):
     assert_agrees(FORCE + text, cuts, layouts)
 
@@ -83,6 +84,7 @@ def selections(draw):
 
 @given(selections(), CUTS, LAYOUTS)
 @settings(max_examples=120)
+@example(own("Gather", "axis: 1 index: [2, 0, 1, 1, 0, 2]", x=(2, 3, 4)), (2, 4096), (False, False))
 def test_selections(text, cuts, layouts):
     assert_agrees(FORCE + text, cuts, layouts)
 

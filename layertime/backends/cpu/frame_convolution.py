@@ -79,8 +79,6 @@ class StackedDepthwise(StackedConvolution):
         conv = self.layer.conv
         pixels = self.clips * conv.pixels
         self.results = self.scratch(pixels, len(self.taps), conv.channels)
-        each = len(self.taps) * conv.channels
-        self.parts = self.team.split(pixels, PIECE // each, LEAST_SHARED // each)
 
     def planar_filters(self, w: Array) -> Array:
         if w is None:
@@ -104,7 +102,8 @@ class StackedDepthwise(StackedConvolution):
                 y[part] += t.b
                 worker.lap("bias")
 
-        self.team.run(task, self.parts)
+        each = self.results.array[0].size
+        self.team.run(task, self.team.split(len(y), PIECE // each, LEAST_SHARED // each))
 
     def backward(self, t: Tensors) -> None:
         self.bias_gradient(t)

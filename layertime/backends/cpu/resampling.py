@@ -24,11 +24,13 @@ from layertime.layers.resize import Resize
 from layertime.layers.resize_tables import Table
 from layertime.layers.selecting import Gather
 from layertime.layers.work import WHOLE, Work
+from layertime.units import ceil_div
 
 BLOCK_OUTPUTS = 2**13  # a smaller product is not worth a call of BLAS
-LEAST_BLOCK_ROWS, MOST_BLOCK_ROWS = 4, 32
-LONGEST_RUN = 2
-MOST_PLACES = 256
+BLOCK_SIDE = 32  # a larger block would be mostly zeros
+LEAST_BLOCK_ROWS = 4
+LONGEST_RUN = 2  # that additions sum faster than a product does
+MOST_PLACES = 256  # of a Gather
 
 
 class Block(NamedTuple):
@@ -51,7 +53,8 @@ class Mixer:
         in_runs = np.array_equal(np.sort(table.places, 0).T.ravel(), np.arange(terms * outputs))
         self.adds = unweighted and in_runs and terms <= LONGEST_RUN
         self.blocks: dict[int, list[Block]] = {}  # for each range of outputs, by its start
-        rows = min(max(BLOCK_OUTPUTS // inner, LEAST_BLOCK_ROWS), MOST_BLOCK_ROWS)
+        spacing = ceil_div(int(table.places.max()) + 1, outputs)  # inputs for each output
+        rows = max(min(BLOCK_OUTPUTS // inner, BLOCK_SIDE // spacing), LEAST_BLOCK_ROWS)
         for box in self.boxes.all:
             part = box.slices[1]
             if not (self.copies or self.adds) and part.start not in self.blocks:
