@@ -17,7 +17,15 @@ from tests.layers.cases import DIFFERENTIABLE, own
 
 # Threads, and by how much to shrink every piece, so that small layers are cut up as large ones are.
 CUTS = st.tuples(st.sampled_from([1, 2, 3, 7]), st.sampled_from([1, 64, 1024]))
-SIZES = ("PIECE", "LEAST_SHARED", "LEAST_SHARED_MACS", "IDEAL_ROWS", "BLOCK", "LONGEST_ROW")
+SIZES = (
+    "PIECE",
+    "LEAST_SHARED",
+    "LEAST_SHARED_MACS",
+    "IDEAL_ROWS",
+    "BLOCK",
+    "SMALL_U",
+    "LONGEST_ROW",
+)
 
 
 @contextmanager

@@ -60,9 +60,8 @@ class Channelwise(CpuKernel[LayerT]):
         return np.ones(max(min(self.piece_rows, self.pixels), self.repeats), self.dtype)
 
     def row(self, per_channel: Array) -> Array:
-        repeated = np.empty((self.repeats, self.channels), self.dtype)
-        repeated[...] = per_channel.reshape(-1)
-        return repeated.reshape(-1)
+        values = per_channel.astype(self.dtype, copy=False).reshape(1, -1)
+        return values.repeat(self.repeats, axis=0).reshape(-1)
 
     def each_piece(self, task: Callable[..., object], *blobs: Array, reverse: bool = False) -> None:
         """`reverse` starts where the previous pass ended, which is still in cache."""
@@ -90,7 +89,7 @@ class Channelwise(CpuKernel[LayerT]):
             task(worker, sums[index], *(r[self.parts[index]] for r in rows))
 
         self.team.run(numbered, range(len(self.parts)))
-        return sums.sum(0, dtype=np.float64)
+        return np.add.reduce(sums, dtype=np.float64)
 
     def affine(
         self, x: Array, y: Array, factor: Array, offset: Array, reverse: bool = False
@@ -170,8 +169,9 @@ class Normalizer(Channelwise[LayerT]):
 
     def _batch_statistics(self, x: Array) -> tuple[Array, Array]:
         mean, square = self.summing(self.sum_piece, x, x)[:2] / self.pixels
-        if (square < MOST_CANCELLATION * (square - mean**2)).all():
-            return mean, square - mean**2
+        variance = square - mean * mean
+        if (square < MOST_CANCELLATION * variance).all():
+            return mean, variance
         # E[x²] − E[x]² has lost too many digits, so sum again about the mean.
         centres = self.row(mean)
 

@@ -30,6 +30,7 @@ from layertime.units import ceil_div
 IDEAL_ROWS = 1024  # of a piece's matrix: BLAS repacks the weights for every piece
 MOST_COLUMN_ELEMENTS = 2**22
 NARROW_GROUP = 16  # channels
+BY_TAP = "n h w kh kw group c -> kh kw group c n h w"
 
 
 class Im2col(ConvolutionKernel):
@@ -84,7 +85,10 @@ class Im2col(ConvolutionKernel):
         if not self.conv.is_pointwise:
             target = self._as_windows(matrix, piece)
             windows = self.slider.windows(self.slider.load(worker, x, piece), piece)
-            copy_runs(target, windows.reshape(target.shape))  # the channels, split into groups
+            windows = windows.reshape(target.shape)  # the channels, split into groups
+            if self.lies_by_tap:
+                target, windows = (rearranged(view, BY_TAP) for view in (target, windows))
+            copy_runs(target, windows)
             worker.lap("im2col")
         return self.by_group(matrix)
 
@@ -102,6 +106,8 @@ class Im2col(ConvolutionKernel):
         """Where a piece's windows lie as rows. For a 1×1 kernel, that is the map itself."""
         if self.conv.is_pointwise:
             return as_matrix(maps)[piece.windows]
+        if self.lies_by_tap:
+            return take(self.copies, worker, self.row_length, piece.size).T
         return take(self.copies, worker, piece.size, self.row_length)
 
     def by_group(self, matrix: Array) -> Array:
@@ -130,6 +136,8 @@ class Im2col(ConvolutionKernel):
         self.columns = (
             Columns(conv.column_values, "none") if conv.is_pointwise else self.layer.columns
         )
+        # With one channel, what a tap meets along a row is a longer run than a row of the window.
+        self.lies_by_tap = conv.channels == conv.window.stride[1] == 1
         self.declare_pieces()
         self.has_narrow_groups = conv.groups > 1 and conv.group_channels <= NARROW_GROUP
         if self.has_narrow_groups and (self.step.wanted.data or self.is_deconvolution):

@@ -15,7 +15,7 @@ from layertime.backends.cpu.formulas import Formula
 from layertime.backends.cpu.fused_normalization import FusedNormalizationKernel, PReLUKernel
 from layertime.backends.cpu.inner_product import InnerProductKernel
 from layertime.backends.cpu.lrn import LrnKernel
-from layertime.backends.cpu.pooling import AveragePooling, MaxPooling
+from layertime.backends.cpu.pooling import AveragePooling, DisjointMaxPooling, MaxPooling
 from layertime.backends.kernel import AnyKernel, Idle
 from layertime.layers import activation, arithmetic, batch_norm, fused, routing
 from layertime.layers.base import Layer
@@ -31,7 +31,7 @@ KERNELS: dict[type[Layer], list[type[AnyKernel]]] = {
     Convolution: [Depthwise],
     Deconvolution: [Depthwise],
     InnerProduct: [InnerProductKernel],
-    Pooling: [MaxPooling, AveragePooling],
+    Pooling: [DisjointMaxPooling, MaxPooling, AveragePooling],
     LRN: [LrnKernel],
     **{kind: [ActivationKernel] for kind in Formula.by_layer if kind is not activation.PReLU},
     activation.PReLU: [PReLUKernel],

@@ -8,10 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, nhwc, reduce_into, take
+from layertime.backends.cpu.base import (
+    LEAST_SHARED,
+    PIECE,
+    CpuKernel,
+    copy_runs,
+    nhwc,
+    reduce_into,
+    take,
+)
 from layertime.backends.cpu.slider import Piece, Pieces, Slider
 from layertime.backends.cpu.team import Worker
 from layertime.graph.plan import Step
+from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Tensors
 from layertime.layers.pooling import Pool, Pooling
 from layertime.layers.work import Trait, Work
@@ -57,10 +66,13 @@ class MaxPooling(SeparablePooling):
     def declare(self) -> None:
         super().declare()
         if self.step.runs_backward:
-            self.traits += ("indexing",)
-            self.counters = self.per_worker(3 * self.most_outputs, np.uint8)
-            self.places = self.per_worker(self.most_outputs, np.intp)
-            self.corners = self.scratch(self.most_outputs, dtype=np.intp, kept=True)
+            self.declare_backward()
+
+    def declare_backward(self) -> None:
+        self.traits += ("indexing",)
+        self.counters = self.per_worker(3 * self.most_outputs, np.uint8)
+        self.places = self.per_worker(self.most_outputs, np.intp)
+        self.corners = self.scratch(self.most_outputs, dtype=np.intp, kept=True)
 
     def backward_work(self) -> Work:
         """It finds each winner again from x and y, which is cheaper here than noting it down."""
@@ -117,6 +129,53 @@ class MaxPooling(SeparablePooling):
 
         self.slider.start_storing()
         self.team.run(task, self.pieces.all)
+
+
+class DisjointMaxPooling(MaxPooling):
+    """Where windows do not overlap, no pixel gets two gradients, and masks replace the indices."""
+
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        pool = _pool_of(step, "MAX")
+        return (
+            pool is not None and pool.window.kernel == pool.window.stride and pool.window.taps <= 16
+        )
+
+    def declare_backward(self) -> None:
+        self.by_tap = self.per_worker(self.window.taps * self.most_outputs)
+        self.masks = self.per_worker((self.window.taps + 1) * self.most_outputs, bool)
+
+    def prepare(self, t: Tensors) -> None:
+        pass
+
+    def backward(self, t: Tensors) -> None:
+        x, y, dy, dx = nhwc(t.x), nhwc(t.y), nhwc(t.dy), nhwc(t.dx)
+
+        def taps_of(padded: Array, piece: Piece) -> Array:
+            return rearranged(self.slider.windows(padded, piece), "n h w i j c -> i j n h w c")
+
+        def task(worker: Worker, piece: Piece) -> None:
+            part = np.s_[piece.images, piece.rows]
+            values = take(self.by_tap, worker, *self.window.kernel, *y[part].shape)
+            copy_runs(values, taps_of(self.slider.load(worker, x, piece, -math.inf), piece))
+            np.multiply(self._first_maxima(worker, values, y[part]), dy[part], out=values)
+            canvas = self.slider.canvas(worker, dx, piece)
+            if canvas.size > values.size:  # some pixels lie in no window
+                canvas[...] = 0
+            copy_runs(taps_of(canvas, piece), values)
+            self.slider.store(canvas, dx, piece)
+
+        self.team.run(task, self.pieces.all)
+
+    def _first_maxima(self, worker: Worker, values: Array, y: Array) -> Array:
+        masks = take(self.masks, worker, self.window.taps + 1, *y.shape)
+        found, wins = masks[0], masks[1:]
+        np.equal(values.reshape(wins.shape), y, out=wins)
+        found[...] = wins[0]
+        for later in wins[1:]:
+            np.greater(later, found, out=later)  # and not found
+            found |= later
+        return wins.reshape(values.shape)
 
 
 class AveragePooling(SeparablePooling):

@@ -8,26 +8,25 @@ back into outputs. Summed over channels, the product on each plane is a GEMM:
 
 Backward applies the transposes in the opposite order. The result is that of `convolve` in
 `layers/conv_products.py`. `winograd.py` and `dft.py` make the matrices, `tile_transforms.py`
-applies B and A, and `subgrids.py` removes a stride.
+applies B and A, `planes.py` holds V, M and U, and `subgrids.py` removes a stride.
 """
 
 from __future__ import annotations
 
-import math
-from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, copy_runs, take
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, PartialSums, copy_runs, take
 from layertime.backends.cpu.convolution import ConvolutionKernel, taps_first
 from layertime.backends.cpu.depthwise import Depthwise
+from layertime.backends.cpu.planes import Block, TilePlanes, WeightPlanes, share
 from layertime.backends.cpu.slider import Piece, Pieces, Slider
-from layertime.backends.cpu.subgrids import join_windows, pair_taps, split_windows
+from layertime.backends.cpu.subgrids import join_windows, split_windows
 from layertime.backends.cpu.team import Worker
 from layertime.backends.cpu.tile_transforms import TileTransformer
 from layertime.backends.cpu.tiling import Method, best_tiling
-from layertime.backends.kernel import Buffer, Stages
+from layertime.backends.kernel import Stages
 from layertime.graph.plan import Step
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Tensors
@@ -42,12 +41,6 @@ from layertime.layers.work import (
     Work,
     multiplying,
 )
-
-BLOCK = 2**24  # elements of V and M that pass from one stage to the next
-LARGEST_BLOCK = 2**25
-SKEW = 16  # keeps planes from lying a power of two apart, where they would collide in cache
-
-Block = list[Piece]
 
 
 class TransformedConvolution(ConvolutionKernel):
@@ -69,36 +62,32 @@ class TransformedConvolution(ConvolutionKernel):
     def convolve(self, x: Array, w: Array, bias: Array, y: Array) -> None:
         if not self.step.has_fixed_weights:
             self._make_u(w)
-        for block in self.blocks:
-            self._forward_block(block, x, bias, y)
+        if not self.planes.by_piece:
+            for block in self.planes.blocks:
+                self._forward_block(block, x, bias, y)
+            return
+
+        def task(worker: Worker, piece: Piece) -> None:
+            v, m = self.planes.v([piece], worker), self.planes.m([piece], worker)
+            self._x_to_planes(worker, piece, x, v)
+            self.times_weights(v, self.weights.u, m)
+            worker.lap(self.stage_name("gemm"))
+            self._planes_to_y(worker, piece, m, bias, y)
+
+        self.team.run(task, self.pieces.all)
 
     def _forward_block(self, block: Block, x: Array, bias: Array, y: Array) -> None:
-        v, m = self._v_of(block), self._planes(self.m, block, self.conv.filters)
-        u = self._weight_planes(self.u)
+        v, m, u = self.planes.v(block), self.planes.m(block), self.weights.u
 
         def into_planes(worker: Worker, piece: Piece) -> None:
-            windows = self.inputs.windows(self.inputs.load(worker, x, piece), piece)
-            tiles = split_windows(windows, self.tiling, self.conv.groups)
-            self.transformer.to_planes(worker, self.b, tiles, _share(v, block, piece))
-            worker.lap("input_transform")
+            self._x_to_planes(worker, piece, x, share(v, block, piece))
 
         def multiply(worker: Worker, planes: slice) -> None:
             self.times_weights(v[planes], u[planes], m[planes])
             worker.lap(self.stage_name("gemm"))
 
         def out_of_planes(worker: Worker, piece: Piece) -> None:
-            products = _share(m, block, piece)
-            if bias is not None:
-                products[0] += bias  # plane 0 adds equally to every output of a tile
-            tiles = self.transformer.to_tiles(worker, self.a, products, piece)
-            canvas = self.outputs.canvas(worker, y, piece)
-            windows = self.outputs.windows(canvas, piece)
-            copy_runs(windows, rearranged(tiles, "th tw n h w c -> n h w th tw c"))
-            self.outputs.store(canvas, y, piece)
-            worker.lap("output_transform")
-            height = self.tiling.axes[0].outputs
-            rows = slice(piece.rows.start * height, piece.rows.stop * height)
-            self.finish(worker, piece.images, rows)
+            self._planes_to_y(worker, piece, share(m, block, piece), bias, y)
 
         self.team.run(into_planes, block)
         self.team.run(multiply, self.plane_groups)
@@ -107,49 +96,110 @@ class TransformedConvolution(ConvolutionKernel):
     def gradients(self, x: Array, w: Array, dy: Array, dx: Array, dw: Array, db: Array) -> None:
         if self.u_is_spent and dx is not None:  # a second backward for the same forward
             self._make_u(w)
-        self.u_is_spent = self.du is self.u and dw is not None
         self.inputs.start_storing()
+        self.bias_sums.start()
+        if self.planes.by_piece:
+            du = self._backward_by_piece(dy, dx)
+        else:
+            self.u_is_spent = self.weights.gradient_replaces_u and dw is not None
+            for block in self.planes.blocks:
+                self._backward_block(block, dy, dx)
+            du = self.weights.du
         if db is not None:
-            db[...] = 0
-        for block in self.blocks:
-            self._backward_block(block, dy, dx, db)
+            self.bias_sums.finish(db)
         if dw is not None:
-            self._finish_dw(dw)
+            self.weights.make_dw(self.g, du, dw)
 
-    def _backward_block(self, block: Block, dy: Array, dx: Array, db: Array) -> None:
-        dm = self._planes(self.m, block, self.conv.filters)
-        dv = None if dx is None else self._planes(self.dv, block, self.channels)
+    def _backward_by_piece(self, dy: Array, dx: Array) -> Array:
+        """Gives U's gradient, if it is wanted."""
+        wants_du, stage = self.step.wanted.weights, self.stage_name("weight_gemm")
+
+        def task(worker: Worker, piece: Piece) -> None:
+            dm = self.planes.m([piece], worker)
+            self._dy_to_planes(worker, piece, dy, dm)
+            if wants_du:
+                term = self.du_sums.term(worker).reshape(self.weights.shape)
+                self.summed_over_tiles(self.planes.v([piece], worker), dm, term)
+                self.du_sums.add(worker)
+                worker.lap(stage)
+            if dx is not None:
+                dv = self.planes.dv([piece], worker)
+                self.times_weights_transposed(dm, self.weights.u, dv)
+                worker.lap(self.stage_name("data_gemm"))
+                self._planes_to_dx(worker, piece, dv, dx)
+
+        self.du_sums.start()
+        self.team.run(task, self.pieces.all)
+        return self.du_sums.finish(stage=stage).reshape(self.weights.shape) if wants_du else None
+
+    def _backward_block(self, block: Block, dy: Array, dx: Array) -> None:
+        dm, dv = self.planes.m(block), None if dx is None else self.planes.dv(block)
 
         def into_planes(worker: Worker, piece: Piece) -> None:
-            windows = self.outputs.windows(self.outputs.load(worker, dy, piece), piece)
-            tiles = rearranged(windows, "n h w th tw c -> th tw n h w c")
-            self.transformer.to_planes(worker, self.a, tiles, _share(dm, block, piece))
-            worker.lap("output_transform")
+            self._dy_to_planes(worker, piece, dy, share(dm, block, piece))
 
         def multiply(worker: Worker, planes: slice) -> None:
-            if db is not None and planes.start == 0:
-                db[...] += np.ones(len(dm[0]), self.dtype) @ dm[0]
             if dv is not None:
-                u = self._weight_planes(self.u)[planes]
-                self.times_weights_transposed(dm[planes], u, dv[planes])
+                self.times_weights_transposed(dm[planes], self.weights.u[planes], dv[planes])
                 worker.lap(self.stage_name("data_gemm"))
             if self.step.wanted.weights:
                 self._add_to_du(worker, block, planes, dm[planes])
                 worker.lap(self.stage_name("weight_gemm"))
 
         def out_of_planes(worker: Worker, piece: Piece) -> None:
-            tiles = self.transformer.to_tiles(worker, self.b, _share(dv, block, piece), piece)
-            canvas = self.inputs.canvas(worker, dx, piece)
-            self.inputs.add_windows(
-                canvas, join_windows(tiles, self.tiling, self.conv.groups), piece
-            )
-            self.inputs.store(canvas, dx, piece)
-            worker.lap("input_transform")
+            self._planes_to_dx(worker, piece, share(dv, block, piece), dx)
 
         self.team.run(into_planes, block)
         self.team.run(multiply, self.plane_groups)
         if dv is not None:
             self.team.run(out_of_planes, block)
+
+    def _add_to_du(self, worker: Worker, block: Block, planes: slice, dm: Array) -> None:
+        v, du = self.planes.v(block)[planes], self.weights.du[planes]
+        if block is self.planes.blocks[0]:
+            self.summed_over_tiles(v, dm, du)
+        else:
+            term = take(self.du_term, worker, *du.shape)
+            self.summed_over_tiles(v, dm, term)
+            du += term
+
+    # The four transforms of a piece.
+
+    def _x_to_planes(self, worker: Worker, piece: Piece, x: Array, v: Array) -> None:
+        windows = self.inputs.windows(self.inputs.load(worker, x, piece), piece)
+        tiles = split_windows(windows, self.tiling, self.conv.groups)
+        self.transformer.to_planes(worker, self.b, tiles, v)
+        worker.lap("input_transform")
+
+    def _planes_to_y(self, worker: Worker, piece: Piece, m: Array, bias: Array, y: Array) -> None:
+        if bias is not None:
+            m[0] += bias  # plane 0 adds equally to every output of a tile
+        tiles = self.transformer.to_tiles(worker, self.a, m, piece)
+        canvas = self.outputs.canvas(worker, y, piece)
+        windows = self.outputs.windows(canvas, piece)
+        copy_runs(windows, rearranged(tiles, "th tw n h w c -> n h w th tw c"))
+        self.outputs.store(canvas, y, piece)
+        worker.lap("output_transform")
+        height = self.tiling.axes[0].outputs
+        self.finish(
+            worker, piece.images, slice(piece.rows.start * height, piece.rows.stop * height)
+        )
+
+    def _dy_to_planes(self, worker: Worker, piece: Piece, dy: Array, dm: Array) -> None:
+        windows = self.outputs.windows(self.outputs.load(worker, dy, piece), piece)
+        tiles = rearranged(windows, "n h w th tw c -> th tw n h w c")
+        self.transformer.to_planes(worker, self.a, tiles, dm)
+        if self.step.wanted.bias:
+            dm[0].sum(0, out=self.bias_sums.term(worker))
+            self.bias_sums.add(worker)
+        worker.lap("output_transform")
+
+    def _planes_to_dx(self, worker: Worker, piece: Piece, dv: Array, dx: Array) -> None:
+        tiles = self.transformer.to_tiles(worker, self.b, dv, piece)
+        canvas = self.inputs.canvas(worker, dx, piece)
+        self.inputs.add_windows(canvas, join_windows(tiles, self.tiling, self.conv.groups), piece)
+        self.inputs.store(canvas, dx, piece)
+        worker.lap("input_transform")
 
     # The three products. Each array is planes × rows × columns, with the groups side by side.
 
@@ -162,68 +212,18 @@ class TransformedConvolution(ConvolutionKernel):
     def summed_over_tiles(self, v: Array, dm: Array, du: Array) -> None:
         np.matmul(self._by_group(v).mT, self._by_group(dm), out=self._by_group(du))
 
-    # The weights.
+    def _by_group(self, matrices: Array) -> Array:
+        planes, rows, _ = matrices.shape
+        split = matrices.reshape(planes, rows, self.conv.groups, -1)
+        return rearranged(split, "plane row group column -> plane group row column")
 
     def load_weights(self, t: Tensors) -> None:
         if self.step.has_fixed_weights:
             self._make_u(taps_first(t.w))
 
     def _make_u(self, w: Array) -> None:
-        unstrided = self.unstrided_w.array
-        if self.tiling.subgrids == 1:
-            unstrided = w.reshape(unstrided.shape)
-        else:
-            unstrided[...] = 0
-            for taps, place in pair_taps(w, unstrided, self.tiling):
-                place[...] = taps
-        self._transform_weights(self.g, unstrided, self.u.array)
+        self.weights.make_u(self.g, w)
         self.u_is_spent = False
-
-    def _add_to_du(self, worker: Worker, block: Block, planes: slice, dm: Array) -> None:
-        v, du = self._v_of(block)[planes], self._weight_planes(self.du)[planes]
-        if block is self.blocks[0]:
-            self.summed_over_tiles(v, dm, du)
-        else:
-            term = take(self.du_term, worker, len(du), self.depth, self.conv.filters)
-            self.summed_over_tiles(v, dm, term)
-            du += term
-
-    def _finish_dw(self, dw: Array) -> None:
-        unstrided = self.unstrided_w.array
-        if self.tiling.subgrids == 1:
-            self._transform_weights(self.g.T, self.du.array, dw.reshape(unstrided.shape))
-            return
-        self._transform_weights(self.g.T, self.du.array, unstrided)
-        for taps, place in pair_taps(dw, unstrided, self.tiling):
-            taps[...] = place
-
-    def _transform_weights(self, matrix: Array, source: Array, out: Array) -> None:
-        def task(worker: Worker, part: slice) -> None:
-            np.matmul(matrix, source[:, part], out=out[:, part])
-            worker.lap("weight_transform")
-
-        size, planes = self.depth * self.conv.filters, self.planes
-        self.team.run(task, self.team.split(size, PIECE // planes, LEAST_SHARED // planes))
-
-    # Views of the buffers.
-
-    def _planes(self, buffer: Buffer, block: Block, channels: int, start: int = 0) -> Array:
-        """Planes × a block's tiles × channels."""
-        tiles = block[-1].windows.stop - block[0].windows.start
-        part = buffer.array[:, start * channels : (start + tiles) * channels]
-        return part.reshape(self.planes, tiles, channels)
-
-    def _v_of(self, block: Block) -> Array:
-        start = block[0].windows.start if self.keeps_inputs else 0
-        return self._planes(self.v, block, self.channels, start)
-
-    def _weight_planes(self, buffer: Buffer) -> Array:
-        return buffer.array[:, :-SKEW].reshape(self.planes, self.depth, self.conv.filters)
-
-    def _by_group(self, matrices: Array) -> Array:
-        planes, rows, _ = matrices.shape
-        split = matrices.reshape(planes, rows, self.conv.groups, -1)
-        return rearranged(split, "plane row group column -> plane group row column")
 
     # Set-up, and the work that it declares.
 
@@ -232,12 +232,10 @@ class TransformedConvolution(ConvolutionKernel):
         conv = self.conv
         tiling = best_tiling(self.method, conv, self.step.has_fixed_weights)
         assert tiling is not None
-        self.tiling, self.planes = tiling, tiling.planes
+        self.tiling = tiling
         self.details["tiles"] = tiling.describe()
-        self.channels = conv.channels * tiling.subgrids
-        self.depth = self.channels // conv.groups
-        widest = max(self.channels, conv.filters)
-        per_tile = self.planes * widest
+        widest = max(conv.channels * tiling.subgrids, conv.filters)
+        per_tile = tiling.planes * widest
         grid = (conv.batch, *(axis.tiles for axis in tiling.axes))
         self.pieces = Pieces(self, grid, 2 * PIECE // per_tile, 2 * LEAST_SHARED // per_tile)
         self.inputs = Slider(self, conv.input_shape, tiling.input_window(), self.pieces)
@@ -245,40 +243,19 @@ class TransformedConvolution(ConvolutionKernel):
         side_by_side = Window(kernel=outputs, stride=outputs, pad=(0, 0), dilation=(1, 1))
         self.outputs = Slider(self, conv.output_shape, side_by_side, self.pieces)
         self.transformer = TileTransformer(self, tiling, self.pieces, widest)
-        self._declare_planes(math.prod(grid), widest)
-
-    def _declare_planes(self, tiles: int, widest: int) -> None:
-        conv, wanted, each = self.conv, self.step.wanted, self.pieces.most_windows
-        per_tile, matrix = self.planes * widest, self.depth * conv.filters
-        # Every block reads all of U, so a block needs enough tiles to be worth that.
-        block = min(max(BLOCK // (2 * per_tile), 4 * self.depth), LARGEST_BLOCK // per_tile)
-        rounds = max(round(block / each / self.team.size), 1)
-        self.block_pieces = min(rounds * self.team.size, self.pieces.count)
-        block = min(self.block_pieces * each, tiles)
-        self.plane_step = max(PIECE // max(matrix, block * widest), 1)
-        self.keeps_inputs = wanted.weights
-        held = tiles if self.keeps_inputs else block
-        self.v = self.scratch(self.planes, held * self.channels + SKEW, kept=self.keeps_inputs)
-        self.m = self.scratch(self.planes, block * conv.filters + SKEW)
-        keeps_u = wanted.data or self.step.has_fixed_weights
-        self.u = self.scratch(self.planes, matrix + SKEW, kept=keeps_u)
-        if wanted.data:
-            self.dv = self.scratch(self.planes, block * self.channels + SKEW)
-        # With one block, a plane of U is used up just when its gradient needs a place.
-        self.du = self.u
-        if wanted.weights and self.block_pieces < self.pieces.count:
-            self.du = self.scratch(self.planes, matrix + SKEW)
-            self.du_term = self.per_worker(min(self.plane_step, self.planes) * matrix)
-        self.unstrided_w = self.scratch(math.prod(axis.taps for axis in self.tiling.axes), matrix)
-
-    @cached_property
-    def blocks(self) -> list[Block]:
-        pieces, size = self.pieces.all, self.block_pieces
-        return [pieces[start : start + size] for start in range(0, len(pieces), size)]
+        self.planes = planes = TilePlanes(self, conv, tiling, self.pieces)
+        has_blocks = not planes.by_piece and planes.block_pieces < self.pieces.count
+        self.weights = WeightPlanes(self, conv, tiling, is_summed=has_blocks)
+        self.bias_sums = PartialSums(self, conv.filters, self.pieces.count)
+        summed = self.weights.matrix if self.step.wanted.weights else 0
+        if planes.by_piece:
+            self.du_sums = PartialSums(self, tiling.planes * summed, self.pieces.count)
+        elif has_blocks:
+            self.du_term = self.per_worker(min(planes.step, tiling.planes) * summed)
 
     def prepare(self, t: Tensors) -> None:
         self.b, self.g, self.a = self.tiling.transforms(self.dtype)
-        self.plane_groups = self.team.split(self.planes, self.plane_step)
+        self.plane_groups = self.team.split(self.tiling.planes, self.planes.step)
 
     def forward_stages(self) -> Stages:
         stages = self.stages("input_transform", "gemm", "output_transform")
@@ -297,12 +274,13 @@ class TransformedConvolution(ConvolutionKernel):
 
     def stages(self, *names: str) -> Stages:
         conv, tiling = self.conv, self.tiling
-        tiles, filters, depth = conv.batch * tiling.tiles, conv.group_filters, self.depth
+        tiles, filters = conv.batch * tiling.tiles, conv.group_filters
+        planes, depth, _ = self.weights.shape
         u = tiling.transformed_weights(conv)
-        v, m = self.planes * tiles * self.channels, self.planes * tiles * conv.filters
+        v, m = planes * tiles * self.planes.channels, planes * tiles * conv.filters
 
         def product(purpose: str, rows: int, columns: int, terms: int) -> Work:
-            gemm = Gemm(purpose, rows, columns, terms, count=self.planes * conv.groups)
+            gemm = Gemm(purpose, rows, columns, terms, count=planes * conv.groups)
             return multiplying([gemm], u + v + m)
 
         stages = {
