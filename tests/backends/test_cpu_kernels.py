@@ -23,6 +23,7 @@ SIZES = (
     "LEAST_SHARED_MACS",
     "IDEAL_ROWS",
     "BLOCK",
+    "LEAST_TILES",
     "SMALL_U",
     "LONGEST_ROW",
 )
