@@ -82,7 +82,7 @@ class Convolution(Sliding):
         axes = len(self.conv.size)
         return len(self.bottoms) == 1 and axes in (1, 3) and len(self.bottoms[0]) == 2 + axes
 
-    def on_planes(self, clips: int, biased: bool, frames_apart: bool = False) -> Convolution:
+    def as_planar(self, clips: int, biased: bool, frames_apart: bool = False) -> Convolution:
         """The 2-D layer that does the products of a few clips, given their frames as channels.
 
         With `frames_apart`, each frame under the window gives outputs of its own, to be added up.

@@ -163,7 +163,7 @@ class Pooling(Sliding):
     def without_mask(self) -> Pooling:
         return self._over(self.bottoms[0], self.pool.window)
 
-    def on_planes(self) -> list[Pooling]:
+    def as_planar(self) -> list[Pooling]:
         """For 1-D or 3-D maps, 2-D layers that do the same: within frames, and then along time."""
         (batch, channels, frames, *size), window = self.bottoms[0], self.pool.window
         pixels = math.prod(self.pool.output_size[1:])

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, flat, reduce_into
 from layertime.backends.cpu.frame_stacks import Stacked
-from layertime.backends.cpu.plane_convolution import PlaneConvolution
+from layertime.backends.cpu.planar_convolution import PlanarConvolution
 from layertime.backends.cpu.team import Worker
 from layertime.backends.kernel import Stages
 from layertime.backends.stages import bias_stage, merged
@@ -72,7 +72,7 @@ class StackedDepthwise(StackedConvolution):
     groups = 1
 
     def planar_layer(self, layer: Convolution) -> Convolution:
-        return layer.on_planes(self.clips, biased=False, frames_apart=True)
+        return layer.as_planar(self.clips, biased=False, frames_apart=True)
 
     def declare(self) -> None:
         super().declare()
@@ -130,7 +130,7 @@ class StackedDeconvolution(Stacked):
     """The stacks are on the top's side, so the bias is added when they have been summed."""
 
     def planar_layer(self, layer: Convolution) -> Convolution:
-        return layer.on_planes(self.clips, biased=False)
+        return layer.as_planar(self.clips, biased=False)
 
     def round_tensors(self, t: Tensors, clips: slice) -> Tensors:
         dx = None if t.dx is None else t.dx[clips]
@@ -158,12 +158,12 @@ class StackedDeconvolution(Stacked):
         return stages
 
 
-def frame_convolution(step: Step, device: Cpu, engine: str | None) -> PlaneConvolution:
+def frame_convolution(step: Step, device: Cpu, engine: str | None) -> PlanarConvolution:
     assert isinstance(step.layer, Convolution)
     window = step.layer.conv.window
     in_time = (window.kernel[0], window.stride[0], window.pad[0], window.pad_after[0])
     if len(window.kernel) == 1 or in_time == (1, 1, 0, 0):
-        return PlaneConvolution(step, device, engine)
+        return PlanarConvolution(step, device, engine)
     if isinstance(step.layer, Deconvolution):
         return StackedDeconvolution(step, device, engine)
     if step.layer.conv.is_depthwise and step.layer.conv.group_filters == 1:

@@ -8,19 +8,29 @@ from __future__ import annotations
 import math
 
 from layertime.backends.cpu.base import CpuKernel
-from layertime.backends.cpu.planes import as_images, inner_step, inner_tensors
-from layertime.backends.cpu.pooling import AveragePooling, MaxPooling, SeparablePooling
+from layertime.backends.cpu.inner_layers import as_images, inner_step, inner_tensors
+from layertime.backends.cpu.pooling import (
+    AveragePooling,
+    DisjointMaxPooling,
+    MaxPooling,
+    SeparablePooling,
+)
 from layertime.backends.kernel import Stages
 from layertime.graph.plan import Layout, Step
 from layertime.layers.base import Tensors
 from layertime.layers.pooling import Pooling
 from layertime.layers.work import WHOLE, Work
 
+KINDS: list[type[SeparablePooling]] = [DisjointMaxPooling, MaxPooling, AveragePooling]
 
-def _parts(step: Step) -> list[tuple[type[SeparablePooling], Step]]:
+
+def _inner_steps(step: Step) -> list[Step]:
     assert isinstance(step.layer, Pooling)
-    kind = MaxPooling if step.layer.pool.method == "MAX" else AveragePooling
-    return [(kind, inner_step(step, layer, step.wanted)) for layer in step.layer.on_planes()]
+    return [inner_step(step, layer, step.wanted) for layer in step.layer.as_planar()]
+
+
+def _kinds_for(step: Step) -> list[type[SeparablePooling]]:
+    return [kind for kind in KINDS if kind.supports(step)]
 
 
 class FramePooling(CpuKernel[Pooling]):
@@ -28,10 +38,10 @@ class FramePooling(CpuKernel[Pooling]):
     def supports(cls, step: Step) -> bool:
         if step.bottoms[0].layout is not Layout.SERIES or len(step.tops) > 1:
             return False
-        return all(kind.supports(inner) for kind, inner in _parts(step))
+        return all(map(_kinds_for, _inner_steps(step)))
 
     def declare(self) -> None:
-        self.parts = [kind(inner, self.device) for kind, inner in _parts(self.step)]
+        self.parts = [_kinds_for(inner)[0](inner, self.device) for inner in _inner_steps(self.step)]
         for part in self.parts:
             self.buffers += part.buffers
         self.traits = self.parts[0].traits

@@ -11,7 +11,7 @@ import numpy as np
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, flat, reduce_into
 from layertime.backends.cpu.boxes import Box, Boxes
 from layertime.backends.cpu.copying import Copier, filled
-from layertime.backends.cpu.plane_convolution import PlaneConvolution
+from layertime.backends.cpu.planar_convolution import PlanarConvolution
 from layertime.backends.cpu.team import Worker
 from layertime.backends.kernel import Buffer, Stages
 from layertime.backends.stages import merged
@@ -25,7 +25,7 @@ from layertime.layers.work import Work
 MOST_STACKED = 2**24  # values at once, unless one clip has more
 
 
-class Stacked(PlaneConvolution):
+class Stacked(PlanarConvolution):
     """`stack` and its transpose `unstack`, for a few clips at a time."""
 
     def clips_at_once(self, layer: Convolution, engine: str | None) -> int:
@@ -39,7 +39,7 @@ class Stacked(PlaneConvolution):
     def declare(self) -> None:
         conv, self.copy = self.layer.conv, Copier(self.team)
         frames, height, width = conv.size
-        # Before an im2col of the planes, stacking is just the first part of that copy.
+        # Before an im2col of the images, stacking is just the first part of that copy.
         self.copy_stage = self.sum_stage = "reorder"
         if self.head.columns:
             self.columns = self.layer.columns

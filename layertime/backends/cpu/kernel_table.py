@@ -15,10 +15,14 @@ from layertime.backends.cpu.inner_product import InnerProductKernel
 from layertime.backends.cpu.lrn import LrnKernel
 from layertime.backends.cpu.lrn_within import LrnWithinKernel
 from layertime.backends.cpu.matmul import MatMulKernel
-from layertime.backends.cpu.pooling import AveragePooling, MaxPooling
+from layertime.backends.cpu.pooling import AveragePooling, DisjointMaxPooling, MaxPooling
 from layertime.backends.cpu.reducing import ReduceKernel
 from layertime.backends.cpu.resampling import ResamplingKernel
-from layertime.backends.cpu.unpooling import MaskedMaxPooling, UnpoolingKernel
+from layertime.backends.cpu.unpooling import (
+    MaskedDisjointMaxPooling,
+    MaskedMaxPooling,
+    UnpoolingKernel,
+)
 from layertime.backends.kernel import AnyKernel, Idle
 from layertime.layers import (
     activation,
@@ -52,7 +56,14 @@ KERNELS: dict[type[Layer], list[type[AnyKernel]]] = {
     Convolution: [Depthwise],
     Deconvolution: [Depthwise],
     InnerProduct: [FrameInnerProduct, InnerProductKernel],
-    Pooling: [MaxPooling, AveragePooling, MaskedMaxPooling, FramePooling],
+    Pooling: [
+        DisjointMaxPooling,
+        MaxPooling,
+        AveragePooling,
+        MaskedDisjointMaxPooling,
+        MaskedMaxPooling,
+        FramePooling,
+    ],
     Pooling3D: [FramePooling],
     LRN: [LrnKernel, LrnWithinKernel],
     **{kind: [ActivationKernel] for kind in Formula.by_layer if kind is not activation.PReLU},

@@ -11,7 +11,7 @@ import numpy as np
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, flat, nhwc, take
 from layertime.backends.cpu.boxes import Box, Boxes
 from layertime.backends.cpu.copying import Copier, filled
-from layertime.backends.cpu.pooling import MaxPooling
+from layertime.backends.cpu.pooling import DisjointMaxPooling, MaxPooling
 from layertime.backends.cpu.slider import Piece
 from layertime.backends.cpu.team import Worker
 from layertime.graph.plan import Step
@@ -32,8 +32,7 @@ class MaskedMaxPooling(MaxPooling):
 
     def declare(self) -> None:
         super().declare()
-        if not self.step.runs_backward:
-            self.counters = self.per_worker(3 * self.most_outputs, np.uint8)
+        self.counters = self.per_worker(3 * self.most_outputs, np.uint8)
         self.tap_rows = self.per_worker(self.most_outputs, np.uint8)
 
     def prepare(self, t: Tensors) -> None:
@@ -61,6 +60,10 @@ class MaskedMaxPooling(MaxPooling):
             places += self.first_places[piece.rows]
 
         self.team.run(task, self.pieces.all)
+
+
+class MaskedDisjointMaxPooling(MaskedMaxPooling, DisjointMaxPooling):
+    """With the faster backward for windows that do not overlap."""
 
 
 class UnpoolingKernel(CpuKernel[Upsample]):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from layertime.backends.cpu.base import CpuKernel
-from layertime.backends.cpu.planes import as_images, inner_step, inner_tensors
+from layertime.backends.cpu.inner_layers import as_images, inner_step, inner_tensors
 from layertime.backends.kernel import Stages
 from layertime.engines import AUTO, DEFAULT_ENGINE
 from layertime.graph.plan import Step
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from layertime.backends.cpu.device import Cpu
 
 
-class PlaneConvolution(CpuKernel[Convolution]):
+class PlanarConvolution(CpuKernel[Convolution]):
     """Where the blobs are 2-D maps as they stand. `head` is the kernel for those."""
 
     def __init__(self, step: Step, device: Cpu, engine: str | None = None) -> None:
@@ -42,7 +42,7 @@ class PlaneConvolution(CpuKernel[Convolution]):
         return layer.conv.batch
 
     def planar_layer(self, layer: Convolution) -> Convolution:
-        return layer.on_planes(self.clips, biased=True)
+        return layer.as_planar(self.clips, biased=True)
 
     def tensors(self, t: Tensors, x: Array, y: Array, dx: Array, dy: Array) -> Tensors:
         """For the head, from channels-last arrays of any shape."""
