@@ -11,7 +11,7 @@ from layertime.options import DeviceOptions
 from layertime.runtime.setup import set_up
 from tests.backends.geometries import between
 from tests.backends.strict import CUTS, assert_agrees
-from tests.helpers import FORCE, conv, inputs, layer, plan_of
+from tests.helpers import FORCE, assert_close, conv, inputs, layer, plan_of
 from tests.layers.cases import one, own
 
 AXES = st.sampled_from([3, 3, 1])
@@ -118,3 +118,17 @@ def test_only_the_maps_of_a_window_lie_channels_last(size):
     plan = plan_of(text + layer("ReLU", "c", "r") + layer("ReLU", "tokens", "t"))
     layouts = [plan.blobs[name].layout for name in ("x", "r", "t")]
     assert layouts == [Layout.SERIES, Layout.SERIES, Layout.ROW_MAJOR]
+
+
+@pytest.mark.filterwarnings("ignore:.*are broadcast")
+def test_fusing_a_3d_net_changes_nothing(make_net):
+    text = FORCE + inputs(x=(2, 3, 4, 5, 6)) + conv("x", "c") + layer("BatchNorm", "c", "n")
+    text += layer("Scale", "n", "s") + layer("PReLU", "s", "y")
+    found = []
+    for fuse in (False, True):
+        net = make_net(text, fuse=fuse)
+        y = net.forward()["y"].copy()
+        net.backward(y=y)
+        found.append((y, net.blobs["x"].diff))
+    for fused, unfused in zip(*found, strict=True):
+        assert_close(fused, unfused, 1e-4)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, copy_runs
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel
 from layertime.backends.cpu.boxes import Boxes
 from layertime.backends.cpu.placement import can_view
 from layertime.backends.cpu.team import Team, Worker
@@ -20,7 +20,7 @@ Pair = tuple[Array, Array]  # a target, and a source of as many axes, which may 
 Calls = list[tuple[Any, Any]]  # the copies of one piece: where in the target and the source
 Piece = tuple[Array, Array, Calls]
 
-EVERYTHING: Calls = [((...,), (...,))]
+EVERYTHING: Calls = [(..., ...)]
 SHORT_RUN = 4  # NumPy takes longer to start an inner loop than to copy this many values
 MOST_CALLS = 16  # in one piece
 
@@ -49,7 +49,7 @@ class Copier:
             if stage:
                 worker.lap(stage)
 
-        if total >= 2 * LEAST_SHARED:
+        if total >= 2 * LEAST_SHARED and self.team.size > 1:
             self.team.run(task, [[piece] for piece in pieces])
         elif stage:
             self.team.run(task, [pieces])
@@ -72,8 +72,10 @@ class Copier:
         revisits = looped or abs(source_strides[inner]) > target.itemsize
         ideal = PIECE // 4 if revisits else PIECE
         cut = [axis for axis in axes if axis not in looped]
-        plan = []
-        for box in Boxes(self.team, target.shape, cut, ideal, LEAST_SHARED).all:
+        boxes, plan = Boxes(self.team, target.shape, cut, ideal, LEAST_SHARED), []
+        if boxes.count == 1 and not looped:
+            return [EVERYTHING]
+        for box in boxes.all:
             calls, slices = [], list(box.slices)
             for places in np.ndindex(*(target.shape[axis] for axis in looped)):
                 for axis, place in zip(looped, places, strict=True):
@@ -87,10 +89,7 @@ class Copier:
 def _copy_pieces(pieces: list[Piece]) -> None:
     for target, source, calls in pieces:
         for there, here in calls:
-            if source.shape == target.shape:
-                copy_runs(target[there], source[here])
-            else:
-                target[there] = source[here]
+            target[there] = source[here]
 
 
 def _short_axes(target: Array, source_strides: Shape) -> list[int]:

@@ -6,7 +6,7 @@ import itertools
 import math
 from functools import cached_property
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, copy_runs
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel
 from layertime.backends.cpu.boxes import ALL, Box, Boxes, Index
 from layertime.backends.cpu.copying import Copier, Reshaped, filled
 from layertime.backends.cpu.placement import is_row_major, placed
@@ -90,9 +90,9 @@ class PartsKernel(Move[ConcatOrSlice]):
 
         def task(worker: Worker, box: Box) -> None:
             for target, source in pairs:
-                copy_runs(target[box.slices], source[box.slices])
+                target[box.slices] = source[box.slices]
 
-        if self.has_rows and self.boxes.count > 1:
+        if self.has_rows:
             self.team.run(task, self.boxes.all)
         else:
             self.copy(*pairs)
