@@ -64,7 +64,8 @@ def _on_the_host(kernel: Folded[Any], array: Array) -> Array:
 
 def _plain(member: Layer, bottoms: Arrays, params: Arrays) -> Array:
     member = member.with_bottoms([bottom.shape for bottom in bottoms])
-    [top] = member.forward(Tensors(np, np.zeros, bottoms, params, [], [], [], []))
+    unwanted = [None] * len(bottoms), [None] * len(params)
+    [top] = member.forward(Tensors(np, np.zeros, bottoms, params, [], [], *unwanted))
     return top.reshape(member.tops[0])
 
 

@@ -148,7 +148,7 @@ FAULTS = {
     "epilogue": (FoldedKernel, "forward", lambda t: nudge(t.y), "output of a+"),
     "products": (Im2col, "forward", lambda t: nudge(t.y), "output of a+"),
     "norm": (FusedNormalizationKernel, "backward", lambda t: nudge(t.dx), "gradient of bn+"),
-    "sum": (FusedSumKernel, "forward", lambda t: nudge(t.y), "output of sum+"),
+    "sum": (FusedSumKernel, "forward", lambda t: nudge(t.y), "of sum+relu2"),
 }
 
 
