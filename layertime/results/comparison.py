@@ -123,8 +123,13 @@ class RivalComparison:
         found = LayerComparison(layer.name, layer.type, scope, change, old, new)
         return self.summed([found], layer.name)
 
-    def summed(self, layers: Sequence[LayerComparison], name: str) -> LayerComparison:
-        """Several layers as one row. It has a speed-up if all were compared in the same way."""
+    def summed(
+        self, layers: Sequence[LayerComparison], name: str, tests: int = 0
+    ) -> LayerComparison:
+        """Several layers as one row. It has a speed-up if all were compared in the same way.
+
+        Its interval allows for as many `tests` as there are layers, unless told otherwise.
+        """
         old = added_up([self._samples(layer.old, layer.scope) for layer in layers])
         new = added_up([self._samples(layer.new, layer.scope) for layer in layers])
         first, scopes = layers[0], {layer.scope for layer in layers}
@@ -136,7 +141,7 @@ class RivalComparison:
             scope=first.scope if len(scopes) == 1 else "none",
             baseline_ms=fmean(old) if old else None,
             ms=fmean(self.noise.per_batch(new)) if new else 0.0,
-            speedup=self._speedup(old, new, self._tests) if is_comparable else Speedup(),
+            speedup=self._speedup(old, new, tests or self._tests) if is_comparable else Speedup(),
             difference=max(errors, default=None),
         )
 

@@ -190,6 +190,8 @@ def test_explain_finds_a_row_by_any_member(cli):
     assert shown.startswith("b+bn2+sum+relu2 (Convolution+BatchNorm+Eltwise+ReLU)")
     assert "bn2 is folded into" in shown and "epilogue stage applies sum and relu2" in shown
     assert "inflates the input 9.0×" in shown and "winograd" in shown
+    line = f"explain {QUICK} -fuse -layer c -conv dft"
+    assert ["transformed once" in cli(line, *m).out for m in (["-inference"], [])] == [True, False]
     assert "It runs bn, scale and relu as one step." in cli(f"explain {QUICK} -fuse -layer bn").out
 
 

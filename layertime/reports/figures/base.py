@@ -25,6 +25,7 @@ COLOURS = (BLUE, ORANGE, GREEN, PINK, RED, SKY, INK, GREY)
 MARKERS = "os^Dv<>P"
 WIDTH = 10.0
 TITLE_HEIGHT = 0.4
+LARGE_TITLE = 85  # characters that fit across a figure
 MOST_ROWS = 24
 _STYLE: Any = {
     "font.size": 11.5,
@@ -61,7 +62,8 @@ class Plot:
             figure = Figure(figsize=(WIDTH, self.height + TITLE_HEIGHT if titled else self.height))
             self.draw(figure)
             if titled:
-                figure.suptitle(label(f"{salt}: {self.title}", 100))
+                title = label(f"{salt}: {self.title}", 100)
+                figure.suptitle(title, size="large" if len(title) <= LARGE_TITLE else "medium")
             out = io.BytesIO()
             nothing = (
                 dict.fromkeys(("Creator", "Date", "Format", "Type")) if kind == "svg" else None

@@ -68,7 +68,7 @@ def _about_fusion(comparison: Comparison) -> list[str]:
 def _in_fused_rows(pair: RivalComparison) -> list[str]:
     """What became of the layers that only one of the runs has fused."""
     rows = pair.fused_rows()
-    if not rows or (whole := pair.summed(rows, "")).speedup.speedup is None:
+    if not rows or (whole := pair.summed(rows, "", tests=1)).speedup.speedup is None:
         return []
     count = "fused row" if len(rows) == 1 else f"{len(rows):,} fused rows together"
     passes = ", forward alone" if whole.scope == "forward" else ""

@@ -25,6 +25,13 @@ def fused_mark(run: Result) -> str:
     return ", fused" if run.settings.fuse else ""
 
 
+def about_fixed_weights(layer: LayerResult, run: Result) -> list[str]:
+    stages = layer.forward.stage_work
+    if run.settings.fuse and "input_transform" in stages and "weight_transform" not in stages:
+        return ["Its weights are transformed once, before timing starts."]
+    return []
+
+
 def about_members(layer: LayerResult) -> list[str]:
     """What becomes of each layer of a fused row."""
     kinds = layer.type.split("+")

@@ -15,7 +15,7 @@ from layertime.reports.document import (
 )
 from layertime.reports.pages.comparison import remarks_of_runs
 from layertime.reports.pages.comparison_tables import speedup_cells
-from layertime.reports.pages.fusion import about_members, fusion_facts
+from layertime.reports.pages.fusion import about_fixed_weights, about_members, fusion_facts
 from layertime.reports.pages.int8 import DEFINITION, error_cell
 from layertime.reports.pages.limits import (
     about_stages,
@@ -47,7 +47,8 @@ def layer_document(facts: Explanation) -> Document:
     run, layer = facts.runs[0], facts.layer
     assert run.ceilings is not None
     ceilings = run.ceilings.for_layer(layer)
-    work = [*about_members(layer), *_forward(facts), *_with_scratch(facts.layer.forward)]
+    work = [*about_members(layer), *about_fixed_weights(layer, run)]
+    work += [*_forward(facts), *_with_scratch(facts.layer.forward)]
     work += [*_backward(facts), *_columns(facts), *_error(layer)]
     blocks: list[Table | Text] = [Text(work), *_gemm_table(layer)]
     blocks += [_stage_table(facts, ceilings), *_engine_table(facts)]
