@@ -219,7 +219,8 @@ SHARED = 'param { name: "w" } param { name: "b" }'
         ),
         (DIFFERENTIABLE["RNN"], "uses each of its weights 6 times for the batch."),
         (X + layer("Scale", "x", "y"), "It also has 100% of the parameters."),
-        (X + layer("Flatten", "x", "y"), "of the time goes to Flatten, for 0% of the FLOPs."),
+        (X + layer("Reverse", "x", "y"), "of the time goes to Reverse, for 0% of the FLOPs."),
+        (X + layer("Flatten", "x", "y"), "only inputs and views of them"),
         (X, "nothing to explain"),
     ],
 )
