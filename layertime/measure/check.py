@@ -39,7 +39,7 @@ CHUNKED_CASE = Case(
     bottoms=((23, 4, 9, 7),),
     tops=1,
 )
-CASES = (*check_cases.CASES, CHUNKED_CASE, *FUSED_CASES)
+CASES = (*check_cases.CASES, *FUSED_CASES, CHUNKED_CASE)
 
 
 @dataclass(frozen=True)

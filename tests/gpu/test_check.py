@@ -59,7 +59,8 @@ def test_check_reports_every_type_the_timers_and_a_block_to_paste(gpu, cli):
     done = cli(f"check -gpu {gpu} -precision fp32 -conv im2col -output report.json")
     with open("report.json", encoding="utf-8") as file:
         report = json.load(file)
-    assert done.status == 0 and {check["type"] for check in report["checks"]} == COMPUTING_TYPES
+    types = {kind for check in report["checks"] for kind in check["type"].split("+")}
+    assert done.status == 0 and types == COMPUTING_TYPES
     assert len(report["timers"]) == 6 and report["problems"] == []
     block = done.out.split("To report a problem, paste these lines\n")[1]
     assert block.split() == " ".join(report["bug_report"]).split()
