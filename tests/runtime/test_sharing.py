@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import layertime
 from layertime.backends.cpu.device import Cpu
+from layertime.backends.cpu.im2col import Im2col
 from layertime.backends.plain import Plain
 from layertime.graph import packing
 from layertime.graph.plan import Slot
@@ -193,3 +194,18 @@ def test_a_check_finds_each_convolution_with_its_own_input(text, mode, fuse):
             array[...] = np.nan
         assert np.allclose(t.x, wanted.pop(kernel.step))
     assert not wanted
+
+
+def test_a_search_that_writes_gradients_spoils_no_value(monkeypatch):
+    """As cuDNN's does. The first convolution's top is still needed when the second is set up."""
+    real = Im2col.prepare
+
+    def prepare(kernel, t):
+        real(kernel, t)
+        for array in (*t.top_diffs, *t.gradients):
+            array[...] = np.nan
+
+    monkeypatch.setattr(Im2col, "prepare", prepare)
+    text = inputs(x=(2, 4, 6, 6)) + conv("x", "a") + conv("x", "b") + layer("Eltwise", "a b", "c")
+    text += conv("c", "d", "num_output: 4 kernel_size: 3 dilation: 2 pad: 2")
+    assert_sharing_changes_nothing(FORCE + text, EXACT)
