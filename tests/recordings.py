@@ -69,10 +69,8 @@ def expected_engine(layer, asked):
         return {"plain"}
     if len(window.kernel) != 2:  # the 2-D layer inside it decides
         return {"im2col", asked}
-    if kind == "Deconvolution":
-        return {"im2col"}
     if conv.groups == conv.channels == conv.filters > 1:
         return {"depthwise"}
-    if window.dilation != (1, 1) or window.kernel == (1, 1):
+    if kind == "Deconvolution" or window.dilation != (1, 1) or window.kernel == (1, 1):
         return {"im2col"}
     return {asked} if window.stride == (1, 1) else {asked, "im2col"}

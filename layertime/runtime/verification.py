@@ -159,7 +159,7 @@ def alike_convolutions(net: BoundNet) -> list[list[AnyKernel]]:
     for kernel, t in net.layers():
         head, _ = convolution_of(kernel, t)
         layer = head.layer
-        if isinstance(layer, Convolution) and layer.is_planar:
+        if isinstance(layer, Convolution) and layer.on_images:
             tail = tuple(map(settings_of, kernel.step.members[1:]))
             code = (head.engine, head.step.wanted, tail, *head.algorithms.values())
             groups.setdefault((type(layer), layer.conv, code), []).append(kernel)

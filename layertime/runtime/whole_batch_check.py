@@ -65,7 +65,7 @@ def check_convolution(plan: Plan, kernel: AnyKernel, t: Tensors) -> Agreement | 
         size = min(30 / math.sqrt(t.dy.size / t.dy.shape[1]), 1)
         theirs.dy[...] = random.uniform(-0.9 * size, 1.1 * size, theirs.dy.shape)
         for part in _slabs(t.dy):
-            device.upload(t.dy[part], factors[part, None, None, None] * theirs.dy)
+            device.upload(t.dy[part], np.multiply.outer(factors[part], theirs.dy[0]))
         kernel.backward(t)
         reference.backward()
         errors += _gradient_errors(device, t, theirs, factors)
@@ -107,7 +107,7 @@ def _mix(device: Device, images: Array, factors: Array) -> Array:
     total = np.zeros((1, *images.shape[1:]))
     with np.errstate(all="ignore"):
         for part in _slabs(images):
-            total += np.einsum("n,nchw->chw", factors[part], device.download(images[part]))
+            total += np.einsum("n,n...->...", factors[part], device.download(images[part]))
     return total
 
 

@@ -78,9 +78,15 @@ def test_the_stages_that_are_timed_are_those_declared(kind, fields, engine, monk
         assert flops == 2 * kernel.layer.macs
 
 
-def test_auto_leaves_clips_to_im2col(make_net):
-    net = make_net(FORCE + inputs(x=(2, 3, 4, 7, 6)) + conv("x", "y"), conv="auto")
-    assert net.forward()["y"].shape == (2, 4, 4, 7, 6)
+@pytest.mark.parametrize("shape", [(2, 3, 4, 7, 6), (3, 4, 30)])
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_auto_takes_a_faster_engine_only_if_it_is_right(make_net, monkeypatch, shape, is_wrong):
+    monkeypatch.setattr("layertime.runtime.search.fastest", lambda _, passes: list(passes)[-1])
+    if is_wrong:
+        wrong = "layertime.backends.cpu.dft.DftConvolution.summed_over_tiles"
+        monkeypatch.setattr(wrong, lambda _, v, dm, du: du.fill(1))
+    net = make_net(FORCE + inputs(x=shape) + conv("x", "y"), conv="auto")
+    assert net._bound.kernels[-1].engine == ("winograd" if is_wrong else "dft")
 
 
 @given(AXES, st.data(), st.sampled_from(["MAX", "AVE"]), CUTS)

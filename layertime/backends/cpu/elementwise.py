@@ -13,8 +13,8 @@ from layertime.backends.cpu.team import Worker
 from layertime.backends.kernel import LayerT
 from layertime.layers.activation import Dropout
 from layertime.layers.arithmetic import Eltwise
-from layertime.layers.base import Array, Arrays, Tensors
-from layertime.layers.routing import ConcatOrSlice, Split
+from layertime.layers.base import Array, Tensors
+from layertime.layers.routing import Split
 from layertime.units import ceil_div
 
 
@@ -142,30 +142,6 @@ class SplitKernel(Flat[Split]):
 
     def backward(self, t: Tensors) -> None:
         self.each_piece(lambda _, dx, *dys: reduce_into(list(dys), dx), t.dx, *t.top_diffs)
-
-
-class ConcatOrSliceKernel(CpuKernel[ConcatOrSlice]):
-    """Concat and Slice: copies between a whole and its parts, a few images at a time."""
-
-    def _copy(self, whole: Array, parts: Arrays, into_whole: bool) -> None:
-        pairs = [
-            pair for pair in zip(self.layer.parts(whole), parts, strict=True) if pair[1] is not None
-        ]
-        image = whole.size // len(whole)
-        batches = self.team.split(len(whole), PIECE // image, LEAST_SHARED // image)
-
-        def task(worker: Worker, images: slice) -> None:
-            for inside, outside in pairs:
-                target, source = (inside, outside) if into_whole else (outside, inside)
-                np.copyto(target[images], source[images])
-
-        self.team.run(task, batches)
-
-    def forward(self, t: Tensors) -> None:
-        self._copy(*self.layer.copies(t, backward=False))
-
-    def backward(self, t: Tensors) -> None:
-        self._copy(*self.layer.copies(t, backward=True))
 
 
 def _copy(worker: Worker, source: Array, target: Array) -> None:

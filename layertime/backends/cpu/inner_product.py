@@ -17,7 +17,7 @@ class InnerProductKernel(CpuKernel[InnerProduct]):
 
     def declare(self) -> None:
         layer = self.layer
-        self.x_rows = self.scratch(layer.rows, layer.depth if len(layer.bottoms[0]) == 4 else 0)
+        self.x_rows = self.scratch(layer.rows, layer.depth if len(layer.bottoms[0]) > 2 else 0)
         self.y_rows = self.scratch(layer.rows, layer.outputs)
 
     def _copy(self, target: Array, source: Array) -> None:

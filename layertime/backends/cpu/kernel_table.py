@@ -8,7 +8,6 @@ from layertime.backends.cpu.channelwise import BatchNormKernel, ScaleKernel
 from layertime.backends.cpu.depthwise import Depthwise
 from layertime.backends.cpu.elementwise import DropoutKernel, EltwiseKernel, SplitKernel
 from layertime.backends.cpu.formulas import Formula
-from layertime.backends.cpu.frame_inner_product import FrameInnerProduct
 from layertime.backends.cpu.frame_pooling import FramePooling
 from layertime.backends.cpu.fused_normalization import FusedNormalizationKernel, PReLUKernel
 from layertime.backends.cpu.inner_product import InnerProductKernel
@@ -55,7 +54,7 @@ KERNELS: dict[type[Layer], list[type[AnyKernel]]] = {
     Constant: [Idle],
     Convolution: [Depthwise],
     Deconvolution: [Depthwise],
-    InnerProduct: [FrameInnerProduct, InnerProductKernel],
+    InnerProduct: [InnerProductKernel],
     Pooling: [
         DisjointMaxPooling,
         MaxPooling,

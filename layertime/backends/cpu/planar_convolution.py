@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from layertime.backends.cpu.base import CpuKernel
 from layertime.backends.cpu.inner_layers import as_images, inner_step, inner_tensors
 from layertime.backends.kernel import Stages
-from layertime.engines import AUTO, DEFAULT_ENGINE
+from layertime.engines import DEFAULT_ENGINE
 from layertime.graph.plan import Step
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Tensors
@@ -24,8 +24,7 @@ class PlanarConvolution(CpuKernel[Convolution]):
     def __init__(self, step: Step, device: Cpu, engine: str | None = None) -> None:
         assert isinstance(step.layer, Convolution)
         engine = engine or device.options.conv or step.layer.preferred_engine
-        # `auto` checks its winners as images, so it has no choice here.
-        if device.options.conv == AUTO or engine not in device.engines:
+        if engine not in device.engines:
             engine = DEFAULT_ENGINE
         self.clips = self.clips_at_once(step.layer, engine)
         planar = self.planar_layer(step.layer)
