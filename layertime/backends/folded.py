@@ -7,6 +7,7 @@ activation. Each device's subclass applies it in its own way.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -51,20 +52,37 @@ class Folded(Kernel[DeviceT, FusedConvolution]):
         self.details, self.algorithms = head.details, head.algorithms
         self.faults, self.refusals = head.faults, head.refusals
         self.traits, self.columns = head.traits, head.columns
+        self.why_not_int8 = head.why_not_int8
+        if head.in_fp32:  # its buffers are among the head's, and the two share the folded weights
+            self.in_fp32 = type(self)(step, device, head.in_fp32)
         self.temporary_bytes += head.temporary_bytes
         self.saved_bytes += head.saved_bytes
         if self.layer.folds:
             folded = count_values(param.shape for param in head.layer.params)
             self.saved_bytes += folded * self.dtype.itemsize
 
+    @property
+    def precision(self) -> str:
+        return self.head.precision
+
     def prepare(self, t: Tensors) -> None:
-        params = self.layer.share_of(self.layer.convolution, t.params)
-        if self.layer.folds:
-            device: Any = self.device
-            params = [device.zeros(weight.data) for weight in self.head.step.weights]
-        unwanted = [None] * len(params)
-        self.head_tensors = Tensors(t.xp, t.uniform, [t.x], params, t.tops, [], [None], unwanted)
+        if isinstance(self.in_fp32, Folded):  # an int8 head quantizes the weights as it prepares
+            self.in_fp32.prepare(t)
+            self.in_fp32.load_weights(t)
+            self.head_tensors: Tensors = self.in_fp32.head_tensors
+        else:
+            params = self.folded_params or self.layer.share_of(self.layer.convolution, t.params)
+            unwanted = [None], [None] * len(params)
+            self.head_tensors = Tensors(t.xp, t.uniform, [t.x], params, t.tops, [], *unwanted)
         self.head.prepare(self.head_tensors)
+        self.faults, self.input_range = self.head.faults, self.head.input_range
+
+    @cached_property
+    def folded_params(self) -> Arrays:
+        """Allocated once, though int8 prepares a net again whenever it calibrates."""
+        device: Any = self.device
+        weights = self.head.step.weights if self.layer.folds else []
+        return [device.zeros(weight.data) for weight in weights]
 
     def load_weights(self, t: Tensors) -> None:
         if self.layer.folds:
@@ -90,8 +108,10 @@ class Folded(Kernel[DeviceT, FusedConvolution]):
             device.upload(target, values.astype(self.dtype, copy=False))
 
     def forward(self, t: Tensors) -> None:
-        """With the plain epilogue."""
         self.head.forward(self.head_tensors)
+        self.plain_epilogue(t)
+
+    def plain_epilogue(self, t: Tensors) -> None:
         if self.layer.sum is not None:
             t.y += t.bottoms[1]
         if (activation := self.layer.activation) is not None:
@@ -105,6 +125,12 @@ class Folded(Kernel[DeviceT, FusedConvolution]):
             return Work()
         flops = sum(member.forward_work().flops for member in members)
         return Work(flops, 2 * count_values(self.layer.tops) + count_values(self.layer.bottoms[1:]))
+
+    def forward_work(self) -> Work:
+        """An int8 head's weights take fewer bytes than the layer counts."""
+        work, head = super().forward_work(), self.head
+        fewer = head.step.forward_work().values - head.forward_work().values
+        return replace(work, values=work.values - fewer)
 
     def forward_stages(self) -> Stages:
         return self.head.forward_stages()

@@ -13,6 +13,7 @@ from layertime.backends.cuda import sources
 
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "simulator"
+OF_INDICES = ("idx", "View", "Sets", "Tables")  # the other FIXED types are made of ints
 
 
 def nvidia_folder():
@@ -69,7 +70,9 @@ def host_kernel(program):
     for parameter, text in zip(
         sources.declarations()[name].parameters, call.split(", "), strict=True
     ):
-        kind = ctypes.c_int64 if (parameter.type, index_bits) == ("idx", 64) else ctypes.c_int32
+        kind = (
+            ctypes.c_int64 if parameter.type in OF_INDICES and index_bits == 64 else ctypes.c_int32
+        )
         fields = [int(field) for field in re.findall(r"-?\b\d+", text)]
         constants.append((kind * len(fields))(*fields) if parameter.is_fixed else None)
 

@@ -18,6 +18,7 @@ static inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long 
 static inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return (unsigned __int128)a * b >> 64;
 }
+static inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 // Fibres take turns, so these need no lock.
 static inline void atomicAdd(unsigned* to, unsigned value) { *to += value; }
 static inline void atomicMax(unsigned* to, unsigned value) { *to = value > *to ? value : *to; }
@@ -98,6 +99,18 @@ void call(void (*kernel)(A...), void** values) {
 }  // namespace host
 
 #define __syncthreads() host::yield(host::AT_BARRIER)
+// Unlike a card, this needs the whole block to take part. Two rows of slots serve in turn, so that
+// one barrier is enough.
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int mask) {
+  static T slots[2][host::THREADS];
+  static int turns[host::THREADS];
+  int turn = turns[threadIdx.x] ^= 1;
+  slots[turn][threadIdx.x] = value;
+  __syncthreads();
+  return slots[turn][threadIdx.x ^ mask % 32];
+}
+
 #define __builtin_assume_aligned host::aligned
 #define EXPORT(kernel)                                                                     \
   extern "C" const char* launch_##kernel(unsigned blocks, void** values) {                 \

@@ -11,11 +11,12 @@ import numpy as np
 
 from layertime.backends.cuda.blas import Blas
 from layertime.backends.cuda.launcher import BLOCK, PACK_BYTES, WARP, Launcher
-from layertime.backends.cuda.layout import STORED_AXES, orders_differ, stored_shape
+from layertime.backends.cuda.layout import IMAGE_LAYOUTS, STORED_AXES, orders_differ, stored_shape
 from layertime.backends.cuda.timeline import Timeline
+from layertime.backends.cuda.views import View
 from layertime.backends.kernel import Kernel, LayerT, UnsupportedError
-from layertime.graph.plan import Edge, Layout, Slot
-from layertime.layers.base import Array, around
+from layertime.graph.plan import Edge, Slot
+from layertime.layers.base import Array, Shape, around
 from layertime.layers.convolution import ConvShape
 from layertime.units import ceil_div
 
@@ -65,7 +66,7 @@ class GpuKernel(Kernel[Card, LayerT]):
         return PACK_BYTES // int(self.dtype.itemsize)
 
     def is_channels_last(self, blob: Edge | Slot) -> bool:
-        return self.device.channels_last and blob.layout is not Layout.ROW_MAJOR
+        return self.device.channels_last and blob.layout in IMAGE_LAYOUTS
 
     def is_permuted(self, blob: Edge | Slot) -> bool:
         """Whether its values lie in another order than Caffe's."""
@@ -84,6 +85,15 @@ class GpuKernel(Kernel[Card, LayerT]):
         if self.is_channels_last(edge):
             return around(stored_shape(edge.shape), STORED_AXES.index(axis))
         return around(edge.shape, axis)
+
+    def stored_axes(self, edge: Edge) -> Shape:
+        """Outermost first."""
+        return STORED_AXES if self.is_channels_last(edge) else tuple(range(len(edge.shape)))
+
+    def view(self, edge: Edge) -> View:
+        order = self.stored_axes(edge)
+        stored = View.dense(tuple(edge.shape[axis] for axis in order))
+        return stored.transpose([order.index(axis) for axis in range(len(order))])
 
     def as_values(self, count: int, dtype: Any) -> int:
         """So many items of another type, counted in this kernel's values, as `Work` does."""
@@ -116,6 +126,7 @@ class Channels:
         self.kernel, self.images = kernel, images
         self.outer, self.channels, self.inner = split
         self.count = images * self.channels
+        self.run = self.channels if self.inner == 1 else self.inner  # which packs must divide
         if self.inner == 1:
             lanes = 1 if self.channels % kernel.lanes else kernel.lanes
             self.across = maps_across(self.count // lanes)
@@ -124,7 +135,7 @@ class Channels:
             self.blocks = ceil_div(self.count, self.across * lanes)
             self.slices = kernel.slices(self.blocks, self.outer * self.across)
         else:
-            self.blocks = self.count
+            self.across, self.blocks = 1, self.count
             self.slices = kernel.slices(self.blocks, self.outer * self.inner // kernel.lanes)
         self.sums, self.products = (
             kernel.scratch(self.slices, self.count, dtype=kernel.wide) for _ in range(2)
@@ -146,10 +157,10 @@ class Channels:
         arrays = (a, b, *self.parts())
         if self.inner == 1:
             sizes = (self.images, self.outer, self.channels, self.slices, self.across)
-            launch.blocks("column_sums", blocks, *arrays, *sizes, centred, run=self.channels)
+            launch.blocks("column_sums", blocks, *arrays, *sizes, centred, run=self.run)
         else:
             split = (self.outer, self.channels, self.inner, self.slices)
-            launch.blocks("channel_sums", blocks, *arrays, *split, centred, run=self.inner)
+            launch.blocks("channel_sums", blocks, *arrays, *split, centred, run=self.run)
 
     def finish(self, sums: Array, products: Array = None) -> None:
         for parts, out in ((self.sums, sums), (self.products, products)):

@@ -1,4 +1,4 @@
-"""InnerProduct, Scale and BatchNorm: the users of `kernels/channelwise.cu`."""
+"""InnerProduct and Scale: users of `kernels/channelwise.cu`."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from layertime.backends.cuda.blas import Matrices
 from layertime.backends.kernel import Stages, UnsupportedError
 from layertime.backends.stages import GEMM_STAGES, bias_stage
 from layertime.layers.arithmetic import Scale
-from layertime.layers.base import Array, Arrays, Tensors, around
-from layertime.layers.batch_norm import Normalizing
+from layertime.layers.base import Array, Tensors, around
 from layertime.layers.dense import InnerProduct
 from layertime.layers.work import (
     Gemm,
@@ -134,58 +133,3 @@ class ScaleKernel(GpuKernel[Scale]):
             self.channels.finish(dbias, dscale)
         if t.dx is not None:
             self.channels.scale_shift(t.dy, t.dx, scale, None)
-
-
-class BatchNormKernel(GpuKernel[Normalizing]):
-    def declare(self) -> None:
-        count = self.layer.channels
-        self.channels = Channels(self, self._split())
-        self.mean = self.scratch(count, dtype=self.wide, kept=True)
-        self.inverse_std = self.scratch(count, dtype=self.wide, kept=True)
-        self.moments = self.scratch(2, count, dtype=self.wide)
-        if self.layer.uses_batch:
-            self.traits = ("several_passes",)
-
-    def _split(self) -> tuple[int, int, int]:
-        bottom = self.step.bottoms[0]
-        return self.around(bottom, 1) if self.is_channels_last(bottom) else self.layer.split
-
-    def _stored(self, t: Tensors) -> tuple[Array, Array, Array]:
-        """The running mean, variance and counter; None for what this dialect lacks."""
-        running = self.layer.running
-        if running is None:
-            return None, None, None
-        counter = None if running.counter is None else t.params[running.counter]
-        return t.params[running.mean], t.params[running.variance], counter
-
-    def forward(self, t: Tensors) -> None:
-        layer, channels, running = self.layer, self.channels, self.layer.running
-        statistics = (self.mean.array, self.inverse_std.array)
-        if layer.uses_batch:
-            channels.sum_in_slices(t.x, t.x, centred=True)
-            arrays: Arrays = (t.x, *channels.parts(), *statistics, *self._stored(t))
-            sizes = (channels.slices, channels.inner, layer.count)
-            rates = (running.decay, running.gain, running.variance_gain) if running else (0, 0, 0)
-            self.launch.each("batch_statistics", layer.channels, *arrays, *sizes, layer.eps, *rates)
-        else:
-            arrays = (*self._stored(t), *statistics)
-            self.launch.each("stored_statistics", layer.channels, *arrays, layer.eps)
-        arrays = (t.x, t.y, *statistics, *layer.scale_and_shift(t.params))
-        self.launch.each("normalize", t.x.size, *arrays, layer.channels, channels.inner)
-
-    def backward(self, t: Tensors) -> None:
-        layer, channels = self.layer, self.channels
-        source, mean = (t.y, None) if layer.affine is None else (t.x, self.mean.array)
-        statistics = (mean, self.inverse_std.array)
-        if layer.uses_batch or any(self.step.wanted.params):
-            channels.sum_in_slices(t.dy, source)
-            results = (self.moments.array, *layer.scale_and_shift(t.param_diffs))
-            arrays: Arrays = (*channels.parts(), *statistics, *results)
-            sizes = (channels.slices, layer.count)
-            self.launch.each("normalize_moments", layer.channels, *arrays, *sizes)
-        if t.dx is not None:
-            moments = self.moments.array if layer.uses_batch else None
-            scale, _ = layer.scale_and_shift(t.params)
-            arrays = (t.dy, source, t.dx, *statistics, moments, scale)
-            sizes = (layer.channels, channels.inner)
-            self.launch.each("normalize_backward", t.dx.size, *arrays, *sizes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from layertime.backends.cuda.base import Channels, GpuKernel
-from layertime.backends.cuda.launcher import window_argument
+from layertime.backends.cuda.launcher import MAP_AXES, window_argument
 from layertime.backends.cuda.layout import orders_differ
 from layertime.backends.kernel import UnsupportedError
 from layertime.graph.plan import Step
@@ -14,11 +14,15 @@ from layertime.layers.convolution import Convolution, Deconvolution
 class ConvolutionKernel(GpuKernel[Convolution]):
     @classmethod
     def supports(cls, step: Step) -> bool:
-        return isinstance(step.layer, Convolution) and step.layer.is_planar
+        """One bottom, of images, channels and maps of up to three axes."""
+        if not isinstance(step.layer, Convolution) or len(step.bottoms) > 1:
+            return False
+        axes = len(step.layer.conv.size)
+        return 1 <= axes <= MAP_AXES and len(step.bottoms[0].shape) == 2 + axes
 
     def declare(self) -> None:
         self.conv = self.layer.conv
-        self.channels_last = self.device.channels_last
+        self.channels_last = self.device.channels_last and self.layer.is_planar
         permuted = self.channels_last and orders_differ(self.conv.weight_shape)
         if permuted != self.is_permuted(self.step.weights[0].data):
             raise UnsupportedError("its filters are shared with a layer that keeps Caffe's order")

@@ -85,7 +85,7 @@ class Cudnn(ConvolutionKernel):
 
     @classmethod
     def supports(cls, step: Step) -> bool:
-        return type(step.layer) is Convolution and super().supports(step)
+        return type(step.layer) is Convolution and step.layer.is_planar
 
     def declare(self) -> None:
         super().declare()

@@ -1,4 +1,4 @@
-"""A GPU as a device: its arrays, its clock, and which kernel runs which layer."""
+"""A GPU as a device: its arrays and its clock."""
 
 from __future__ import annotations
 
@@ -12,58 +12,31 @@ from typing import Any
 import cupy
 import numpy as np
 
-from layertime.backends.cuda import channelwise, cudnn_library, elementwise, layout, normalization
+from layertime.backends.cuda import cudnn_library, elementwise, layout
 from layertime.backends.cuda.blas import Blas
 from layertime.backends.cuda.ceilings import measure_ceilings
 from layertime.backends.cuda.cudnn_search import Descriptors, handle_for
-from layertime.backends.cuda.depthwise import Depthwise
 from layertime.backends.cuda.driver import version_text
+from layertime.backends.cuda.folded import FoldedKernel
 from layertime.backends.cuda.int8_inner_product import Int8InnerProduct
+from layertime.backends.cuda.kernel_table import KERNELS
 from layertime.backends.cuda.launcher import Launcher
 from layertime.backends.cuda.pool import Pool
-from layertime.backends.cuda.pooling import PoolingKernel
 from layertime.backends.cuda.sensors import Sensors
 from layertime.backends.cuda.startup import cupy_cuda, first_line, install_advice, nvrtc_version
 from layertime.backends.cuda.survey import Survey
 from layertime.backends.cuda.timeline import Timeline
 from layertime.backends.cuda.timer_check import check_timers
 from layertime.backends.device import Call, Candidates, Device, Profile, Readings, TimerCheck
-from layertime.backends.kernel import AnyKernel, Idle
+from layertime.backends.kernel import AnyKernel
 from layertime.engines import DEFAULT_ENGINE, ENGINES, INT8
 from layertime.errors import LayertimeError, OutOfMemoryError, RunError
-from layertime.graph.plan import Layout, Slot
-from layertime.layers import activation, arithmetic, batch_norm, routing
+from layertime.graph.plan import Slot
 from layertime.layers.base import Array, Layer, Shape
-from layertime.layers.convolution import Convolution, ConvShape, Deconvolution
+from layertime.layers.convolution import Convolution, ConvShape
 from layertime.layers.dense import InnerProduct
-from layertime.layers.inputs import Constant, Input
-from layertime.layers.loss import SoftmaxWithLoss
-from layertime.layers.normalization import LRN, Softmax
-from layertime.layers.pooling import Pooling
 from layertime.options import DeviceOptions
 
-# The first kernel that supports a step runs it; where none does, the plain version, on the GPU.
-KERNELS: dict[type[Layer], list[type[AnyKernel]]] = {
-    Input: [Idle],
-    Constant: [Idle],
-    Convolution: [Depthwise],
-    Deconvolution: [Depthwise],
-    InnerProduct: [channelwise.InnerProductKernel],
-    Pooling: [PoolingKernel],
-    LRN: [normalization.LrnKernel],
-    Softmax: [normalization.SoftmaxKernel],
-    SoftmaxWithLoss: [normalization.SoftmaxLossKernel],
-    activation.ReLU: [elementwise.Rectifier],
-    activation.ReLU6: [elementwise.Rectifier],
-    activation.Dropout: [elementwise.DropoutKernel],
-    arithmetic.Eltwise: [elementwise.EltwiseKernel],
-    arithmetic.Scale: [channelwise.ScaleKernel],
-    batch_norm.BatchNorm: [channelwise.BatchNormKernel],
-    batch_norm.BN: [channelwise.BatchNormKernel],
-    routing.Split: [elementwise.SplitKernel],
-    routing.Concat: [elementwise.ConcatOrSliceKernel],
-    routing.Slice: [elementwise.ConcatOrSliceKernel],
-}
 DEFAULT_WORKSPACE = 2**30
 LIBRARY_RESERVE = 2**28  # for the code and buffers that CUDA, cuBLAS and cuDNN load as they go
 # The compute capability that brought a precision. cuDNN's int8 needs 6.1's four-way dot product.
@@ -75,6 +48,7 @@ _MULTIPROCESSOR_COUNT = 16
 class Gpu(Device):
     xp = cupy
     tuned = KERNELS
+    folded = FoldedKernel
     profiling_disturbs = needs_verifying = True
 
     def __init__(self, options: DeviceOptions) -> None:
@@ -201,7 +175,7 @@ class Gpu(Device):
         super().provide(kernels)
 
     def zeros(self, slot: Slot) -> Array:
-        if self.channels_last and slot.layout is not Layout.ROW_MAJOR:
+        if self.channels_last and slot.layout in layout.IMAGE_LAYOUTS:
             return layout.as_listed(cupy.zeros(layout.stored_shape(slot.shape), self.dtype))
         return cupy.zeros(slot.shape, self.dtype)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from layertime.backends.cuda.base import GpuKernel
 from layertime.backends.cuda.launcher import Launcher
-from layertime.layers.activation import Dropout, ReLU
+from layertime.layers.activation import Dropout
 from layertime.layers.arithmetic import Eltwise
 from layertime.layers.base import Array, Arrays, Tensors
 from layertime.layers.routing import ConcatOrSlice, Split
@@ -29,15 +29,6 @@ def weighted_sum(
     launch.each("weighted_sum", out.size, out, terms[0], terms[1], weights[0], weights[1])
     for term, weight in zip(terms[2:], weights[2:], strict=True):
         launch.each("weighted_sum", out.size, out, out, term, 1, weight)
-
-
-class Rectifier(GpuKernel[ReLU]):
-    def forward(self, t: Tensors) -> None:
-        self.launch.each("relu", t.x.size, t.x, t.y, self.layer.leak, self.layer.ceiling)
-
-    def backward(self, t: Tensors) -> None:
-        layer, signal = self.layer, t.x if self.layer.reads_bottoms else t.y
-        self.launch.each("relu_backward", t.x.size, signal, t.dy, t.dx, layer.leak, layer.ceiling)
 
 
 class DropoutKernel(GpuKernel[Dropout]):

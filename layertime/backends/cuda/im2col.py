@@ -19,7 +19,7 @@ from layertime.backends.cuda.blas import Matrices
 from layertime.backends.cuda.convolution import ConvolutionKernel
 from layertime.backends.kernel import Stages
 from layertime.backends.stages import bias_stage, im2col_stages, merged
-from layertime.layers.base import Array
+from layertime.layers.base import Array, Tensors
 from layertime.layers.work import (
     WEIGHT_GRADIENT,
     Columns,
@@ -31,7 +31,7 @@ from layertime.units import ceil_div, round_up
 CHUNK_BYTES = 2**29
 GEMM_TILE = 128
 SHORTEST_SLICE = 1024
-MOST_SLICED_GROUPS = 4
+FEW_GROUPS = 4
 
 
 class Im2col(ConvolutionKernel):
@@ -122,7 +122,7 @@ class Im2col(ConvolutionKernel):
             self.lap("reorder")
 
     def _to_matrix(self, maps: Array, matrix: Array, places: int) -> None:
-        images, rows, _, _ = maps.shape
+        images, rows = maps.shape[:2]
         sizes = (images, rows, self.conv.pixels, places)
         self.launch.each("to_matrix", rows * places, maps, matrix, *sizes)
 
@@ -133,10 +133,18 @@ class Im2col(ConvolutionKernel):
     def _padded(self, w: Array) -> Matrices:
         if self.depth == self.conv.depth:
             return self._weights(w)
+        if self.pads_in_each_pass:
+            self._pad(w)
+            self.lap("pad")
+        return self._weights(self.padded_filters.array)
+
+    def _pad(self, w: Array) -> None:
         padded = self.padded_filters.array
         self.launch.each("pad_filters", padded.size, w, padded, self.conv.depth, self.depth)
-        self.lap("pad")
-        return self._weights(padded)
+
+    def load_weights(self, t: Tensors) -> None:
+        if self.depth != self.conv.depth and not self.pads_in_each_pass:
+            self._pad(t.w)
 
     # The weight gradient, whose long sum is cut into slices.
 
@@ -219,8 +227,10 @@ class Im2col(ConvolutionKernel):
         self.sum_slices = self._slices_of_weight_gradient()
         self.copies = self.scratch(column_length * self._places(self.chunk))
         self.outputs = self.scratch(output_length * self._places(self.chunk))
+        is_fixed = self.step.has_fixed_weights
+        self.pads_in_each_pass = self.depth != conv.depth and not is_fixed
         if self.depth != conv.depth:
-            self.padded_filters = self.scratch(conv.filters * self.depth)
+            self.padded_filters = self.scratch(conv.filters * self.depth, kept=is_fixed)
         if self.step.wanted.weights:
             self.parts = self.scratch(self.sum_slices, conv.filters, self.depth, dtype=self.wide)
 
@@ -230,11 +240,11 @@ class Im2col(ConvolutionKernel):
     def _slices_of_weight_gradient(self) -> int:
         """It has few outputs and a very long sum, which would leave most of a card idle."""
         conv = self.conv
-        if conv.groups > MOST_SLICED_GROUPS:
-            return 1
         tiles = ceil_div(conv.group_filters, GEMM_TILE) * ceil_div(conv.depth, GEMM_TILE)
         to_fill_the_card = 2 * self.device.multiprocessors // tiles
-        return max(min(to_fill_the_card, self.chunk * conv.pixels // SHORTEST_SLICE), 1)
+        slices = max(min(to_fill_the_card, self.chunk * conv.pixels // SHORTEST_SLICE), 1)
+        # A call batches either the groups or one group's slices. Many calls must be worth it.
+        return slices if conv.groups <= FEW_GROUPS or slices >= 2 * conv.groups else 1
 
     def forward_stages(self) -> Stages:
         return self._stages(self.layer.forward_gemms()) | bias_stage(self.step, backward=False)
@@ -247,7 +257,7 @@ class Im2col(ConvolutionKernel):
         parts = []
         for gemm in gemms:
             chunked = gemm.purpose == WEIGHT_GRADIENT or not self.goes_by_image
-            if gemm.purpose != WEIGHT_GRADIENT and self.depth != self.conv.depth:
+            if gemm.purpose != WEIGHT_GRADIENT and self.pads_in_each_pass:
                 padded = self.conv.filters * self.depth
                 parts.append({"pad": Work(values=self.conv.weight_values + padded)})
             parts.append(im2col_stages(self.layer, gemm, chunked and not self.needs_no_columns))

@@ -78,6 +78,10 @@ class Int8Kernel(GpuKernel[LayerT]):
         self.device.upload(self.scales.array, quantized.scales_of(filters, factor))
         self.factor = float(factor)
 
+    def load_weights(self, t: Tensors) -> None:
+        assert self.in_fp32 is not None
+        self.in_fp32.load_weights(t)
+
     def as_rows(self, filters: Array) -> Array:
         """One row for each filter, in the order of the quantized input."""
         raise NotImplementedError

@@ -25,12 +25,23 @@ PACK_BYTES = 16  # the most that a thread moves in one instruction
 MOST_BLOCKS = 2**16
 # An index may overshoot its array by one stride of the grid.
 MOST_32_BIT_ELEMENTS = 2**31 - 1 - 2 * MOST_BLOCKS * BLOCK
+MAP_AXES = 3
+FLAT_AXIS: Shape = (1, 1, 1, 1, 0, 1)  # the `struct Axis` of one that a map lacks
 
 
 def window_argument(window: Window, size: Shape) -> Shape:
     """The fields of a `struct Window`."""
-    sizes = (*size, *window.output_size(size))
-    return (*sizes, *window.kernel, *window.stride, *window.pad, *window.dilation)
+    settings = (window.kernel, window.stride, window.pad, window.dilation)
+    axes = [FLAT_AXIS] * (MAP_AXES - len(size))
+    axes += zip(size, window.output_size(size), *settings, strict=True)
+    return tuple(field for axis in axes for field in axis)
+
+
+@cache
+def settings_argument(values: tuple[float, ...], wide: np.dtype[Any]) -> Any:
+    """A `struct Settings`."""
+    with np.errstate(over="ignore"):  # a bound beyond the type's range is no bound
+        return np.array([values], [(name, wide) for name in "abc"])
 
 
 @cache
@@ -75,6 +86,7 @@ class Launcher:
             "int": np.int32,
             "idx": np.int32 if self.index_bits == 32 else np.int64,
             "Divisor": partial(divisor_argument, bits=self.index_bits),
+            "Settings": partial(settings_argument, wide=self.wide),
             "seed_t": np.uint64,
             "wide": self.wide.type,
             "real*": _pointer_to(self.dtype),

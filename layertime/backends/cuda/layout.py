@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import math
 
+from layertime.graph.plan import Layout
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Shape
 
 STORED_AXES = (0, 2, 3, 1)
+IMAGE_LAYOUTS = (Layout.IMAGES, Layout.FILTERS)  # maps of one or three axes stay row-major
 
 
 def stored_shape(shape: Shape) -> Shape:

@@ -1,4 +1,4 @@
-"""Max and average pooling."""
+"""Max and average pooling, on maps of up to three axes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from layertime.backends.cuda.base import GpuKernel, maps_across
-from layertime.backends.cuda.launcher import BLOCK, window_argument
+from layertime.backends.cuda.launcher import BLOCK, MAP_AXES, window_argument
 from layertime.graph.plan import Step
 from layertime.layers.base import Tensors
 from layertime.layers.pooling import Pooling
@@ -17,13 +17,19 @@ from layertime.units import ceil_div
 class PoolingKernel(GpuKernel[Pooling]):
     @classmethod
     def supports(cls, step: Step) -> bool:
-        return isinstance(step.layer, Pooling) and step.layer.is_ordinary
+        assert isinstance(step.layer, Pooling)
+        pool = step.layer.pool
+        if len(pool.size) > MAP_AXES or max(pool.window.dilation) > 1 or pool.has_empty_windows:
+            return False
+        return pool.method != "STOCHASTIC" and len(step.tops) == 1
 
     def declare(self) -> None:
         pool = self.layer.pool
         self.maps_inner = self.inner(self.step.bottoms[0])
         self.geometry = (window_argument(pool.window, pool.size), self.maps_inner)
-        self.counted = (*pool.counted(0), *pool.counted(1))
+        ranges = [(0, 1)] * (MAP_AXES - len(pool.size))
+        ranges += map(pool.counted, range(len(pool.size)))
+        self.counted = (*(first for first, _ in ranges), *(stop for _, stop in ranges))
         self.takes_maximum = pool.method == "MAX"
         whole_map = pool.window.kernel == pool.size and not pool.window.is_padded
         self.blocks_sum_maps = whole_map and pool.window.taps >= BLOCK // 2

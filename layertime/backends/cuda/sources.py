@@ -8,8 +8,25 @@ from importlib import resources
 from typing import NamedTuple
 
 HEADERS = ("common", "packs", "windows")
-FILES = ("im2col", "depthwise", "channelwise", "pooling", "normalization", "elementwise", "int8")
-BUILDS_ON = {"int8": ("im2col",)}
+# Each file, and the earlier ones that it builds on.
+FILES = {
+    "formulas": (),
+    "views": (),
+    "teams": (),
+    "elementwise": (),
+    "activation": ("formulas",),
+    "channelwise": (),
+    "fused": ("formulas", "channelwise"),
+    "strided": ("views", "teams"),
+    "softmax": ("views", "teams"),
+    "standardizing": ("views", "teams"),
+    "gather": (),
+    "lrn": (),
+    "pooling": (),
+    "depthwise": (),
+    "im2col": (),
+    "int8": ("im2col",),
+}
 NVRTC_OPTIONS = ("--std=c++17",)
 Constant = int | tuple[int, ...]  # a number, or the fields of a struct
 
@@ -37,7 +54,7 @@ class Variant(NamedTuple):
     def program(self) -> str:
         """Only this kernel is called, so the compiler drops the others in its file."""
         file, parameters = declarations()[self.name]
-        files, constants = (*BUILDS_ON.get(file, ()), file), iter(self.constants)
+        files, constants = (*FILES[file], file), iter(self.constants)
         passed = ", ".join(p.text for p in parameters if not p.is_fixed)
         arguments = ", ".join(
             _literal(next(constants)) if p.is_fixed else p.name for p in parameters
@@ -64,6 +81,16 @@ def declarations() -> dict[str, Declaration]:
         for file in FILES
         for name, parameters in re.findall(r"^KERNEL (\w+)\(([^)]*)\)", _code(file), re.M)
     }
+
+
+@cache
+def enumerator(name: str) -> int:
+    """The number that a name has in its `enum`, in any of the files."""
+    bodies = [
+        body for file in FILES for body in re.findall(r"^enum \w+ {([^}]*)}", _code(file), re.M)
+    ]
+    [names] = [names for body in bodies if name in (names := re.findall(r"\w+", body))]
+    return names.index(name)
 
 
 @cache

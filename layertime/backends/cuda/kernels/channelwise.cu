@@ -44,70 +44,95 @@ INLINE Range slice_of(idx count, idx unit, idx slice, Divisor slices) {
   return {first, first + length < count ? first + length : count};
 }
 
-// Adds one pack's terms to Σ a and Σ a · b, both taken about `centre`; b may be null.
-INLINE void add_terms(Pack& sum, Pack& product, const real* a, const real* b, idx i, int n,
-                      Pack centre) {
-  Pack v = load(a + i, n), factor = b ? load(b + i, n) : centre;
-  EACH_LANE(k, n) {
-    sum[k] += v[k] - centre[k];
-    product[k] += (v[k] - centre[k]) * (factor[k] - centre[k]);
-  }
-}
+// Up to three sums for each channel are taken in one sweep. A thread has a pack of each, and the
+// results are slices × channels. A sum whose result is null is not wanted.
+const int MOST_SUMS = 3;
 
-// Σ a and Σ a · b, by one block for each slice and channel: each result is slices × channels.
-// With `centred`, both are taken about the channel's first value, so that a variance cannot cancel.
-// `lanes` divides `inner`.
-KERNEL channel_sums(FIXED int lanes, const real* a, const real* b, wide* sums, wide* products,
-                    idx outer, idx channels, FIXED idx inner, Divisor slices, int centred) {
+struct Sums {
+  Pack of[MOST_SUMS];
+};
+
+struct Parts {
+  wide* of[MOST_SUMS];
+};
+
+// One block for each slice and channel; `lanes` divides `inner`. add_terms(sums, i, first) adds the
+// pack at i, whose channel starts at `first`.
+template <class AddTerms>
+INLINE void sum_maps(int lanes, Parts parts, idx outer, idx channels, idx inner, Divisor slices,
+                     AddTerms add_terms) {
   idx slice = blockIdx.x % slices, c = blockIdx.x / slices;
-  Pack centre, sum = {}, product = {};
-  EACH_LANE(k, lanes) centre[k] = centred ? (wide)a[c * inner] : 0;
+  Sums sums = {};
   Range own = slice_of(outer * inner, BLOCK * lanes, slice, slices);
   for (idx i = own.first + threadIdx.x * lanes; i < own.stop; i += BLOCK * lanes) {
-    add_terms(sum, product, a, b, (i / inner * channels + c) * inner + i % inner, lanes, centre);
+    add_terms(sums, (i / inner * channels + c) * inner + i % inner, c * inner);
   }
-  wide own_sum = 0, own_product = 0;
-  EACH_LANE(k, lanes) {
-    own_sum += sum[k];
-    own_product += product[k];
-  }
-  own_sum = block_sum(own_sum);
-  own_product = block_sum(own_product);
-  if (threadIdx.x == 0) {
-    sums[slice * channels + c] = own_sum;
-    products[slice * channels + c] = own_product;
+#pragma unroll
+  for (int which = 0; which < MOST_SUMS; which++) {
+    if (!parts.of[which]) continue;
+    wide sum = 0;
+    EACH_LANE(k, lanes) sum += sums.of[which][k];
+    sum = block_sum(sum);
+    if (threadIdx.x == 0) parts.of[which][slice * channels + c] = sum;
   }
 }
 
 // The same where inner is 1, so that a channel is a column of a matrix. A block takes `across`
 // packs side by side, so that its reads coalesce, and goes down one slice of the rows. There may be
 // several matrices, each with sums of its own. `lanes` divides the channels.
-KERNEL column_sums(FIXED int lanes, const real* a, const real* b, wide* sums, wide* products,
-                   idx matrices, idx rows, Divisor channels, Divisor slices, FIXED int across,
-                   int centred) {
+template <class AddTerms>
+INLINE void sum_columns(int lanes, Parts parts, idx matrices, idx rows, Divisor channels,
+                        Divisor slices, int across, AddTerms add_terms) {
   idx slice = blockIdx.x % slices, columns = matrices * channels.value, down = BLOCK / across;
   idx width = across * lanes, step = gridDim.x / slices * width;
   Range own = slice_of(rows, down, slice, slices);
 #pragma unroll 1
   for (idx left = blockIdx.x / slices * width; left < columns; left += step) {
     idx column = left + threadIdx.x % across * lanes;
-    Pack sum = {}, product = {};
+    Sums sums = {};
     if (column < columns) {
       idx top = column / channels * rows * channels.value + column % channels;
-      Pack centre = centred ? load(a + top, lanes) : Pack{};
       for (idx row = own.first + threadIdx.x / across; row < own.stop; row += down) {
-        add_terms(sum, product, a, b, top + row * channels.value, lanes, centre);
+        add_terms(sums, top + row * channels.value, top);
       }
     }
-    EACH_LANE(k, lanes) {
-      sum[k] = block_sum(sum[k], across);
-      if (b) product[k] = block_sum(product[k], across);
-    }
-    if ((int)threadIdx.x < across && column < columns) {
-      store(sums + slice * columns + column, sum, lanes);
-      store(products + slice * columns + column, product, lanes);
+#pragma unroll
+    for (int which = 0; which < MOST_SUMS; which++) {
+      if (!parts.of[which]) continue;
+      EACH_LANE(k, lanes) sums.of[which][k] = block_sum(sums.of[which][k], across);
+      if ((int)threadIdx.x < across && column < columns) {
+        store(parts.of[which] + slice * columns + column, sums.of[which], lanes);
+      }
     }
   }
+}
+
+// Adds one pack's terms to Σ a and Σ a · b, both taken about `centre`; b may be null.
+INLINE void add_products(Sums& sums, const real* a, const real* b, idx i, int n, Pack centre) {
+  Pack v = load(a + i, n), factor = b ? load(b + i, n) : centre;
+  EACH_LANE(k, n) {
+    sums.of[0][k] += v[k] - centre[k];
+    sums.of[1][k] += (v[k] - centre[k]) * (factor[k] - centre[k]);
+  }
+}
+
+// With `centred`, both are taken about the channel's first value, so that a variance cannot cancel.
+KERNEL channel_sums(FIXED int lanes, const real* a, const real* b, wide* sums, wide* products,
+                    idx outer, idx channels, FIXED idx inner, Divisor slices, int centred) {
+  Parts parts = {sums, b ? products : nullptr};
+  sum_maps(lanes, parts, outer, channels, inner, slices, [&](Sums& own, idx i, idx first) {
+    add_products(own, a, b, i, lanes, filled(centred ? (wide)a[first] : 0));
+  });
+}
+
+KERNEL column_sums(FIXED int lanes, const real* a, const real* b, wide* sums, wide* products,
+                   idx matrices, idx rows, Divisor channels, Divisor slices, FIXED int across,
+                   int centred) {
+  Parts parts = {sums, b ? products : nullptr};
+  auto add_terms = [&](Sums& own, idx i, idx top) {
+    add_products(own, a, b, i, lanes, centred ? load(a + top, lanes) : Pack{});
+  };
+  sum_columns(lanes, parts, matrices, rows, channels, slices, across, add_terms);
 }
 
 KERNEL sum_slices(idx count, const wide* parts, real* out, int slices) {

@@ -44,6 +44,9 @@ struct Divisor {
 INLINE idx operator/(idx n, Divisor d) { return (HIGH_HALF(n, d.multiplier) + n) >> d.shift; }
 INLINE idx operator%(idx n, Divisor d) { return n - n / d * d.value; }
 
+// Unlike fmax, it lets a NaN through.
+INLINE wide larger(wide a, wide b) { return a > b || a != a ? a : b; }
+
 // SplitMix64's mixing steps, on a seed and a position. The high bits are the well-mixed ones.
 INLINE seed_t mixed(seed_t seed, idx i) {
   seed_t z = seed + ((seed_t)i + 1) * 0x9e3779b97f4a7c15ull;

@@ -62,7 +62,7 @@ KERNEL depthwise_weight_gradient(const real* __restrict__ x, const real* __restr
       const real* map = x + start_of(out_map / f.multiplier, w.inputs(), f.x_inner);
 #pragma unroll
       for (int t = 0; t < held; t++) {
-        idx from = position_under(output, (first + t) / w.kernel_w, (first + t) % w.kernel_w, w);
+        idx from = position_under(output, first + t, w);
         if (from >= 0) sums[t] += gradient * (wide)map[from * f.x_inner];
       }
     }

@@ -1,23 +1,6 @@
 // Kernels that treat blobs as flat lists. An output may be one of the inputs. The plain forms are
 // in layers/activation.py, layers/arithmetic.py and layers/routing.py.
 
-KERNEL relu(idx count, FIXED int lanes, const real* x, real* y, wide leak, wide ceiling) {
-  for_each_pack(count, lanes, [&](idx i, int n) {
-    Pack v = load(x + i, n);
-    EACH_LANE(k, n) v[k] = v[k] > ceiling ? ceiling : v[k] > 0 ? v[k] : leak * v[k];
-    store(y + i, v, n);
-  });
-}
-
-KERNEL relu_backward(idx count, FIXED int lanes, const real* signal, const real* dy, real* dx,
-                     wide leak, wide ceiling) {
-  for_each_pack(count, lanes, [&](idx i, int n) {
-    Pack v = load(signal + i, n), gradient = load(dy + i, n);
-    EACH_LANE(k, n) gradient[k] *= v[k] >= ceiling ? 0 : v[k] > 0 ? 1 : leak;
-    store(dx + i, gradient, n);
-  });
-}
-
 // A random number in [0, 1) from a seed and a position. It needs no state, so dropout's backward
 // can draw the same mask again instead of storing it.
 INLINE float random_at(seed_t seed, idx i) {

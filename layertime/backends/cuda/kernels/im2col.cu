@@ -23,7 +23,7 @@ KERNEL im2col(idx count, FIXED int lanes, const real* __restrict__ x, real* __re
       Pack v = {};
       EACH_LANE(k, lanes) {
         idx image = (place + k) / w.outputs(), output = (place + k) % w.outputs();
-        idx from = position_under(output, tap / w.kernel_w, tap % w.kernel_w, w);
+        idx from = position_under(output, tap, w);
         if (image < images && from >= 0) {
           v[k] = x[(image * g.count * g.channels + channel) * w.inputs() + from];
         }
@@ -78,7 +78,7 @@ INLINE void copy_to_rows(idx count, int lanes, const T* x, T* rows, const Groups
     idx row = i / g.depth / g.count, image = row / w.outputs();
     int group = i / g.depth % g.count, tap = i % g.depth / g.channels;
     int channel = group * g.channels + i % g.depth % g.channels;
-    idx from = position_under(row % w.outputs(), tap / w.kernel_w, tap % w.kernel_w, w);
+    idx from = position_under(row % w.outputs(), tap, w);
     if (tap >= w.taps() || from < 0) return Values<Value>{};
     return load<Value>(x + (image * w.inputs() + from) * g.count * g.channels + channel, n);
   });

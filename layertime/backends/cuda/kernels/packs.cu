@@ -49,6 +49,12 @@ INLINE void store(T* to, Values<Value> values, int n) {
   }
 }
 
+INLINE Pack filled(wide value) {
+  Pack values;
+  EACH_LANE(k, LANES) values[k] = value;
+  return values;
+}
+
 INLINE void add(Pack& sum, Pack term, int n) { EACH_LANE(k, n) sum[k] += term[k]; }
 
 // Calls visit(i, n) for the n values from i on: whole packs, and then any odd values one by one.

@@ -41,20 +41,21 @@ KERNEL max_pool_backward(idx count, FIXED int lanes, const real* __restrict__ dy
   });
 }
 
-// The rows and columns that an average counts: the map's, with or without its padding.
+// The places that an average counts: the map's, with or without its padding.
 struct Counted {
-  int first_row, stop_row, first_column, stop_column;
+  Place first, stop;
 };
 
-INLINE int overlap(int start, int length, int first, int stop) {
-  return (start + length < stop ? start + length : stop) - (start > first ? start : first);
+INLINE int overlap(int output, const Axis& a, int first, int stop) {
+  int start = a.under(output, 0), end = start + a.kernel;
+  return (end < stop ? end : stop) - (start > first ? start : first);
 }
 
 INLINE wide area(idx output, const Window& w, const Counted& c) {
-  int row = output / w.out_width * w.stride_h - w.pad_h;
-  int column = output % w.out_width * w.stride_w - w.pad_w;
-  return overlap(row, w.kernel_h, c.first_row, c.stop_row) *
-         overlap(column, w.kernel_w, c.first_column, c.stop_column);
+  Place out = output_place(output, w);
+  return overlap(out.frame, w.frames, c.first.frame, c.stop.frame) *
+         overlap(out.row, w.rows, c.first.row, c.stop.row) *
+         overlap(out.column, w.columns, c.first.column, c.stop.column);
 }
 
 KERNEL average_pool(idx count, FIXED int lanes, const real* __restrict__ x, real* __restrict__ y,

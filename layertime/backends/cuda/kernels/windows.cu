@@ -3,16 +3,38 @@
 // A blob of images is seen as outer × height × width × inner. In N, C, H, W order, inner is 1.
 // Channels-last, it is the number of channels, and a pack holds several channels of one pixel.
 
-struct Window {
-  int height, width, out_height, out_width, kernel_h, kernel_w;
-  int stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w;
+// Maps have three axes here. A 2-D map is one frame, and a 1-D map is one row of it; the compiler
+// then drops what concerns the other axes.
+struct Axis {
+  int size, outputs, kernel, stride, pad, dilation;
 
-  INLINE idx inputs() const { return (idx)height * width; }
-  INLINE idx outputs() const { return (idx)out_height * out_width; }
-  INLINE int taps() const { return kernel_h * kernel_w; }
+  INLINE int under(int output, int tap) const { return output * stride - pad + tap * dilation; }
+  INLINE bool holds(int place) const { return place >= 0 && place < size; }
 };
 
-// In both layouts, map = image × channels + channel, and position = row × width + column.
+struct Window {
+  Axis frames, rows, columns;
+
+  INLINE idx inputs() const { return (idx)frames.size * rows.size * columns.size; }
+  INLINE idx outputs() const { return (idx)frames.outputs * rows.outputs * columns.outputs; }
+  INLINE int taps() const { return frames.kernel * rows.kernel * columns.kernel; }
+};
+
+struct Place {
+  int frame, row, column;
+};
+
+INLINE Place place_of(idx position, int frames, int rows, int columns) {
+  int column = position % columns;
+  if (frames == 1) return {0, (int)(position / columns), column};
+  return {(int)(position / columns / rows), (int)(position / columns % rows), column};
+}
+
+INLINE Place output_place(idx output, const Window& w) {
+  return place_of(output, w.frames.outputs, w.rows.outputs, w.columns.outputs);
+}
+
+// In both layouts, map = image × channels + channel, and position counts through one map.
 struct Pixel {
   idx map, position;
 };
@@ -27,50 +49,62 @@ INLINE idx start_of(idx map, idx pixels, idx inner) {
 }
 
 // The input position that one tap of an output's window reads, or -1 in the padding.
-INLINE idx position_under(idx output, int tap_row, int tap_column, const Window& w) {
-  int row = output / w.out_width * w.stride_h - w.pad_h + tap_row * w.dilation_h;
-  int column = output % w.out_width * w.stride_w - w.pad_w + tap_column * w.dilation_w;
-  bool inside = row >= 0 && row < w.height && column >= 0 && column < w.width;
-  return inside ? (idx)row * w.width + column : -1;
+INLINE idx position_under(Place out, Place tap, const Window& w) {
+  int frame = w.frames.under(out.frame, tap.frame), row = w.rows.under(out.row, tap.row);
+  int column = w.columns.under(out.column, tap.column);
+  bool inside = w.frames.holds(frame) && w.rows.holds(row) && w.columns.holds(column);
+  return inside ? ((idx)frame * w.rows.size + row) * w.columns.size + column : -1;
+}
+
+INLINE idx position_under(idx output, int tap, const Window& w) {
+  Place within = place_of(tap, w.frames.kernel, w.rows.kernel, w.columns.kernel);
+  return position_under(output_place(output, w), within, w);
 }
 
 // Calls visit(tap, input position) for each tap of an output's window that is not in the padding.
 template <class Visit>
 INLINE void for_each_tap(idx output, const Window& w, Visit visit) {
-  for (int i = 0; i < w.kernel_h; i++) {
-    for (int j = 0; j < w.kernel_w; j++) {
-      idx from = position_under(output, i, j, w);
-      if (from >= 0) visit(i * w.kernel_w + j, from);
+  Place out = output_place(output, w);
+  for (int f = 0; f < w.frames.kernel; f++) {
+    for (int i = 0; i < w.rows.kernel; i++) {
+      for (int j = 0; j < w.columns.kernel; j++) {
+        idx from = position_under(out, {f, i, j}, w);
+        if (from >= 0) visit((f * w.rows.kernel + i) * w.columns.kernel + j, from);
+      }
     }
   }
 }
 
-// Along one axis, calls visit(tap, output) for each window that reads a place of the padded input.
+// Along one axis, calls visit(tap, output) for each window that reads a place of the input.
 // The loops have fixed lengths, so that they unroll.
 template <class Visit>
-INLINE void readers_along(int place, int kernel, int stride, int dilation, int outputs,
-                          Visit visit) {
-  if (dilation == 1) {  // Go back from the last window that starts at or before the place.
-    int last = place / stride < outputs ? place / stride : outputs - 1;
-    for (int back = 0; back * stride < kernel && back < outputs; back++) {
-      int output = last - back, tap = place - output * stride;
-      if (output >= 0 && tap < kernel) visit(tap, output);
+INLINE void readers_along(int place, const Axis& a, Visit visit) {
+  place += a.pad;
+  // Without dilation, go back from the last window that starts at or before the place.
+  int last = place / a.stride < a.outputs ? place / a.stride : a.outputs - 1;
+  int windows = (a.kernel + a.stride - 1) / a.stride;
+  int turns = a.dilation > 1 ? a.kernel : windows < a.outputs ? windows : a.outputs;
+  for (int turn = 0; turn < turns; turn++) {
+    int output = last - turn, tap = place - output * a.stride;
+    if (a.dilation > 1) {  // Try each tap.
+      int start = place - turn * a.dilation;
+      tap = turn;
+      output = start % a.stride == 0 ? start / a.stride : -1;
     }
-  } else {
-    for (int tap = 0; tap < kernel; tap++) {
-      int start = place - tap * dilation;
-      if (start >= 0 && start % stride == 0 && start / stride < outputs) visit(tap, start / stride);
-    }
+    if (output >= 0 && output < a.outputs && tap < a.kernel) visit(tap, output);
   }
 }
 
 // Calls visit(tap, output position) for each window that reads an input position.
 template <class Visit>
 INLINE void for_each_reader(idx input, const Window& w, Visit visit) {
-  int row = input / w.width + w.pad_h, column = input % w.width + w.pad_w;
-  readers_along(row, w.kernel_h, w.stride_h, w.dilation_h, w.out_height, [&](int i, int r) {
-    readers_along(column, w.kernel_w, w.stride_w, w.dilation_w, w.out_width, [&](int j, int c) {
-      visit(i * w.kernel_w + j, (idx)r * w.out_width + c);
+  Place in = place_of(input, w.frames.size, w.rows.size, w.columns.size);
+  readers_along(in.frame, w.frames, [&](int f, int frame) {
+    readers_along(in.row, w.rows, [&](int i, int row) {
+      readers_along(in.column, w.columns, [&](int j, int column) {
+        visit((f * w.rows.kernel + i) * w.columns.kernel + j,
+              ((idx)frame * w.rows.outputs + row) * w.columns.outputs + column);
+      });
     });
   });
 }

@@ -1,0 +1,67 @@
+// Layer, group and instance normalisation, and MVN. They differ in which values form a set. The
+// plain forms are in layers/standardizing.py and layers/normalization.py.
+
+// What each set is divided by.
+enum Spread { ROOT_OF_VARIANCE_AND_EPS, DEVIATION_AND_EPS, NO_SPREAD };
+
+// Backward needs `unit`, the normalised values, and each set's `inverses`. Those may be null, as
+// may the scale and the bias. y may be x.
+KERNEL standardize(FIXED Sets sets, wide* parts, int launch, const real* x, real* y, real* unit,
+                   wide* inverses, const real* scale, const real* bias, wide eps, FIXED int spread,
+                   FIXED View view, FIXED View of_params) {
+  Team team(sets, parts, launch);
+  int n = sets.lanes;
+  Pack mean = team.sum([&](idx i) { return load(x, view, i, n); }), inverse = filled(1);
+  EACH_LANE(k, n) mean[k] /= sets.terms;
+  if (spread != NO_SPREAD) {  // A sweep of its own, since Σ x² − (Σ x)² / n could cancel.
+    Pack squares = team.sum([&](idx i) {
+      Pack v = load(x, view, i, n);
+      EACH_LANE(k, n) v[k] = (v[k] - mean[k]) * (v[k] - mean[k]);
+      return v;
+    });
+    EACH_LANE(k, n) {
+      wide variance = squares[k] / sets.terms;
+      inverse[k] = 1 / (spread == DEVIATION_AND_EPS ? sqrt(variance) + eps : sqrt(variance + eps));
+    }
+  }
+  if (!team.has_totals()) return;
+  if (inverses && team.leads() && team.slice == 0) store(inverses + team.set, inverse, team.width());
+  team.for_each([&](idx i) {
+    Pack v = load(x, view, i, n);
+    EACH_LANE(k, n) v[k] = (v[k] - mean[k]) * inverse[k];
+    if (unit) store(unit + view.at(i), v, n);
+    Pack factor = scale ? load(scale, of_params, i, n) : filled(1);
+    Pack offset = bias ? load(bias, of_params, i, n) : Pack{};
+    EACH_LANE(k, n) v[k] = v[k] * factor[k] + offset[k];
+    store(y + view.at(i), v, n);
+  });
+}
+
+// Takes away the parts that would only move the mean or stretch the variance. dx may be dy.
+KERNEL standardize_backward(FIXED Sets sets, wide* parts, int launch, const real* dy, real* dx,
+                            const real* unit, const wide* inverses, const real* scale,
+                            FIXED int spread, FIXED View view, FIXED View of_params) {
+  Team team(sets, parts, launch);
+  int n = sets.lanes;
+  auto dunit = [&](idx i) {
+    Pack v = load(dy, view, i, n), factor = scale ? load(scale, of_params, i, n) : filled(1);
+    EACH_LANE(k, n) v[k] *= factor[k];
+    return v;
+  };
+  Pack sum = team.sum(dunit), along = {};
+  if (spread != NO_SPREAD) {
+    along = team.sum([&](idx i) {
+      Pack v = dunit(i), normal = load(unit, view, i, n);
+      EACH_LANE(k, n) v[k] *= normal[k];
+      return v;
+    });
+  }
+  if (!team.has_totals() || !team.has_set()) return;
+  Pack inverse = sets.by_columns ? load(inverses + team.set, n) : filled(inverses[team.set]);
+  wide share = (wide)1 / sets.terms;
+  team.for_each([&](idx i) {
+    Pack v = dunit(i), normal = spread == NO_SPREAD ? Pack{} : load(unit, view, i, n);
+    EACH_LANE(k, n) v[k] = (v[k] - (sum[k] + normal[k] * along[k]) * share) * inverse[k];
+    store(dx + view.at(i), v, n);
+  });
+}
