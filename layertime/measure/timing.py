@@ -11,6 +11,7 @@ from layertime.layers.base import Array
 from layertime.measure import warnings
 from layertime.measure.ceilings import between_ceilings
 from layertime.measure.recording import to_result
+from layertime.measure.rival_check import verify_fused
 from layertime.measure.sampler import Iteration, Sampler
 from layertime.measure.schedule import TARGET_UNCERTAINTY, Schedule, is_certain
 from layertime.options import DeviceOptions
@@ -54,12 +55,10 @@ def time_in_turn(
     earlier: Sequence[list[Iteration]] = (),
 ) -> list[Result]:
     """Interleave the nets, one iteration each. Samples are appended to `earlier`, if given."""
+    faults = [verify_fused(net) for net in nets]
     samplers = [Sampler(net) for net in nets]
     taken = list(earlier) or [[] for _ in nets]
-    for done in range(schedule.warmup):
-        progress("warming up", done, schedule.warmup)
-        for sampler in samplers:
-            sampler.sample()
+    flaws = _warm_up(samplers, schedule.warmup, progress)
     interrupted = False
     with contextlib.ExitStack() as stack:
         readings = [stack.enter_context(net.device.watching()) for net in nets]
@@ -70,10 +69,15 @@ def time_in_turn(
     if not all(taken):
         raise KeyboardInterrupt
     results = [to_result(net, iterations) for net, iterations in zip(nets, taken, strict=True)]
+    for result, found in zip(results, faults, strict=True):
+        result.warnings += found
     try:
         for sampler, result in zip(samplers, results, strict=True):
+            if not interrupted and sampler not in flaws:
+                flaws[sampler] = sampler.look(warnings.about_values)
+            result.warnings += flaws.get(sampler, [])
             if not interrupted:
-                _after_timing(sampler, result)
+                _measure_energy(sampler, result)
     except KeyboardInterrupt:
         interrupted = True
     for sampler, result, iterations, seen in zip(samplers, results, taken, readings, strict=True):
@@ -96,6 +100,19 @@ def time_in_turn(
     return results
 
 
+def _warm_up(samplers: list[Sampler], count: int, progress: Progress) -> dict[Sampler, list[str]]:
+    """The first iteration also looks for bad values. Gives the warnings, if it has run."""
+    flaws = {}
+    for done in range(count):
+        progress("warming up", done, count)
+        for sampler in samplers:
+            if done == 0:
+                flaws[sampler] = sampler.look(warnings.about_values)
+            if done > 0 or sampler.net.device.profiling_disturbs:  # its timers need a turn too
+                sampler.sample()
+    return flaws
+
+
 def _take_samples(
     samplers: list[Sampler], taken: list[list[Iteration]], schedule: Schedule, progress: Progress
 ) -> None:
@@ -113,9 +130,8 @@ def _take_samples(
             taken[index].append(iteration)
 
 
-def _after_timing(sampler: Sampler, result: Result) -> None:
+def _measure_energy(sampler: Sampler, result: Result) -> None:
     net = sampler.net
-    result.warnings += warnings.about_values(net)
     readings = net.device.measure_energy(sampler.calls(), net.plan.batch)
     result.energy = Energy(**readings.energy) if readings.energy else None
     result.warnings += readings.warnings

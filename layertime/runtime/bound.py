@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -25,8 +25,18 @@ class SlotArrays(dict[Slot, Array]):
         self.device = device
 
     def __missing__(self, slot: Slot) -> Array:
-        self[slot] = self.device.zeros(slot)
+        if slot.viewed:
+            self[slot] = self[slot.viewed].reshape(slot.shape)
+        else:
+            self[slot] = self.device.zeros(slot)
         return self[slot]
+
+    def share(self, plan: Plan) -> None:
+        """Allocate the block in which the plan's short-lived arrays take turns."""
+        if plan.offsets:
+            block = self.device.zeros(Slot((plan.block_size(plan.offsets),)))
+            for slot, offset in plan.offsets.items():
+                self[slot] = self.device.laid_out(block[offset : offset + slot.size], slot)
 
     def of_step(self, step: Step) -> Tensors:
         params = zip(step.weights, step.layer.params, strict=True)
@@ -52,6 +62,9 @@ class BoundNet:
             kernel.step: partial(kernel.forward, t) for kernel, t in self.layers()
         }
         self.backward_calls = self._backward_calls()
+        self._with_fixed_weights = [
+            pair for pair in self.layers() if pair[0].step.has_fixed_weights
+        ]
         self.gains: list[float] = []  # by which each step's synthetic weights were scaled
         self.warnings: list[str] = []
         self.was_checked = False
@@ -67,9 +80,15 @@ class BoundNet:
     def running(self) -> contextlib.AbstractContextManager[None]:
         return memory.running(self.plan, self.device, self.kernels)
 
-    def load_weights(self) -> None:
-        """After parameters have changed: fused kernels compute with copies derived from them."""
-        self.run([partial(kernel.load_weights, t) for kernel, t in self.layers()])
+    def load_weights(self, changed: Container[Slot] | None = None) -> None:
+        """After these parameters, or any, have changed: fused kernels derive copies from them."""
+        calls = [
+            partial(kernel.load_weights, t)
+            for kernel, t in self._with_fixed_weights
+            if changed is None or _may_differ(kernel.step, changed)
+        ]
+        if calls:
+            self.run(calls)
 
     def forward(self) -> None:
         self.run(list(self.forward_calls.values()))
@@ -81,6 +100,25 @@ class BoundNet:
         with self.running():
             for call in calls:
                 call()
+
+    def visit(self, steps: Container[Step]) -> Iterator[tuple[AnyKernel, Tensors]]:
+        """Each of these layers, at a time when its bottoms hold the net's values.
+
+        The caller may then run it, and write its tops and gradients. One that has a backward must
+        read its bottoms there, as a convolution does. It costs one forward pass.
+        """
+        if not self.plan.offsets:
+            yield from (pair for pair in self.layers() if pair[0].step in steps)
+            self.run(list(self.forward_calls.values()))  # in-place layers must have their say again
+            return
+        for kernel, t in self.layers():
+            if kernel.step in steps and not kernel.step.runs_backward:
+                yield kernel, t
+            self.forward_calls[kernel.step]()
+        # Before its turn, a gradient's memory belongs to other arrays.
+        for kernel, t in reversed(self.layers()):
+            if kernel.step in steps and kernel.step.runs_backward:
+                yield kernel, t
 
     def _backward_calls(self) -> dict[Step, Call]:
         calls: dict[Step, Call] = {}
@@ -96,6 +134,12 @@ class BoundNet:
             elif step.runs_backward:
                 calls[step] = partial(kernel.backward, t)
         return calls
+
+
+def _may_differ(step: Step, changed: Container[Slot]) -> bool:
+    """Statistics that are shared may also be moved by the other layer's forward."""
+    pairs = zip(step.weights, step.layer.params, strict=True)
+    return any(w.data in changed or (w.users > 1 and not param.learned) for w, param in pairs)
 
 
 def _backward_and_share(

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 
-from layertime.backends.kernel import AnyKernel
+from layertime.backends.folded import Folded
+from layertime.backends.kernel import AnyKernel, Kernel
 from layertime.backends.plain import Plain
 from layertime.engines import ENGINES
 from layertime.graph.plan import Edge, Plan, Step
@@ -21,9 +23,11 @@ from layertime.runtime.allocation import allocate
 from layertime.runtime.bound import BoundNet
 from layertime.runtime.devices import open_device
 from layertime.runtime.filling import fill_loss_weights
+from layertime.runtime.fold_check import fold_errors
 from layertime.runtime.synthetic import fill
 
 TOLERANCES = {"fp64": 1e-10, "fp32": 2e-5, "tf32": 5e-3, "fp16": 1e-2, "int8": 1e-5}
+FOLD_TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
 IMAGES = 2
 MOST_MACS = 10**10  # for all layers together: a few seconds of NumPy
 
@@ -107,35 +111,59 @@ def verify(net: BoundNet) -> list[str]:
     """A warning for each distinct convolution that is computed wrongly, smallest first."""
     if not net.device.needs_verifying:
         return []
-    warnings, budget = [], MOST_MACS
+    groups = alike_convolutions(net)
+    costs = accumulate(on_first_images(first.step).layer.macs for first, *_ in groups)
+    affordable = {g[0].step for g, cost in zip(groups, costs, strict=True) if cost <= MOST_MACS}
     with net.running():
-        for alike in alike_convolutions(net):
-            kernel, t = alike[0]
-            small = on_first_images(kernel.step)
-            budget -= small.layer.macs
-            found = None
-            if budget >= 0:
-                found = _agreement(kernel, t, plain_reference(isolate(net.plan, small)))
-            if found and not found.passed:
-                warnings.append(_wrongly_computed(kernel, found))
-                net.wrong |= {each.step: found for each, _ in alike}
-            for each, _ in alike:
-                if each.algorithms:  # a library chose them, and some round far more than others
-                    each.details["error"] = _error_text(found)
+        findings = {
+            kernel: with_fold(kernel, t, _agreement(net.plan, *convolution_of(kernel, t)))
+            for kernel, t in net.visit(affordable)
+        }
         fill_loss_weights(net)
-        net.run(list(net.forward_calls.values()))  # in-place layers must have their say again
+    warnings = []
+    for alike in groups:
+        found = findings.get(alike[0])
+        if found and not found.passed:
+            warnings.append(wrongly_computed(alike[0], found))
+            net.wrong |= {each.step: found for each in alike}
+        for each in alike:
+            if each.algorithms:  # a library chose them, and some round far more than others
+                each.details["error"] = _error_text(found)
     return warnings
 
 
-def alike_convolutions(net: BoundNet) -> list[list[tuple[AnyKernel, Tensors]]]:
+def convolution_of(kernel: AnyKernel, t: Tensors) -> tuple[AnyKernel, Tensors]:
+    """What does a layer's products, and on which arrays."""
+    return (kernel.head, kernel.head_tensors) if isinstance(kernel, Folded) else (kernel, t)
+
+
+def with_fold(kernel: AnyKernel, t: Tensors, products: Agreement | None) -> Agreement | None:
+    """What was found of a convolution's products, unless its fold or its epilogue is wrong."""
+    if isinstance(kernel, Folded) and products and products.passed:
+        allowed = max(products.tolerance, FOLD_TOLERANCES.get(kernel.dtype.name, 0))
+        for array, error in fold_errors(kernel, t):
+            if error > allowed:
+                return replace(products, error=error, tolerance=allowed, array=array, algorithm="")
+    return products
+
+
+def settings_of(step: Step) -> str:
+    """Equal for the steps that compute the same function of their bottoms and parameters."""
+    layers = [member.layer for member in step.members or [step]]
+    return repr([(type(x), x.config.values if x.block else len(x.tops)) for x in layers])
+
+
+def alike_convolutions(net: BoundNet) -> list[list[AnyKernel]]:
     """In groups that run the very same code, the smallest first."""
-    groups: dict[object, list[tuple[AnyKernel, Tensors]]] = {}
+    groups: dict[object, list[AnyKernel]] = {}
     for kernel, t in net.layers():
-        layer = kernel.layer
+        head, _ = convolution_of(kernel, t)
+        layer = head.layer
         if isinstance(layer, Convolution) and layer.is_planar:
-            code = (kernel.engine, kernel.step.wanted, *kernel.algorithms.values())
-            groups.setdefault((type(layer), layer.conv, code), []).append((kernel, t))
-    return sorted(groups.values(), key=lambda group: group[0][0].layer.macs)
+            tail = tuple(map(settings_of, kernel.step.members[1:]))
+            code = (head.engine, head.step.wanted, tail, *head.algorithms.values())
+            groups.setdefault((type(layer), layer.conv, code), []).append(kernel)
+    return sorted(groups.values(), key=lambda group: group[0].layer.macs)
 
 
 def _error_text(found: Agreement | None) -> str:
@@ -144,8 +172,10 @@ def _error_text(found: Agreement | None) -> str:
     return f"{found.error:.1e}, with {found.tolerance:.0e} allowed"
 
 
-def _wrongly_computed(kernel: AnyKernel, found: Agreement) -> str:
+def wrongly_computed(kernel: AnyKernel, found: Agreement) -> str:
     culprit = f"{found.engine} ({found.algorithm})" if found.algorithm else found.engine
+    if found.engine == Kernel.engine:
+        culprit = "its tuned kernel"
     return (
         f"{kernel.step.name} is computed wrongly by {culprit}: its error is {found.error:.1e}, "
         f"above {found.tolerance:.0e}. Do not trust these times; run "
@@ -153,8 +183,9 @@ def _wrongly_computed(kernel: AnyKernel, found: Agreement) -> str:
     )
 
 
-def _agreement(kernel: AnyKernel, ours: Tensors, reference: BoundNet) -> Agreement | None:
+def _agreement(plan: Plan, kernel: AnyKernel, ours: Tensors) -> Agreement | None:
     """With dy zero for the other images, the first few decide every gradient."""
+    reference = plain_reference(isolate(plan, on_first_images(kernel.step)))
     device, theirs = kernel.device, reference.tensors[-1]
     theirs.x[...] = device.download(ours.x[:IMAGES])
     has_no_scale = kernel.in_fp32 and not math.isfinite(kernel.input_range)
@@ -164,18 +195,17 @@ def _agreement(kernel: AnyKernel, ours: Tensors, reference: BoundNet) -> Agreeme
         target[...] = device.download(source)
     kernel.forward(ours)
     reference_forward(kernel, reference, kernel.input_range)
-    pairs = [(ours.y, theirs.y)]
+    found = [judge(kernel, ours, [(ours.y, theirs.y)])]  # now, as a gradient may take y's memory
     if kernel.step.runs_backward:
         device.clear(ours.dy)
         fill(device, ours.dy[:IMAGES], Values(), seed=[0])
         theirs.dy[...] = device.download(ours.dy[:IMAGES])
         kernel.backward(ours)
         reference.backward()
-        pairs += zip(ours.gradients, theirs.gradients, strict=True)
-    found = judge(kernel, ours, pairs)
+        found.append(judge(kernel, ours, zip(ours.gradients, theirs.gradients, strict=True)))
     for array in (*ours.top_diffs, *ours.gradients):
         device.clear(array)
-    return found
+    return worst_of(kernel, found)
 
 
 def on_first_images(step: Step, count: int = IMAGES) -> Step:

@@ -13,7 +13,7 @@ from layertime.backends.cpu import blas_threads, host
 from layertime.backends.cpu.ceilings import measure_ceilings
 from layertime.backends.cpu.folded import FoldedKernel
 from layertime.backends.cpu.kernel_table import KERNELS
-from layertime.backends.cpu.team import Team
+from layertime.backends.cpu.team import Team, numpy_settings
 from layertime.backends.device import Call, Device, Profile, Readings
 from layertime.graph.plan import Layout, Slot
 from layertime.layers.axes import rearranged
@@ -56,13 +56,12 @@ class Cpu(Device):
         start = round_up(memory.ctypes.data, CACHE_LINE) - memory.ctypes.data
         return memory[start : start + count]
 
-    def zeros(self, slot: Slot) -> Array:
-        memory = self.bytes(slot.size * self.dtype.itemsize).view(self.dtype)
+    def laid_out(self, values: Array, slot: Slot) -> Array:
         if slot.layout not in _AXES:
-            return memory.reshape(slot.shape)
+            return values.reshape(slot.shape)
         listed, stored = _AXES[slot.layout]
         sizes = dict(zip(listed.split(), slot.shape, strict=True))
-        array = memory.reshape([sizes[axis] for axis in stored.split()])
+        array = values.reshape([sizes[axis] for axis in stored.split()])
         return rearranged(array, f"{stored} -> {listed}")
 
     def upload(self, target: Array, values: Array) -> None:
@@ -82,7 +81,7 @@ class Cpu(Device):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with blas_threads.limited_to(1), np.errstate(all="ignore"):
+        with blas_threads.limited_to(1), numpy_settings():
             yield
 
     def for_plain_products(self) -> contextlib.AbstractContextManager[Any]:

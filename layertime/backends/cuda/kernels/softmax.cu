@@ -5,16 +5,16 @@ KERNEL softmax(FIXED Sets sets, wide* parts, int launch, const real* x, real* y,
                FIXED int logarithm) {
   Team team(sets, parts, launch);
   int n = sets.lanes;
-  Pack top = team.maximum([&](idx i) { return load(x, view, i, n); });
+  Pack top = team.maximum([&](idx i) { return read(x, view, i, n); });
   Pack sum = team.sum([&](idx i) {
-    Pack v = load(x, view, i, n);
+    Pack v = read(x, view, i, n);
     EACH_LANE(k, n) v[k] = exp(v[k] - top[k]);
     return v;
   });
   if (!team.has_totals()) return;
   EACH_LANE(k, n) sum[k] = logarithm ? log(sum[k]) : 1 / sum[k];
   team.for_each([&](idx i) {
-    Pack v = load(x, view, i, n);
+    Pack v = read(x, view, i, n);
     EACH_LANE(k, n) v[k] = logarithm ? v[k] - top[k] - sum[k] : exp(v[k] - top[k]) * sum[k];
     store(y + view.at(i), v, n);
   });
@@ -25,13 +25,13 @@ KERNEL softmax_backward(FIXED Sets sets, wide* parts, int launch, const real* y,
   Team team(sets, parts, launch);
   int n = sets.lanes;
   Pack along = team.sum([&](idx i) {
-    Pack v = load(dy, view, i, n), weight = logarithm ? filled(1) : load(y, view, i, n);
+    Pack v = read(dy, view, i, n), weight = logarithm ? filled(1) : read(y, view, i, n);
     EACH_LANE(k, n) v[k] *= weight[k];
     return v;
   });
   if (!team.has_totals()) return;
   team.for_each([&](idx i) {
-    Pack v = load(dy, view, i, n), out = load(y, view, i, n);
+    Pack v = read(dy, view, i, n), out = read(y, view, i, n);
     EACH_LANE(k, n) v[k] = logarithm ? v[k] - exp(out[k]) * along[k] : out[k] * (v[k] - along[k]);
     store(dx + view.at(i), v, n);
   });

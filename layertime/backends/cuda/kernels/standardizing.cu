@@ -11,11 +11,11 @@ KERNEL standardize(FIXED Sets sets, wide* parts, int launch, const real* x, real
                    FIXED View view, FIXED View of_params) {
   Team team(sets, parts, launch);
   int n = sets.lanes;
-  Pack mean = team.sum([&](idx i) { return load(x, view, i, n); }), inverse = filled(1);
+  Pack mean = team.sum([&](idx i) { return read(x, view, i, n); }), inverse = filled(1);
   EACH_LANE(k, n) mean[k] /= sets.terms;
   if (spread != NO_SPREAD) {  // A sweep of its own, since Σ x² − (Σ x)² / n could cancel.
     Pack squares = team.sum([&](idx i) {
-      Pack v = load(x, view, i, n);
+      Pack v = read(x, view, i, n);
       EACH_LANE(k, n) v[k] = (v[k] - mean[k]) * (v[k] - mean[k]);
       return v;
     });
@@ -27,11 +27,11 @@ KERNEL standardize(FIXED Sets sets, wide* parts, int launch, const real* x, real
   if (!team.has_totals()) return;
   if (inverses && team.leads() && team.slice == 0) store(inverses + team.set, inverse, team.width());
   team.for_each([&](idx i) {
-    Pack v = load(x, view, i, n);
+    Pack v = read(x, view, i, n);
     EACH_LANE(k, n) v[k] = (v[k] - mean[k]) * inverse[k];
     if (unit) store(unit + view.at(i), v, n);
-    Pack factor = scale ? load(scale, of_params, i, n) : filled(1);
-    Pack offset = bias ? load(bias, of_params, i, n) : Pack{};
+    Pack factor = scale ? read(scale, of_params, i, n) : filled(1);
+    Pack offset = bias ? read(bias, of_params, i, n) : Pack{};
     EACH_LANE(k, n) v[k] = v[k] * factor[k] + offset[k];
     store(y + view.at(i), v, n);
   });
@@ -44,14 +44,14 @@ KERNEL standardize_backward(FIXED Sets sets, wide* parts, int launch, const real
   Team team(sets, parts, launch);
   int n = sets.lanes;
   auto dunit = [&](idx i) {
-    Pack v = load(dy, view, i, n), factor = scale ? load(scale, of_params, i, n) : filled(1);
+    Pack v = read(dy, view, i, n), factor = scale ? read(scale, of_params, i, n) : filled(1);
     EACH_LANE(k, n) v[k] *= factor[k];
     return v;
   };
   Pack sum = team.sum(dunit), along = {};
   if (spread != NO_SPREAD) {
     along = team.sum([&](idx i) {
-      Pack v = dunit(i), normal = load(unit, view, i, n);
+      Pack v = dunit(i), normal = read(unit, view, i, n);
       EACH_LANE(k, n) v[k] *= normal[k];
       return v;
     });
@@ -60,7 +60,7 @@ KERNEL standardize_backward(FIXED Sets sets, wide* parts, int launch, const real
   Pack inverse = sets.by_columns ? load(inverses + team.set, n) : filled(inverses[team.set]);
   wide share = (wide)1 / sets.terms;
   team.for_each([&](idx i) {
-    Pack v = dunit(i), normal = spread == NO_SPREAD ? Pack{} : load(unit, view, i, n);
+    Pack v = dunit(i), normal = spread == NO_SPREAD ? Pack{} : read(unit, view, i, n);
     EACH_LANE(k, n) v[k] = (v[k] - (sum[k] + normal[k] * along[k]) * share) * inverse[k];
     store(dx + view.at(i), v, n);
   });

@@ -41,8 +41,8 @@ KERNEL map_values(idx count, FIXED int lanes, real* out, const real* a, const re
                   const real* c, wide factor, FIXED int operation, FIXED View of_a,
                   FIXED View of_b, FIXED View of_c) {
   for_each_pack(count, lanes, [&](idx i, int n) {
-    Pack v = load(a, of_a, i, n);
-    v = results_of(operation, v, load(b, of_b, i, n), load(c, of_c, i, n), n);
+    Pack v = read(a, of_a, i, n);
+    v = results_of(operation, v, read(b, of_b, i, n), read(c, of_c, i, n), n);
     EACH_LANE(k, n) v[k] *= factor;
     store(out + i, v, n);
   });
@@ -57,7 +57,7 @@ KERNEL reduce_values(FIXED Sets sets, wide* parts, int launch, real* out, const 
   Team team(sets, parts, launch);
   int n = sets.lanes;
   auto term = [&](idx i) {
-    return results_of(operation, load(a, of_a, i, n), load(b, of_b, i, n), load(c, of_c, i, n), n);
+    return results_of(operation, read(a, of_a, i, n), read(b, of_b, i, n), read(c, of_c, i, n), n);
   };
   Pack total = reduction == MAXIMUM ? team.maximum(term) : team.sum(term);
   if (!team.has_totals() || !team.leads()) return;
@@ -72,14 +72,14 @@ KERNEL share_among_extremes(FIXED Sets sets, wide* parts, int launch, const real
   Team team(sets, parts, launch);
   int n = sets.lanes;
   auto wins = [&](idx i) {
-    Pack v = load(x, of_x, i, n), extreme = load(y, of_y, i, n);
+    Pack v = read(x, of_x, i, n), extreme = read(y, of_y, i, n);
     EACH_LANE(k, n) v[k] = v[k] == extreme[k];
     return v;
   };
   Pack winners = team.sum(wins);
   if (!team.has_totals()) return;
   team.for_each([&](idx i) {
-    Pack v = wins(i), gradient = load(dy, of_y, i, n);
+    Pack v = wins(i), gradient = read(dy, of_y, i, n);
     EACH_LANE(k, n) v[k] *= gradient[k] / winners[k];
     store(dx + of_x.at(i), v, n);
   });

@@ -21,7 +21,7 @@ struct View {
 };
 
 // The n values from index i on, in one access if the view allows it.
-INLINE Pack load(const real* values, const View& view, idx i, int n) {
+INLINE Pack read(const real* values, const View& view, idx i, int n) {
   if (!view.rank) return Pack{};
   if (view.run % n == 0) {
     const real* first = values + view.at(i);
