@@ -14,6 +14,7 @@ ITEM_BYTES = {0: 4, 1: 8, 2: 2}  # by cudaDataType
 
 def relu_of_views(gpu, precision, count, x_start, y_start):
     """ReLU from one view into another. Gives the whole target, and what it should hold."""
+    from layertime.backends.cuda.formulas import Formula
     from layertime.backends.cuda.launcher import Launcher
 
     device = open_device(DeviceOptions(gpu=gpu, precision=precision))
@@ -21,8 +22,9 @@ def relu_of_views(gpu, precision, count, x_start, y_start):
     want = np.full_like(values, 7)
     with device.running():
         x, y = device.xp.asarray(values), device.xp.asarray(want)
-        views = (x[x_start : x_start + count], y[y_start : y_start + count])
-        Launcher(device.dtype).each("relu", count, *views, 0, np.inf)
+        x_view, y_view = x[x_start : x_start + count], y[y_start : y_start + count]
+        relu = Formula("RELU", 0, np.inf).arguments()
+        Launcher(device.dtype).each("activate", count, x_view, None, y_view, *relu)
         want[y_start : y_start + count] = values[x_start : x_start + count].clip(0)
         return y.get(), want
 
@@ -39,7 +41,7 @@ def test_odd_sizes_and_unaligned_views(gpu, precision, starts):
 def test_the_simulator_faults_on_a_misaligned_pack(card, monkeypatch, starts):
     monkeypatch.setattr("layertime.backends.cuda.launcher.Launcher._lanes", lambda *_: 4)
     relu_of_views(0, "fp32", 16, *starts)
-    assert "relu: misaligned address" in card.faults.pop()
+    assert "activate: misaligned address" in card.faults.pop()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

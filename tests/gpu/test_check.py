@@ -27,7 +27,7 @@ COMPUTING_TYPES = {name for name, kind in Layer.registry.items() if kind not in 
 
 @pytest.fixture
 def few_cases(monkeypatch):
-    wanted = {("Convolution", "3×3"), ("Sigmoid", "default"), ("Softmax", "each pixel")}
+    wanted = {("Convolution", "3×3"), ("Tile", "twice"), ("Softmax", "each pixel")}
     few = [case for case in CASES if (case.type, case.title) in wanted]
     monkeypatch.setattr("layertime.measure.check.CASES", few)
 
@@ -71,7 +71,7 @@ def test_plain_layers_are_really_compared(card, few_cases):
     """Without NumPy standing in they compute nothing here, and the product must notice."""
     findings = check_device(DeviceOptions(gpu=0), "fp32")
     wrong = [(case.type, found.engine) for case, found in findings.checks if not found.passed]
-    assert wrong == [("Sigmoid", "plain")] * len(LAYOUTS) and card.logged("foreign")
+    assert wrong == [("Tile", "plain")] * len(LAYOUTS) and card.logged("foreign")
 
 
 def test_cupy_itself_accepts_every_case(card, monkeypatch):
@@ -158,11 +158,11 @@ def test_a_layer_that_raises_is_reported_without_names(card, cli, few_cases, mon
     def broken(self, t):
         raise TypeError("ada on lovelace cannot open /home/ada/secret-project/x.h")
 
-    monkeypatch.setattr(Layer.registry["Sigmoid"], "forward", broken)
+    monkeypatch.setattr(Layer.registry["Tile"], "forward", broken)
     monkeypatch.setattr(getpass, "getuser", lambda: "ada")
     monkeypatch.setattr(platform, "node", lambda: "lovelace")
     report = failed_report(cli)
-    assert failed(report) == [("Sigmoid", "plain")] and len(report["checks"]) == 4
+    assert failed(report) == [("Tile", "plain")] and len(report["checks"]) == 4
     assert report["bug_report"][-1].endswith("TypeError: USER on HOST cannot open x.h")
 
 

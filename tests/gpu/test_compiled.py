@@ -10,11 +10,12 @@ from layertime.backends.cuda.sources import Variant, declarations
 from layertime.graph.planner import make_plan
 from layertime.measure.agreement import layer_agreement
 from layertime.measure.check_cases import CASES
+from layertime.measure.fused_cases import FUSED_CASES
 from layertime.options import LAYOUTS, DeviceOptions, NetOptions
 from layertime.spec.loading import load_spec
 from tests.helpers import FORCE, conv, inputs, plan_of
 
-ELEMENTWISE = {"relu", "relu_backward", "dropout", "scale_shift", "lrn", "lrn_ratios"}
+ELEMENTWISE = {"activate", "activate_backward", "dropout", "scale_shift", "lrn", "lrn_ratios"}
 ELEMENTWISE |= {"lrn_backward"}
 ALONG_CHANNELS = {"max_pool", "max_pool_backward", "row2im", "column_sums"}
 
@@ -26,9 +27,9 @@ def benchmark(card):
     return kernels
 
 
-def launched(benchmark, spec, batch=None, precision="fp32", **options):
+def launched(benchmark, spec, batch=None, precision="fp32", fuse=False, **options):
     backward = "none" if precision == "int8" else "full"
-    plan = make_plan(spec, NetOptions(batch=batch, backward=backward))
+    plan = make_plan(spec, NetOptions(batch=batch, backward=backward, fuse=fuse))
     return benchmark.launched(
         plan, DeviceOptions(gpu=0, conv="im2col", precision=precision, **options)
     )
@@ -66,11 +67,11 @@ def test_caffenet_moves_16_bytes_and_neither_spills_nor_divides(benchmark, preci
 )
 def test_every_kernel_compiles(benchmark, precision, architecture, index_bits):
     examples = {}
-    for spec in [*(case.spec() for case in CASES), load_spec("lenet")]:
+    for spec in [*(case.spec() for case in CASES + FUSED_CASES), load_spec("lenet")]:
         for layout in LAYOUTS:
-            variants = launched(benchmark, spec, precision=precision, layout=layout)
+            variants = launched(benchmark, spec, precision=precision, fuse=True, layout=layout)
             examples |= {variant.name: variant for variant in variants}
-    bits = examples["relu"].storage_bits
+    bits = examples["activate"].storage_bits
     for name, (_, parameters) in declarations().items():
         if not any(parameter.is_fixed for parameter in parameters):
             examples[name] = Variant(name, bits, index_bits, ())
@@ -133,7 +134,7 @@ def test_the_benchmark_sees_what_it_looks_for(benchmark):
 def test_a_deep_net_shares_its_compiled_kernels(benchmark):
     variants = launched(benchmark, load_spec("resnet50"), 2)
     assert len(variants) < 70
-    assert sum(variant.name == "relu" for variant in variants) == 1
+    assert sum(variant.name == "activate" for variant in variants) == 1
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

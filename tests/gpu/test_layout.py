@@ -111,6 +111,7 @@ def scale(settings, **shapes):
 AMONG_IMAGES = {
     **{f"softmax {a}": one("Softmax", f"softmax_param {{ axis: {a} }}", x=MAPS) for a in range(4)},
     **{f"scale {a}": scale(f"axis: {a} bias_term: true") for a in range(4)},
+    "scale by channel and pixel": scale("num_axes: -1 bias_term: true"),
     "scale by a number": scale("num_axes: 0"),
     "scale by pixel": scale("axis: 2 num_axes: 2"),
     "scale by image and channel": scale("axis: 0 bias_term: true", s=MAPS[:2]),
@@ -136,7 +137,7 @@ def test_layers_along_any_axis(gpu, case, precision):
 
 SHARED = 'param { name: "w" share_mode: PERMISSIVE }'
 OUT_OF_ORDER = {
-    "scale by channel and pixel": scale("num_axes: -1"),
+    "reorg as Darknet has it": one("Reorg", "reorg_param { stride: 2 }", x=(2, 8, 6, 6)),
     "loss along rows": one("SoftmaxWithLoss", "softmax_param { axis: 2 }", x=MAPS, l=(3, 8, 4)),
     "labels in maps": one("SoftmaxWithLoss", x=MAPS, label=(3, 2, 5, 2)),
     "filters shared with a matrix": inputs(x=(2, 2, 3, 3))

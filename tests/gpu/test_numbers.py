@@ -11,6 +11,7 @@ from layertime.graph.layout import place_among_images
 from layertime.measure.agreement import layer_agreement
 from layertime.measure.sampler import Sampler
 from layertime.options import LAYOUTS, DeviceOptions
+from layertime.runtime.bound import BoundNet
 from layertime.runtime.devices import open_device
 from layertime.runtime.setup import set_up
 from tests.backends.geometries import convolutions, other_layers, poolings
@@ -76,10 +77,24 @@ def bytes_of_nan(device, count):
 def assert_agrees(text, **options):
     plan = plan_of(text)
     place_among_images(plan.steps[-1])
+    return assert_step_agrees(plan, plan.steps[-1], **options)
+
+
+def assert_step_agrees(plan, step, **options):
+    backward = BoundNet.backward
+
+    def after_other_layers(net):
+        for buffer in net.kernels[-1].buffers:
+            if not buffer.kept and buffer.array.size and net.device.xp is not np:
+                buffer.array.data.memset_async(0xFF, buffer.array.nbytes)
+        backward(net)
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("layertime.backends.cuda.device.Gpu.bytes", bytes_of_nan)
-        found = layer_agreement(plan, plan.steps[-1], DeviceOptions(**options))
+        patch.setattr(BoundNet, "backward", after_other_layers)
+        found = layer_agreement(plan, step, DeviceOptions(**options))
     assert found.engine != "plain" and found.passed, found
+    return found
 
 
 # A pack holds 4, 8 and 2 values.

@@ -2,16 +2,18 @@
 
 import pytest
 
-from layertime.measure.check_cases import TUNED_CASES
+from layertime.measure.check import CASES
+from layertime.measure.fused_cases import FusedCase
 from layertime.options import DeviceOptions
+from layertime.runtime.devices import open_device
 from layertime.spec.prototxt.printer import to_prototxt
 from tests.gpu.conftest import REAL_GPU
 from tests.graph.test_fusion import BLOCK, INFERENCE
-from tests.helpers import SMALL_CAFFENET
+from tests.helpers import SMALL_CAFFENET, plan_of
 from tests.runtime.sharing import assert_sharing_changes_nothing
 from tests.simulator.plain_layers import plain_layers_in_numpy
 
-OTHERS = [case for case in TUNED_CASES if "onvolution" not in case.type]
+OTHERS = [case for case in CASES if "onvolution" not in case.type]
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +27,10 @@ def plain_layers(request):
 
 @pytest.mark.parametrize("case", OTHERS, ids=lambda case: f"{case.type} {case.title}")
 def test_tuned_kernels(gpu, case):
-    assert_sharing_changes_nothing(to_prototxt(case.spec()), DeviceOptions(gpu=gpu), 1e-4)
+    text, fuse = to_prototxt(case.spec()), isinstance(case, FusedCase)
+    step = plan_of(text, fuse=fuse).steps[-1]
+    if open_device(DeviceOptions(gpu=gpu)).kernel(step, None).engine != "plain":
+        assert_sharing_changes_nothing(text, DeviceOptions(gpu=gpu), 1e-4, fuse=fuse)
 
 
 @pytest.mark.parametrize(("engine", "layout"), [("im2col", "nhwc"), ("cudnn", "nchw")])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from layertime.backends.cuda.base import GpuKernel
 from layertime.backends.cuda.strided import Strided
@@ -14,7 +14,7 @@ from layertime.layers.base import Layer, Tensors
 
 # An operation, and its operands: the places of some inputs, which are the bottoms and then the
 # parameters, or DY.
-Recipe = tuple[str, *tuple[int, ...]]
+Recipe = tuple[Any, ...]
 DY = -1
 
 

@@ -1,0 +1,126 @@
+"""Fused nets on the card, against the same nets unfused."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import layertime
+from layertime.measure.sampler import Sampler
+from layertime.options import LAYOUTS, DeviceOptions
+from layertime.runtime.devices import open_device
+from layertime.runtime.filling import fill_net
+from layertime.runtime.setup import set_up
+from layertime.runtime.verification import plain_reference
+from tests.gpu.test_explanations import quick  # noqa: F401
+from tests.gpu.test_int8 import read, write
+from tests.gpu.test_numbers import STORAGE, assert_step_agrees
+from tests.graph.fusable import fusable_nets
+from tests.graph.test_fusion import BLOCK, INFERENCE, MODES, results_of
+from tests.helpers import FORCE, assert_close, conv, inputs, layer, plan_of
+
+ENGINES = ["im2col", "cudnn"]
+
+
+@given(fusable_nets(), MODES, st.booleans(), st.sampled_from(LAYOUTS))
+@settings(max_examples=60)
+def test_outputs_gradients_and_statistics_are_those_of_the_plain_net(
+    gpu, text, mode, force, layout
+):
+    text = FORCE + text if force else text
+    options = DeviceOptions(gpu=gpu, precision="fp64", conv="im2col", layout=layout)
+    fused = set_up(plan_of(text, fuse=True, **mode), options)
+    assert "plain" not in {kernel.engine for kernel in fused.kernels} and not fused.wrong
+    with fused.running():
+        got = [fused.device.download(array) for array in results_of(fused)]
+    plain = plain_reference(plan_of(text, **mode))
+    fill_net(plain)
+    wanted = results_of(plain)
+    rounding = 1e-11 * max(np.abs(array).max() for array in wanted)
+    for ours, theirs in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=rounding, equal_nan=False)
+
+
+@given(fusable_nets(most_blocks=1), MODES, STORAGE, st.sampled_from(ENGINES))
+@settings(max_examples=40)
+def test_each_fused_kernel_agrees_with_its_plain_version(gpu, text, mode, storage, engine):
+    plan = plan_of(FORCE + text, fuse=True, **mode)
+    for step in plan.steps:
+        if step.members:
+            assert_step_agrees(plan, step, gpu=gpu, conv=engine, **storage)
+
+
+@pytest.mark.parametrize("kind", ["ReLU", "Mish", "PReLU"])
+def test_a_sum_of_four(gpu, kind):
+    text = inputs(**dict.fromkeys("abcd", (2, 4, 3, 5))) + layer("Eltwise", "a b c d", "s")
+    plan = plan_of(FORCE + text + layer(kind, "s", "y"), fuse=True)
+    assert_step_agrees(plan, plan.steps[-1], gpu=gpu)
+
+
+ODD = inputs(x=(2, 3, 6, 6)) + conv("x", "a") + conv("x", "b")
+ODD += layer("BatchNorm", "b", "b", name="bn") + layer("Eltwise", "a b", "sum")
+ODD += layer("ReLU", "sum", "y")
+
+
+@pytest.mark.parametrize(
+    ("options", "launches", "stages"),
+    [
+        ({"conv": "im2col"}, ["im2row"], ["im2col", "gemm"]),
+        ({"conv": "cudnn"}, [], ["convolution"]),
+        (
+            {"conv": "cudnn", "precision": "int8"},
+            ["quantize", "dequantize_floats"],
+            ["quantize", "convolution", "dequantize"],
+        ),
+    ],
+)
+def test_one_launch_follows_the_products_and_no_filter_is_padded(card, options, launches, stages):
+    net = set_up(
+        plan_of(ODD, fuse=True, **INFERENCE), DeviceOptions(gpu=0, layout="nhwc", **options)
+    )
+    with net.running():
+        card.log.clear()
+        profile = net.device.profile(Sampler(net).calls()[-1:])
+    assert card.logged("launch", "foreign", "malloc", "copy") == [*launches, "chain_forward"]
+    declared = net.kernels[-1].forward_stages()
+    assert list(profile.stages[0]) == list(declared) == [*stages, "epilogue"]
+    outputs, biases = 2 * 4 * 6 * 6, 0 if "precision" in options else 4
+    assert declared["epilogue"].values == 3 * outputs + biases
+
+
+def test_a_fused_normalization_declares_only_what_it_reads(gpu):
+    step = plan_of(FORCE + BLOCK, fuse=True).steps[-4]
+    kernel = open_device(DeviceOptions(gpu=gpu)).kernel(step, None)
+    assert step.name == "bn+scale+relu"
+    assert kernel.backward_work().values // (2 * 4 * 6 * 6) == 3  # x, dy and dx
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("int8", 0.03)])
+def test_a_net_folds_and_quantizes_the_parameters_that_it_holds_now(
+    gpu, make_net, layout, precision, tolerance
+):
+    depthwise = conv("y", "d", "num_output: 4 group: 4 kernel_size: 1") + layer("Scale", "d", "z")
+    outputs = []
+    for fuse in (False, True):
+        options = {"precision": precision if fuse else "fp32", "layout": layout, "fuse": fuse}
+        net = make_net(ODD + depthwise, layertime.TEST, gpu=gpu, backward="none", **options)
+        net.forward()
+        before = read(net, net.blobs["z"])
+        write(net, "a", 0, -read(net, net.params["a"][0]))
+        write(net, "bn", 1, np.array([0.1, 1, 4, 0.5]))
+        net.forward()
+        outputs.append(read(net, net.blobs["z"]))
+        assert np.abs(outputs[-1] - before).max() > 0.1
+    assert_close(*outputs, tolerance)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_int8_reports_fused_rows(quick, gpu, cli, tmp_path, engine):  # noqa: F811
+    (tmp_path / "n.prototxt").write_text(BLOCK)
+    line = f"time -model n.prototxt -gpu {gpu} -inference -fuse -precision int8 -conv {engine}"
+    result = cli(f"{line} -iterations 1 -format json").json
+    rows = [row for row in result["layers"] if row["engine"] == engine]
+    assert [row["precision"] for row in rows] == ["int8", "int8"]
+    assert all(0 < row["int8_error"] < 0.05 for row in rows)
+    assert not [warning for warning in result["warnings"] if "wrongly" in warning]
