@@ -29,11 +29,13 @@ from layertime.units import ceil_div
 
 IDEAL_ROWS = 1024  # of a piece's matrix: BLAS repacks the weights for every piece
 MOST_COLUMN_ELEMENTS = 2**22
+NARROW_GROUP = 16  # channels
+BY_TAP = "n h w kh kw group c -> kh kw group c n h w"
 
 
 class Im2col(ConvolutionKernel):
     traits = ("regroups_gemms",)
-    finishes_rows = True
+    finishes_pieces = True
 
     def convolve(self, x: Array, w: Array, bias: Array, y: Array) -> None:
         weights, outputs = self.by_group(as_matrix(w)), as_matrix(y)
@@ -83,7 +85,10 @@ class Im2col(ConvolutionKernel):
         if not self.conv.is_pointwise:
             target = self._as_windows(matrix, piece)
             windows = self.slider.windows(self.slider.load(worker, x, piece), piece)
-            copy_runs(target, windows.reshape(target.shape))  # the channels, split into groups
+            windows = windows.reshape(target.shape)  # the channels, split into groups
+            if self.lies_by_tap:
+                target, windows = (rearranged(view, BY_TAP) for view in (target, windows))
+            copy_runs(target, windows)
             worker.lap("im2col")
         return self.by_group(matrix)
 
@@ -91,6 +96,8 @@ class Im2col(ConvolutionKernel):
         if not self.conv.is_pointwise:
             canvas = self.slider.canvas(worker, dx, piece)
             values = self._as_windows(self.matrix(worker, dx, piece), piece)
+            if self.has_narrow_groups:  # one copy of short runs, so that the additions are long
+                values = self._with_groups_joined(worker, values)
             self.slider.add_windows(canvas, values, piece)
             self.slider.store(canvas, dx, piece)
             worker.lap("col2im")
@@ -99,6 +106,8 @@ class Im2col(ConvolutionKernel):
         """Where a piece's windows lie as rows. For a 1×1 kernel, that is the map itself."""
         if self.conv.is_pointwise:
             return as_matrix(maps)[piece.windows]
+        if self.lies_by_tap:
+            return take(self.copies, worker, self.row_length, piece.size).T
         return take(self.copies, worker, piece.size, self.row_length)
 
     def by_group(self, matrix: Array) -> Array:
@@ -111,6 +120,13 @@ class Im2col(ConvolutionKernel):
         split = matrix.reshape(*piece.shape, conv.groups, *conv.window.kernel, conv.group_channels)
         return rearranged(split, "n h w group kh kw channel -> n h w kh kw group channel")
 
+    def _with_groups_joined(self, worker: Worker, values: Array) -> Array:
+        n, h, w, kh, kw, groups, channels = values.shape
+        by_tap = take(self.joined, worker, kh, kw, n, h, w, groups, channels)
+        copy_runs(by_tap, rearranged(values, "n h w kh kw group c -> kh kw n h w group c"))
+        joined = by_tap.reshape(kh, kw, n, h, w, groups * channels)
+        return rearranged(joined, "kh kw n h w c -> n h w kh kw c")
+
     # Set-up, and the work that it declares.
 
     def declare(self) -> None:
@@ -120,7 +136,13 @@ class Im2col(ConvolutionKernel):
         self.columns = (
             Columns(conv.column_values, "none") if conv.is_pointwise else self.layer.columns
         )
+        # With one channel, what a tap meets along a row is a longer run than a row of the window.
+        self.lies_by_tap = conv.channels == conv.window.stride[1] == 1
         self.declare_pieces()
+        self.has_narrow_groups = conv.groups > 1 and conv.group_channels <= NARROW_GROUP
+        if self.has_narrow_groups and (self.step.wanted.data or self.is_deconvolution):
+            room = self.pieces.most_windows * self.row_length
+            self.joined = self.per_worker(room, pieces=self.pieces.count)
 
     def declare_pieces(self) -> None:
         conv = self.conv
