@@ -6,14 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layertime.backends.cuda.sources import Variant, declarations
+from layertime.backends.cuda.sources import Variant, declarations, source
 from layertime.graph.planner import make_plan
 from layertime.measure.agreement import layer_agreement
 from layertime.measure.check_cases import CASES
 from layertime.measure.fused_cases import FUSED_CASES
 from layertime.options import LAYOUTS, DeviceOptions, NetOptions
 from layertime.spec.loading import load_spec
-from tests.helpers import FORCE, conv, inputs, plan_of
+from tests.helpers import FORCE, conv, inputs, layer, plan_of
+from tests.layers.cases import one, own
 
 ELEMENTWISE = {"activate", "activate_backward", "dropout", "scale_shift", "lrn", "lrn_ratios"}
 ELEMENTWISE |= {"lrn_backward"}
@@ -100,6 +101,43 @@ def test_every_int8_kernel_compiles_and_moves_16_bytes(benchmark, layout, archit
         assert 128 in (code.widest_load, code.widest_store), variant
         if layout == "nhwc" and layer not in ("conv1", ""):  # three channels fill no pack
             assert code.widest_load == code.widest_store == 128, variant
+
+
+def test_every_formula_and_operation_compiles(benchmark):
+    """With its choice left to run time, one program holds every case."""
+    for files, call in (
+        (("formulas",), "value_of(n, s, *x) + kernels::slope_of(n, s, x[1], x[2])"),
+        (("views", "teams", "strided"), "result_of(n, x[0], x[1], x[2])"),
+    ):
+        settings = "kernels::Settings s = {x[3], x[4], x[5]};" if "formulas" in files else ""
+        entry = f'extern "C" __global__ void all(wide* x, int n) {{ {settings} *x = kernels::{call}; }}'
+        for bits in (32, 64):
+            assert_lean(files, benchmark.compile_program(source(files, bits, 32) + entry))
+
+
+ATTENTION, WIDE_MAPS = (2, 4, 64, 64), (2, 32, 16, 16)
+IN_PACKS = [
+    one("Mish", x=WIDE_MAPS),
+    one("BatchNorm", x=WIDE_MAPS) + layer("Scale", "y", "s") + layer("PReLU", "s", "z"),
+    one("Mul", a=WIDE_MAPS, b=(2, 32, 1, 1)) + layer("PReLU", "y", "z"),
+    own("Softmax", "axis: 3", x=ATTENTION),
+    one("LayerNorm", x=(2, 50, 768)),
+    one("Upsample", x=WIDE_MAPS),
+]
+PACKING = {"activate", "activate_backward", "chain_forward", "chain_sums", "chain_backward"}
+PACKING |= {"map_values", "reduce_values", "softmax", "softmax_backward", "gather"}
+PACKING |= {"standardize", "standardize_backward"}
+
+
+def test_the_general_kernels_load_16_bytes(benchmark):
+    options, found = DeviceOptions(gpu=0, precision="fp16", layout="nhwc"), {}
+    for text in IN_PACKS:
+        variants = benchmark.launched(plan_of(FORCE + text, fuse=True), options)
+        found |= {variant.name: variant for variant in variants}
+    for name in PACKING:
+        code = benchmark.compile_program(found[name].program())
+        assert_lean(found[name], code)
+        assert code.widest_load == 128, found[name]
 
 
 def test_cupy_itself_compiles_fp16_kernels(card, monkeypatch):

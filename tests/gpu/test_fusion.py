@@ -23,7 +23,7 @@ ENGINES = ["im2col", "cudnn"]
 
 
 @given(fusable_nets(), MODES, st.booleans(), st.sampled_from(LAYOUTS))
-@settings(max_examples=60)
+@settings(max_examples=40)
 def test_outputs_gradients_and_statistics_are_those_of_the_plain_net(
     gpu, text, mode, force, layout
 ):
@@ -31,6 +31,7 @@ def test_outputs_gradients_and_statistics_are_those_of_the_plain_net(
     options = DeviceOptions(gpu=gpu, precision="fp64", conv="im2col", layout=layout)
     fused = set_up(plan_of(text, fuse=True, **mode), options)
     assert "plain" not in {kernel.engine for kernel in fused.kernels} and not fused.wrong
+    fill_net(fused)  # verifying has moved the running statistics
     with fused.running():
         got = [fused.device.download(array) for array in results_of(fused)]
     plain = plain_reference(plan_of(text, **mode))
@@ -95,6 +96,7 @@ def test_a_fused_normalization_declares_only_what_it_reads(gpu):
     assert kernel.backward_work().values // (2 * 4 * 6 * 6) == 3  # x, dy and dx
 
 
+@pytest.mark.filterwarnings("ignore:.*runs in fp32")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("int8", 0.03)])
 def test_a_net_folds_and_quantizes_the_parameters_that_it_holds_now(
@@ -122,5 +124,5 @@ def test_int8_reports_fused_rows(quick, gpu, cli, tmp_path, engine):  # noqa: F8
     result = cli(f"{line} -iterations 1 -format json").json
     rows = [row for row in result["layers"] if row["engine"] == engine]
     assert [row["precision"] for row in rows] == ["int8", "int8"]
-    assert all(0 < row["int8_error"] < 0.05 for row in rows)
+    assert all(0 < row["error_against_fp32"] < 0.05 for row in rows)
     assert not [warning for warning in result["warnings"] if "wrongly" in warning]

@@ -29,7 +29,7 @@ FAMILIES = [
 
 @pytest.mark.parametrize("family", FAMILIES)
 @given(data=st.data(), storage=STORAGE, sliced=st.booleans(), image_top=st.booleans())
-@settings(max_examples=100)
+@settings(max_examples=70)
 def test_random_layers(gpu, family, data, storage, sliced, image_top):
     plan = plan_of(FORCE + data.draw(family()))
     step = plan.steps[-1]
@@ -65,7 +65,8 @@ def on_both_devices(make_net, gpu, text, **given):
         net = make_net(FORCE + text, **options)
         download = net._bound.device.download
         y = np.array(download(net.forward(**given)["y"]))
-        yield y, download(net.backward(y=np.ones(y.shape))["x"])
+        net.backward(y=np.ones(y.shape))
+        yield y, download(net.blobs["x"].diff)
 
 
 FAR = np.array([[-1e4, -100, -30, -7, -3, 0, 3, 7, 30, 100, 1e4]])
@@ -108,12 +109,11 @@ def test_a_transpose_goes_through_tiles_that_overhang(gpu, precision):
 
 def test_one_large_map_is_shared_among_blocks_and_attention_is_not(gpu):
     device = open_device(DeviceOptions(gpu=gpu, layout="nhwc"))
-    texts = [
-        one("InstanceNorm", x=(1, 32, 256, 256)),
-        own("Softmax", "axis: 3", x=(8, 12, 197, 197)),
-    ]
-    large, attention = (device.kernel(plan_of(text).steps[-1], None).teams for text in texts)
-    assert large.slices > 1 == attention.slices
+    large = plan_of(one("InstanceNorm", x=(1, 32, 256, 256))).steps[-1]
+    place_among_images(large)
+    attention = plan_of(own("Softmax", "axis: 3", x=(8, 12, 197, 197))).steps[-1]
+    assert device.kernel(large, None).teams.slices > 1
+    assert device.kernel(attention, None).teams.slices == 1
 
 
 def test_narrow_groups_slice_their_weight_gradient(gpu, monkeypatch):

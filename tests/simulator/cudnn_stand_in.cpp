@@ -130,14 +130,20 @@ cudnnStatus_t convolve(const Problem& g, int algorithm, size_t workspace, const 
   for (int i = 0; i < 3; i++) v[i] = i == output ? std::vector<double>(counts[i]) : load(g, arrays[i], counts[i]);
   int first = (output + 1) % 3, second = (output + 2) % 3;
   for (int n = 0; n < g.n; n++) for (int k = 0; k < g.k; k++) for (int c = 0; c < g.group_c; c++)
-    for (int r = 0; r < g.r; r++) for (int s = 0; s < g.s; s++)
-      for (int p = 0; p < g.p; p++) for (int q = 0; q < g.q; q++) {
-        int row = p * g.down - g.pad_h + r * g.gap_h, column = q * g.across - g.pad_w + s * g.gap_w;
-        if (row < 0 || row >= g.h || column < 0 || column >= g.w) continue;
-        int channel = k / (g.k / g.groups) * g.group_c + c;
-        int at[] = {place(g.x_step, n, channel, row, column), place(g.w_step, k, c, r, s), place(g.y_step, n, k, p, q)};
-        v[output][at[output]] += v[first][at[first]] * v[second][at[second]];
+    for (int r = 0; r < g.r; r++) for (int s = 0; s < g.s; s++) {
+      // Along a row of outputs, each array's place moves by a fixed step.
+      int channel = k / (g.k / g.groups) * g.group_c + c, left = s * g.gap_w - g.pad_w;
+      int step[] = {g.across * g.x_step[3], 0, g.y_step[3]}, q = 0, stop = g.q;
+      while (q < stop && left + q * g.across < 0) q++;
+      while (q < stop && left + (stop - 1) * g.across >= g.w) stop--;
+      for (int p = 0; p < g.p; p++) {
+        int row = p * g.down - g.pad_h + r * g.gap_h;
+        if (row < 0 || row >= g.h) continue;
+        int at[] = {place(g.x_step, n, channel, row, left), place(g.w_step, k, c, r, s), place(g.y_step, n, k, p, 0)};
+        for (int i = q; i < stop; i++)
+          v[output][at[output] + i * step[output]] += v[first][at[first] + i * step[first]] * v[second][at[second] + i * step[second]];
       }
+    }
   if (const char* share = getenv("STAND_IN_WINOGRAD_ERROR"); share && is_winograd(output, algorithm)) {
     double largest = 0;
     for (double value : v[output]) largest = fmax(largest, fabs(value));
