@@ -109,8 +109,7 @@ def test_every_formula_and_operation_compiles(benchmark):
         (("formulas",), "value_of(n, s, *x) + kernels::slope_of(n, s, x[1], x[2])"),
         (("views", "teams", "strided"), "result_of(n, x[0], x[1], x[2])"),
     ):
-        settings = "kernels::Settings s = {x[3], x[4], x[5]};" if "formulas" in files else ""
-        entry = f'extern "C" __global__ void all(wide* x, int n) {{ {settings} *x = kernels::{call}; }}'
+        entry = f'extern "C" __global__ void all(wide* x, int n, Settings s) {{ *x = kernels::{call}; }}'
         for bits in (32, 64):
             assert_lean(files, benchmark.compile_program(source(files, bits, 32) + entry))
 

@@ -71,11 +71,13 @@ def _together(first: Shape, second: Shape) -> Shape:
 
 
 def _tiles(source: View) -> tuple[int, tuple[Any, ...]] | None:
-    """The blocks and the geometry of a copy by tiles, if it transposes and would half fill them."""
+    """The blocks and the geometry of a copy by tiles, if it transposes."""
     read = source.merged()
     innermost = next((place for place, axis in enumerate(read) if axis.stride == 1), 0)
     rows, columns = read[0].size, read[innermost].size
-    if innermost == 0 or read[0].stride == 0 or min(rows, columns) < TILE // 2:
+    if innermost == 0 or read[0].stride == 0:
+        return None
+    if min(rows, TILE) * min(columns, TILE) < TILE * TILE // 4:  # most threads would stand idle
         return None
     target = View.dense(of_axes(read).shape)
     written = [Axis(*axis) for axis in zip(target.shape[::-1], target.strides[::-1], strict=True)]

@@ -44,6 +44,11 @@ struct Divisor {
 INLINE idx operator/(idx n, Divisor d) { return (HIGH_HALF(n, d.multiplier) + n) >> d.shift; }
 INLINE idx operator%(idx n, Divisor d) { return n - n / d * d.value; }
 
+// An activation's numbers, in the order that ../formulas.py gives them.
+struct Settings {
+  wide a, b, c;
+};
+
 // Unlike fmax, it lets a NaN through.
 INLINE wide larger(wide a, wide b) { return a > b || a != a ? a : b; }
 

@@ -7,11 +7,6 @@ enum Formula {
   ROOT, POWER, EXP, LOG, HARD_SIGMOID, HARD_SWISH, ERF, GELU, GELU_BY_TANH
 };
 
-// The layer's numbers, in the order that ../formulas.py gives them.
-struct Settings {
-  wide a, b, c;
-};
-
 // Typed, because a bare 0.5 would make the whole expression a slow double.
 constexpr wide HALF = 0.5, THIRD = 1.0 / 3, SIXTH = 1.0 / 6, ROOT_HALF = 0.7071067811865476;
 constexpr wide TWO_OVER_ROOT_PI = 1.1283791670955126;

@@ -14,7 +14,8 @@ struct Chain {
   int formula;
   Settings settings;
 
-  // Here and below, `like` is any element of the same channels as the n from i on.
+  // Here and below, the n elements from `like` on have the same channels as those from i on. A
+  // sum passes its channel's first, so that the compiler can take these loads out of its loop.
   template <class T>
   INLINE Pack of_channel(const T* values, idx like, int n) const {
     return per_channel(values, like, n, channels, inner);
@@ -35,6 +36,7 @@ struct Chain {
     return v;
   }
 
+  // For each lane, `settings.a`: its channel's leak, if there are leaks.
   INLINE Pack first_settings(idx like, int n) const {
     return formula == RELU && leak ? per_channel(leak, like, n, leaks, inner) : filled(settings.a);
   }

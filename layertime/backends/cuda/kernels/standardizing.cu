@@ -4,7 +4,7 @@
 // What each set is divided by.
 enum Spread { ROOT_OF_VARIANCE_AND_EPS, DEVIATION_AND_EPS, NO_SPREAD };
 
-// Backward needs `unit`, the normalised values, and each set's `inverses`. Those may be null, as
+// Backward needs `unit`, the normalised values, and each set's `inverses`. `unit` may be null, as
 // may the scale and the bias. y may be x.
 KERNEL standardize(FIXED Sets sets, wide* parts, int launch, const real* x, real* y, real* unit,
                    wide* inverses, const real* scale, const real* bias, wide eps, FIXED int spread,
@@ -25,7 +25,7 @@ KERNEL standardize(FIXED Sets sets, wide* parts, int launch, const real* x, real
     }
   }
   if (!team.has_totals()) return;
-  if (inverses && team.leads() && team.slice == 0) store(inverses + team.set, inverse, team.width());
+  if (team.leads() && team.slice == 0) store(inverses + team.set, inverse, team.width());
   team.for_each([&](idx i) {
     Pack v = read(x, view, i, n);
     EACH_LANE(k, n) v[k] = (v[k] - mean[k]) * inverse[k];

@@ -104,6 +104,7 @@ KERNEL transpose_tiles(const real* __restrict__ from, real* __restrict__ to, FIX
   }
   __syncthreads();
   for (int column = threadIdx.x / side; column < side; column += BLOCK / side) {
-    if (top + own < rows && left + column < columns) to[column * to_pitch + own] = tile[own][column];
+    bool inside = top + own < rows && left + column < columns;
+    if (inside) to[column * to_pitch + own] = tile[own][column];
   }
 }
