@@ -66,9 +66,10 @@ class Folded(Kernel[DeviceT, FusedConvolution]):
         return self.head.precision
 
     def prepare(self, t: Tensors) -> None:
-        if isinstance(self.in_fp32, Folded):  # an int8 head quantizes the weights as it prepares
+        if isinstance(
+            self.in_fp32, Folded
+        ):  # an int8 head quantizes what `load_weights` has folded
             self.in_fp32.prepare(t)
-            self.in_fp32.load_weights(t)
             self.head_tensors: Tensors = self.in_fp32.head_tensors
         else:
             params = self.folded_params or self.layer.share_of(self.layer.convolution, t.params)

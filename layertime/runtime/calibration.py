@@ -74,7 +74,6 @@ class QuantizedNet(BoundNet):
         for kernel, t in self.layers():
             if calibrating:
                 kernel.prepare(t)
-                kernel.load_weights(t)
             (kernel.in_fp32 or kernel).forward(t)
             samples |= self._sampled(kernel, t)
         return samples

@@ -1,7 +1,8 @@
-"""Random layers for the GPU's general kernels: formulas, views, teams and tables."""
+"""Random layers for the GPU's general kernels. Each family gives a list: one of each kind."""
 
 from hypothesis import strategies as st
 
+from layertime.spec.schema import members
 from tests.backends.geometries import between
 from tests.graph.fusable import KINKED, SMOOTH
 from tests.layers.cases import one, own
@@ -59,28 +60,28 @@ def arithmetic(draw):
     covered = shape[axis : axis + draw(between(1, 3))]
     maps = draw(shapes([2, 3, 4, 4]))
     binary = [one(kind, a=a, b=b) for kind in ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min")]
-    return draw(
-        choice(
-            *binary,
-            own("Expand", f"shape {{ dim: {list(shape)} }}", x=a),
-            own("Bias", f"axis: {axis} num_axes: {len(covered)}", x=shape),
-            own("Bias", f"axis: {axis}", x=shape, b=covered),
-            own("Scale", f"axis: {axis} bias_term: {draw(st.booleans())}", x=shape, s=covered),
-            one("Axpy", a=maps[:2] + (1, 1) * draw(st.booleans()), x=maps, z=maps),
-        )
-    )
+    return [
+        *binary,
+        own("Expand", f"shape {{ dim: {list(shape)} }}", x=a),
+        own("Bias", f"axis: {axis} num_axes: {len(covered)}", x=shape),
+        own("Bias", f"axis: {axis}", x=shape, b=covered),
+        own("Scale", f"axis: {axis} bias_term: {draw(st.booleans())}", x=shape, s=covered),
+        one("Axpy", a=maps[:2] + (1, 1) * draw(st.booleans()), x=maps, z=maps),
+    ]
 
 
 @st.composite
 def reductions(draw):
     shape = draw(shapes())
-    if draw(between(0, 2)):
-        settings = f"operation: {draw(choice('SUM', 'MEAN', 'MAX', 'MIN', 'L2'))} "
-        settings += f"axis: {draw(axes_of(shape))} keep_dims: {draw(st.booleans())}"
-        return own("Reduce", settings, x=shape)
-    operation = draw(choice("SUM", "MEAN", "ASUM", "SUMSQ"))
-    settings = f"operation: {operation} axis: {draw(axis_of(shape))} coeff: -0.5"
-    return own("Reduction", settings, x=shape)
+    listed = f"axis: {draw(axes_of(shape))} keep_dims: {draw(st.booleans())}"
+    trailing = f"axis: {draw(axis_of(shape))} coeff: -0.5"
+    return [
+        *(own("Reduce", f"operation: {op} {listed}", x=shape) for op in members("ReduceOp")),
+        *(
+            own("Reduction", f"operation: {op} {trailing}", x=shape)
+            for op in ("SUM", "MEAN", "ASUM", "SUMSQ")
+        ),
+    ]
 
 
 @st.composite
@@ -92,28 +93,24 @@ def normalizations(draw):
     groups = draw(choice(*(n for n in range(1, 9) if shape[1] % n == 0)))
     flags = f"across_channels: {draw(st.booleans())} normalize_variance: {draw(st.booleans())}"
     within = f"norm_region: WITHIN_CHANNEL local_size: {draw(choice(1, 3, 5))} alpha: 0.7"
-    return draw(
-        choice(
-            own("Softmax", f"axis: {axis}", x=shape),
-            own("LogSoftmax", f"axis: {axis}", x=shape),
-            own("LayerNorm", f"axis: {axis} num_axes: {draw(choice(1, -1))} {terms}", x=shape),
-            own("GroupNorm", f"group: {groups} {terms}", x=shape),
-            own("InstanceNorm", terms, x=shape),
-            own("MVN", f"{flags} eps: 0.1", x=maps),
-            own("LRN", within, x=maps),
-        )
-    )
+    return [
+        own("Softmax", f"axis: {axis}", x=shape),
+        own("LogSoftmax", f"axis: {axis}", x=shape),
+        own("LayerNorm", f"axis: {axis} num_axes: {draw(choice(1, -1))} {terms}", x=shape),
+        own("GroupNorm", f"group: {groups} {terms}", x=shape),
+        own("InstanceNorm", terms, x=shape),
+        own("MVN", f"{flags} eps: 0.1", x=maps),
+        own("LRN", within, x=maps),
+    ]
 
 
 @st.composite
 def products(draw):
     stack = tuple(draw(st.lists(between(1, 3), max_size=3)))
     rows, depth, columns = (draw(between(1, 9)) for _ in range(3))
-    a, b = (
-        draw(broadcast_from(stack)) + sizes if draw(between(0, 5)) else (depth,)
-        for sizes in ((rows, depth), (depth, columns))
-    )
-    return one("MatMul", a=a, b=b)
+    a, b = (draw(broadcast_from(stack)) + sizes for sizes in ((rows, depth), (depth, columns)))
+    pairs = [(a, b), (a, (depth,)), ((depth,), b), (stack + a[-2:], b), (a, stack + b[-2:])]
+    return [one("MatMul", a=first, b=second) for first, second in pairs]
 
 
 @st.composite
@@ -121,16 +118,14 @@ def transposes(draw):
     shape, (n, c, h, w), side = draw(shapes()), draw(images(most=1000)), draw(between(1, 3))
     order = list(draw(st.permutations(range(len(shape)))))
     blocks = f"block_size: {side} mode: {draw(choice('DCR', 'CRD'))}"
-    return draw(
-        choice(
-            own("Permute", f"order: {order}", x=shape),
-            own("Transpose", f"dim: {order}", x=shape),
-            own("ShuffleChannel", f"group: {side}", x=(n, c * side, h, w)),
-            own("DepthToSpace", blocks, x=(n, c * side**2, h, w)),
-            own("SpaceToDepth", blocks, x=(n, c, h * side, w * side)),
-            own("Reorg", f"stride: {side} reverse: true", x=(n, c * side**2, h, w)),
-        )
-    )
+    return [
+        own("Permute", f"order: {order}", x=shape),
+        own("Transpose", f"dim: {order}", x=shape),
+        own("ShuffleChannel", f"group: {side}", x=(n, c * side, h, w)),
+        own("DepthToSpace", blocks, x=(n, c * side**2, h, w)),
+        own("SpaceToDepth", blocks, x=(n, c, h * side, w * side)),
+        own("Reorg", f"stride: {side} reverse: true", x=(n, c * side**2, h, w)),
+    ]
 
 
 @st.composite
@@ -146,18 +141,16 @@ def gathers(draw):
     length, smaller = shape[axis], tuple(max(n - 2, 1) for n in shape)
     backwards = f"axis: {axis} start: {length - 1} count: {(length + 1) // 2} step: -2"
     places = draw(st.lists(between(0, length - 1), min_size=1, max_size=5))
-    return draw(
-        choice(
-            own("Pad", f"mode: {mode} value: 1.5 begin: {begin} end: {end}", x=shape),
-            own("Resize", resizing, x=shape),
-            own("Interp", f"{size} pad_beg: {-(min(maps[2:]) > 1)}", x=maps),
-            own("Upsample", f"scale_h: {draw(between(1, 3))} scale_w: 2", x=maps),
-            own("Crop", f"axis: {axis} offset: {int(min(shape) > 1)}", x=shape, like=smaller),
-            own("StridedSlice", backwards, x=shape),
-            own("Reverse", f"axis: {axes}", x=shape),
-            own("Gather", f"axis: {axis} index: {places}", x=shape),
-        )
-    )
+    return [
+        own("Pad", f"mode: {mode} value: 1.5 begin: {begin} end: {end}", x=shape),
+        own("Resize", resizing, x=shape),
+        own("Interp", f"{size} pad_beg: {-(min(maps[2:]) > 1)}", x=maps),
+        own("Upsample", f"scale_h: {draw(between(1, 3))} scale_w: 2", x=maps),
+        own("Crop", f"axis: {axis} offset: {int(min(shape) > 1)}", x=shape, like=smaller),
+        own("StridedSlice", backwards, x=shape),
+        own("Reverse", f"axis: {axes}", x=shape),
+        own("Gather", f"axis: {axis} index: {places}", x=shape),
+    ]
 
 
 @st.composite
@@ -171,12 +164,10 @@ def sequences_and_clips(draw):
     window = f"kernel_size: {kernel} stride: {stride} pad: {pad}"
     shape = (draw(between(1, 3)), groups * draw(choice(1, 2, 4)), *size)
     filters = f"num_output: {groups * draw(between(1, 3))} group: {groups}"
-    return draw(
-        choice(
-            own("Convolution", f"{window} {filters} dilation: {each_axis(1, 2)}", x=shape),
-            own("Deconvolution", f"{window} {filters}", x=shape),
-            own("Pooling", f"{window} pool: MAX", x=shape),
-            own("Pooling", f"{window} pool: AVE exclude_pad: {draw(st.booleans())}", x=shape),
-            own("Pooling", "pool: AVE global_pooling: true", x=shape),
-        )
-    )
+    return [
+        own("Convolution", f"{window} {filters} dilation: {each_axis(1, 2)}", x=shape),
+        own("Deconvolution", f"{window} {filters}", x=shape),
+        own("Pooling", f"{window} pool: MAX", x=shape),
+        own("Pooling", f"{window} pool: AVE exclude_pad: {draw(st.booleans())}", x=shape),
+        own("Pooling", "pool: AVE global_pooling: true", x=shape),
+    ]

@@ -88,18 +88,18 @@ def test_every_kernel_compiles(benchmark, precision, architecture, index_bits):
 def test_every_int8_kernel_compiles_and_moves_16_bytes(benchmark, layout, architecture, index_bits):
     names = {name for name, (file, _) in declarations().items() if file == "int8"}
     found = launched(benchmark, load_spec("caffenet"), 8, "int8", layout=layout)
-    layers = {variant: layer for variant, layer in found.items() if variant.name in names}
+    layers = {variant: user for variant, user in found.items() if variant.name in names}
     # These two are launched only for cuDNN and in set-up.
-    [like] = [v for v, layer in layers.items() if (v.name, layer) == ("dequantize", "conv2")]
+    [like] = [v for v, user in layers.items() if (v.name, user) == ("dequantize", "conv2")]
     layers[like._replace(name="dequantize_floats")] = "conv2"
     layers[Variant("survey", 32, 32, (4,))] = ""
     assert {variant.name for variant in layers} == names
-    for variant, layer in layers.items():
+    for variant, user in layers.items():
         program = variant._replace(index_bits=index_bits).program()
         code = benchmark.compile_program(program, architecture)
         assert_lean(variant, code)
         assert 128 in (code.widest_load, code.widest_store), variant
-        if layout == "nhwc" and layer not in ("conv1", ""):  # three channels fill no pack
+        if layout == "nhwc" and user not in ("conv1", ""):  # three channels fill no pack
             assert code.widest_load == code.widest_store == 128, variant
 
 
@@ -109,7 +109,8 @@ def test_every_formula_and_operation_compiles(benchmark):
         (("formulas",), "value_of(n, s, *x) + kernels::slope_of(n, s, x[1], x[2])"),
         (("views", "teams", "strided"), "result_of(n, x[0], x[1], x[2])"),
     ):
-        entry = f'extern "C" __global__ void all(wide* x, int n, Settings s) {{ *x = kernels::{call}; }}'
+        entry = 'extern "C" __global__ void all(wide* x, int n, Settings s)'
+        entry += f"{{ *x = kernels::{call}; }}"
         for bits in (32, 64):
             assert_lean(files, benchmark.compile_program(source(files, bits, 32) + entry))
 

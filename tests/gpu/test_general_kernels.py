@@ -29,19 +29,34 @@ FAMILIES = [
 
 @pytest.mark.parametrize("family", FAMILIES)
 @given(data=st.data(), storage=STORAGE, sliced=st.booleans(), image_top=st.booleans())
-@settings(max_examples=70)
+@settings(max_examples=16)
 def test_random_layers(gpu, family, data, storage, sliced, image_top):
-    plan = plan_of(FORCE + data.draw(family()))
-    step = plan.steps[-1]
-    place_among_images(step)
-    if image_top and len(step.tops[0].shape) == 4:
-        step.tops[0].layout = Layout.IMAGES
-    if step.type == "MVN":
-        step.tops[0].layout = step.bottoms[0].layout
-    with pytest.MonkeyPatch.context() as patch:
-        if sliced:
-            patch.setattr("layertime.backends.cuda.base.GpuKernel.slices", lambda *_: 3)
-        assert_step_agrees(plan, step, gpu=gpu, **storage)
+    for text in data.draw(family()):
+        plan = plan_of(FORCE + text)
+        step = plan.steps[-1]
+        step.is_view = False  # it was planned for other layouts
+        place_among_images(step)
+        if len(step.tops[0].shape) == 4 and (image_top or step.type == "MVN"):
+            step.tops[0].layout = Layout.IMAGES
+        with pytest.MonkeyPatch.context() as patch:
+            if sliced:
+                patch.setattr("layertime.backends.cuda.base.GpuKernel.slices", lambda *_: 3)
+            assert_step_agrees(plan, step, gpu=gpu, **storage)
+
+
+RARE_PATHS = {
+    "leaks summed in slices": one("PReLU", x=(2, 3, 40, 40)),
+    "one leak, in slices": own("PReLU", "channel_shared: true", x=(2, 3, 40, 40)),
+    "eps beside the deviation": own("MVN", "eps: 0.1"),
+    "frames not counted": own(
+        "Pooling", "pool: AVE kernel_size: 3 pad: 1 exclude_pad: true", x=(1, 2, 4, 5, 3)
+    ),
+}
+
+
+@pytest.mark.parametrize("case", RARE_PATHS)
+def test_rare_paths(gpu, case):
+    assert_agrees(FORCE + RARE_PATHS[case], gpu=gpu)
 
 
 @pytest.mark.parametrize(("kind", "config"), layers.ACTIVATIONS)

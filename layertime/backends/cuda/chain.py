@@ -41,7 +41,7 @@ class Chain:
         blocks = channels.slices * channels.blocks
         launch.blocks("chain_sums", blocks, dy, *parts, leak_sums, *sizes, *chain, run=channels.run)
         if dleak is not None:
-            terms = leak_sums.size // self.leaks
+            terms = self.leak_sums.array.size // self.leaks
             launch.blocks("leak_gradient", self.leaks, leak_sums, dleak, self.leaks, terms)
 
     def backward(
