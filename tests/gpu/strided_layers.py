@@ -119,6 +119,8 @@ def transposes(draw):
     order = list(draw(st.permutations(range(len(shape)))))
     blocks = f"block_size: {side} mode: {draw(choice('DCR', 'CRD'))}"
     return [
+        one("Flatten", x=(n, c, h, w)),
+        own("Reshape", f"shape {{ dim: {[n, c, h, w]} }}", x=(n, c * h, w)),
         own("Permute", f"order: {order}", x=shape),
         own("Transpose", f"dim: {order}", x=shape),
         own("ShuffleChannel", f"group: {side}", x=(n, c * side, h, w)),

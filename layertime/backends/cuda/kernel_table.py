@@ -15,7 +15,7 @@ from layertime.backends.cuda.pooling import PoolingKernel
 from layertime.backends.cuda.reducing import ReduceKernel, ReductionKernel
 from layertime.backends.cuda.softmax import SoftmaxKernel, SoftmaxLossKernel
 from layertime.backends.cuda.standardizing import MvnKernel, StandardizingKernel
-from layertime.backends.cuda.transposing import TransposingKernel
+from layertime.backends.cuda.transposing import ReshapingKernel, TransposingKernel
 from layertime.backends.kernel import AnyKernel, Idle
 from layertime.layers import arithmetic, routing, shaping
 from layertime.layers.activation import Dropout
@@ -75,6 +75,7 @@ KERNELS: KernelTable = {
     routing.Split: [elementwise.SplitKernel],
     routing.Concat: [elementwise.ConcatOrSliceKernel],
     routing.Slice: [elementwise.ConcatOrSliceKernel],
+    **_each([shaping.Flatten, shaping.Reshape], ReshapingKernel),
     **_each([shaping.Permute, shaping.Transpose], TransposingKernel),
     **_each([shaping.ShuffleChannel, shaping.Reorg], TransposingKernel),
     **_each([DepthToSpace, SpaceToDepth], TransposingKernel),
