@@ -56,7 +56,7 @@ def test_no_case_could_be_passed_by_doing_nothing(case):
 
 
 def test_check_reports_every_type_the_timers_and_a_block_to_paste(gpu, cli):
-    done = cli(f"check -gpu {gpu} -precision fp32 -conv im2col -output report.json")
+    done = cli(f"check -gpu {gpu} -precision fp32 -conv im2col -layout nchw -output report.json")
     with open("report.json", encoding="utf-8") as file:
         report = json.load(file)
     types = {kind for check in report["checks"] for kind in check["type"].split("+")}

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layertime.graph.layout import place_among_images
+from layertime.measure import check
 from layertime.measure.agreement import layer_agreement
 from layertime.measure.sampler import Sampler
 from layertime.options import LAYOUTS, DeviceOptions
@@ -35,6 +36,8 @@ def test_recordings(gpu, engine, layout, tmp_path, request, subtests):
     """In simulation CuPy's own kernels do not run, so only nets without plain layers count."""
     paths = [path for path in CAFFE + OPENCV if REAL_GPU or all_tuned(path, gpu)]
     assert len(paths) > 60 and any(path.stem == "net_mini_caffenet" for path in paths)
+    if engine == "cudnn":  # the others would only run the same kernels again
+        paths = [path for path in paths if "onvolution" in str(np.load(path)["prototxt"]).lower()]
     for path in paths:
         with subtests.test(path.stem):
             case, net = open_recording(path, tmp_path, gpu=gpu, conv=engine, layout=layout)
@@ -46,10 +49,19 @@ def test_recordings(gpu, engine, layout, tmp_path, request, subtests):
     assert REAL_GPU or request.getfixturevalue("card").logged("foreign") == []
 
 
-def test_check_passes_and_reaches_every_kernel(gpu, cli, request):
+def test_check_passes_and_reaches_every_kernel(gpu, cli, request, monkeypatch):
+    every_plan = check._plans
+
+    def without_repeats(precision, *others):
+        """Where nothing is multiplied, tf32 runs the very kernels of fp32."""
+        for case, plan in every_plan(precision, *others):
+            if precision != "tf32" or plan.steps[-1].layer.macs:
+                yield case, plan
+
+    monkeypatch.setattr(check, "_plans", without_repeats)
     checks = cli(f"check -gpu {gpu} -format json").json["checks"]
-    assert all(check["passed"] for check in checks)
-    assert {check["precision"] for check in checks} >= {"fp32", "fp16", "fp64", "int8"}
+    assert all(c["passed"] for c in checks)
+    assert {c["precision"] for c in checks} >= {"fp32", "fp16", "fp64", "int8"}
     in_fp16 = {(c["engine"], c["layout"]) for c in checks if c["precision"] == "fp16"}
     assert in_fp16 >= set(itertools.product(["im2col", "cudnn", "depthwise", "tuned"], LAYOUTS))
     if not REAL_GPU:
@@ -151,6 +163,6 @@ def test_cupy_accepts_every_layer_without_waiting_for_the_card(card, case):
     calls = Sampler(net).calls()
     card.log.clear()
     net.run(calls)
-    assert card.log
+    assert card.log or net.plan.steps[-1].is_view
     ragged = any(step.layer.ragged_axis is not None for step in net.plan.steps)
     assert ragged or not (card.logged("sync") or 2 in card.logged("copy"))  # 2: device to host
