@@ -146,3 +146,16 @@ def test_depthwise_deconvolution_is_direct(gpu, layout):
     window = "num_output: 8 group: 8 kernel_size: 4 stride: 2 pad: 1"
     text = FORCE + inputs(x=(2, 8, 5, 6)) + conv("x", "y", window, kind="Deconvolution")
     assert assert_agrees(text, gpu=gpu, layout=layout).engine == "depthwise"
+
+
+BEYOND_THE_KERNELS = [
+    own("Resize", f"axis: 0 size: {2**24 + 1}", x=(2,)),
+    own("Reverse", "axis: [0, 2, 4]", x=(2,) * 6),
+    own("Permute", "order: [6, 5, 4, 3, 2, 1, 0]", x=(2,) * 7),
+]
+
+
+@pytest.mark.parametrize("text", BEYOND_THE_KERNELS, ids=["long", "six tables", "seven axes"])
+def test_too_many_axes_or_too_long_a_one_go_to_the_plain_version(gpu, text):
+    step = plan_of(text).steps[-1]
+    assert open_device(DeviceOptions(gpu=gpu)).kernel(step, None).engine == "plain"

@@ -18,6 +18,7 @@ from layertime.layers.selecting import Gather
 from layertime.layers.shaping import Cutting, Mirroring
 
 MOST_TABLES = 5
+LONGEST_AXIS = 2**24  # the tables are made before the net is known to fit in memory
 NOWHERE = -1
 Tables = dict[int, Table]  # by axis; the others stay as they are
 
@@ -68,6 +69,8 @@ class Gathering(GpuKernel[LayerT]):
     def declare(self) -> None:
         bottom, top = self.step.bottoms[0], self.step.tops[0]
         self.shape = bottom.shape
+        if max(bottom.shape + top.shape, default=1) > LONGEST_AXIS:
+            raise UnsupportedError("an axis is too long for a table")
         if self.is_channels_last(bottom) != self.is_channels_last(top):
             self.require_caffe_order(bottom, top)
         order = self.stored_axes(bottom)
