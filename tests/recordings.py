@@ -65,8 +65,10 @@ def expected_engine(layer, asked):
             return {"tuned"}
         return {"tuned", "plain", "none"}
     conv, window = layer.conv, layer.conv.window
-    if len(layer.bottoms) > 1 or len(layer.bottoms[0]) != 4 or len(window.kernel) != 2:
+    if len(layer.bottoms) > 1 or len(layer.bottoms[0]) != 2 + len(window.kernel):
         return {"plain"}
+    if len(window.kernel) != 2:  # the 2-D layer inside it decides
+        return {"im2col", asked}
     if kind == "Deconvolution":
         return {"im2col"}
     if conv.groups == conv.channels == conv.filters > 1:

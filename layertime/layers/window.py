@@ -64,6 +64,22 @@ class Window:
             sizes.append(count)
         return tuple(sizes)
 
+    def on_axes(self, *axes: int | None) -> Window:
+        """The window along some of its axes. None stands for a new axis, with a single tap."""
+
+        def pick(values: Shape, otherwise: int) -> Shape:
+            return tuple(otherwise if axis is None else values[axis] for axis in axes)
+
+        return Window(
+            kernel=pick(self.kernel, 1),
+            stride=pick(self.stride, 1),
+            pad=pick(self.pad, 0),
+            dilation=pick(self.dilation, 1),
+            round_up=self.round_up,
+            keeps_last=tuple(new for new, axis in enumerate(axes) if axis in self.keeps_last),
+            pad_end=pick(self.pad_after, 0),
+        )
+
     def covered(self, size: Shape) -> int:
         """The most pixels of one map that the windows read. A long stride steps over some."""
         axes = zip(

@@ -36,7 +36,7 @@ def test_random_layers(gpu, family, data, storage, sliced, image_top):
         step = plan.steps[-1]
         step.is_view = False  # it was planned for other layouts
         place_among_images(step)
-        if len(step.tops[0].shape) == 4 and (image_top or step.type == "MVN"):
+        if len(step.tops[0].shape) == 4 and image_top:
             step.tops[0].layout = Layout.IMAGES
         with pytest.MonkeyPatch.context() as patch:
             if sliced:

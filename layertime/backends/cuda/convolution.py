@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from layertime.backends.cuda.base import Channels, GpuKernel
-from layertime.backends.cuda.launcher import MAP_AXES, window_argument
+from layertime.backends.cuda.launcher import window_argument
 from layertime.backends.cuda.layout import orders_differ
 from layertime.backends.kernel import UnsupportedError
 from layertime.graph.plan import Step
@@ -14,11 +14,8 @@ from layertime.layers.convolution import Convolution, Deconvolution
 class ConvolutionKernel(GpuKernel[Convolution]):
     @classmethod
     def supports(cls, step: Step) -> bool:
-        """One bottom, of images, channels and maps of up to three axes."""
-        if not isinstance(step.layer, Convolution) or len(step.bottoms) > 1:
-            return False
-        axes = len(step.layer.conv.size)
-        return 1 <= axes <= MAP_AXES and len(step.bottoms[0].shape) == 2 + axes
+        layer = step.layer
+        return isinstance(layer, Convolution) and (layer.is_planar or layer.is_on_series)
 
     def declare(self) -> None:
         self.conv = self.layer.conv

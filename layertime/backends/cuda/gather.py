@@ -124,7 +124,7 @@ class GatherKernel(Gathering[Gather]):
     def tables(self) -> Tables:
         if not self.layer.keeps_layout:  # the top's axes are not the bottom's
             self.require_caffe_order(*self.step.bottoms, *self.step.tops)
-        return {self.layer.along: picking(self.layer.indices)}
+        return {self.layer.along: self.layer.table(self.layer.along)}
 
 
 class PadKernel(Gathering[Pad]):
@@ -140,30 +140,11 @@ class PadKernel(Gathering[Pad]):
         return tables
 
 
-class UpsampleKernel(Gathering[Upsample]):
+class ResamplingKernel(Gathering[Resize | Interp | Upsample]):
     @classmethod
     def supports(cls, step: Step) -> bool:
-        return len(step.bottoms) == 1  # with a mask, the places depend on the data
+        """Not an Upsample with a mask, whose places depend on the data."""
+        return not (isinstance(step.layer, Upsample) and step.layer.unpools)
 
     def tables(self) -> Tables:
-        scales = enumerate(self.layer.scales, start=2)
-        return {axis: picking(np.arange(self.shape[axis]).repeat(n)) for axis, n in scales}
-
-
-class InterpKernel(Gathering[Interp]):
-    def tables(self) -> Tables:
-        constants, tables = self.layer.constants(), {}
-        for axis, kept in enumerate(self.layer.kept[1:]):
-            places = constants[f"forward neighbours {axis}"] + kept.start
-            tables[2 + axis] = Table(places, constants[f"forward shares {axis}"])
-        return tables
-
-
-class ResizeKernel(Gathering[Resize]):
-    def tables(self) -> Tables:
-        constants, tables = self.layer.constants(), {}
-        for axis in (stretch.axis for stretch in self.layer.stretches):
-            places = constants[f"forward places {axis}"]
-            shares = constants.get(f"forward shares {axis}", np.ones(places.shape))
-            tables[axis] = Table(places, shares)
-        return tables
+        return {axis: self.layer.table(axis) for axis in self.layer.resized_axes}

@@ -83,7 +83,5 @@ KERNELS: KernelTable = {
     **_each([shaping.Reverse, shaping.Flip], gather.MirroringKernel),
     Gather: [gather.GatherKernel],
     Pad: [gather.PadKernel],
-    Upsample: [gather.UpsampleKernel],
-    Interp: [gather.InterpKernel],
-    Resize: [gather.ResizeKernel],
+    **_each([Resize, Interp, Upsample], gather.ResamplingKernel),
 }
