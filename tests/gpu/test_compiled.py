@@ -6,15 +6,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layertime.backends.cuda.sources import Variant, declarations
+from layertime.backends.cuda.sources import Variant, declarations, source
 from layertime.graph.planner import make_plan
 from layertime.measure.agreement import layer_agreement
 from layertime.measure.check_cases import CASES
+from layertime.measure.fused_cases import FUSED_CASES
 from layertime.options import LAYOUTS, DeviceOptions, NetOptions
 from layertime.spec.loading import load_spec
-from tests.helpers import FORCE, conv, inputs, plan_of
+from tests.helpers import FORCE, conv, inputs, layer, plan_of
+from tests.layers.cases import one, own
 
-ELEMENTWISE = {"relu", "relu_backward", "dropout", "scale_shift", "lrn", "lrn_ratios"}
+ELEMENTWISE = {"activate", "activate_backward", "dropout", "scale_shift", "lrn", "lrn_ratios"}
 ELEMENTWISE |= {"lrn_backward"}
 ALONG_CHANNELS = {"max_pool", "max_pool_backward", "row2im", "column_sums"}
 
@@ -26,9 +28,9 @@ def benchmark(card):
     return kernels
 
 
-def launched(benchmark, spec, batch=None, precision="fp32", **options):
+def launched(benchmark, spec, batch=None, precision="fp32", fuse=False, **options):
     backward = "none" if precision == "int8" else "full"
-    plan = make_plan(spec, NetOptions(batch=batch, backward=backward))
+    plan = make_plan(spec, NetOptions(batch=batch, backward=backward, fuse=fuse))
     return benchmark.launched(
         plan, DeviceOptions(gpu=0, conv="im2col", precision=precision, **options)
     )
@@ -66,11 +68,11 @@ def test_caffenet_moves_16_bytes_and_neither_spills_nor_divides(benchmark, preci
 )
 def test_every_kernel_compiles(benchmark, precision, architecture, index_bits):
     examples = {}
-    for spec in [*(case.spec() for case in CASES), load_spec("lenet")]:
+    for spec in [*(case.spec() for case in CASES + FUSED_CASES), load_spec("lenet")]:
         for layout in LAYOUTS:
-            variants = launched(benchmark, spec, precision=precision, layout=layout)
+            variants = launched(benchmark, spec, precision=precision, fuse=True, layout=layout)
             examples |= {variant.name: variant for variant in variants}
-    bits = examples["relu"].storage_bits
+    bits = examples["activate"].storage_bits
     for name, (_, parameters) in declarations().items():
         if not any(parameter.is_fixed for parameter in parameters):
             examples[name] = Variant(name, bits, index_bits, ())
@@ -86,19 +88,56 @@ def test_every_kernel_compiles(benchmark, precision, architecture, index_bits):
 def test_every_int8_kernel_compiles_and_moves_16_bytes(benchmark, layout, architecture, index_bits):
     names = {name for name, (file, _) in declarations().items() if file == "int8"}
     found = launched(benchmark, load_spec("caffenet"), 8, "int8", layout=layout)
-    layers = {variant: layer for variant, layer in found.items() if variant.name in names}
+    layers = {variant: user for variant, user in found.items() if variant.name in names}
     # These two are launched only for cuDNN and in set-up.
-    [like] = [v for v, layer in layers.items() if (v.name, layer) == ("dequantize", "conv2")]
+    [like] = [v for v, user in layers.items() if (v.name, user) == ("dequantize", "conv2")]
     layers[like._replace(name="dequantize_floats")] = "conv2"
     layers[Variant("survey", 32, 32, (4,))] = ""
     assert {variant.name for variant in layers} == names
-    for variant, layer in layers.items():
+    for variant, user in layers.items():
         program = variant._replace(index_bits=index_bits).program()
         code = benchmark.compile_program(program, architecture)
         assert_lean(variant, code)
         assert 128 in (code.widest_load, code.widest_store), variant
-        if layout == "nhwc" and layer not in ("conv1", ""):  # three channels fill no pack
+        if layout == "nhwc" and user not in ("conv1", ""):  # three channels fill no pack
             assert code.widest_load == code.widest_store == 128, variant
+
+
+def test_every_formula_and_operation_compiles(benchmark):
+    """With its choice left to run time, one program holds every case."""
+    for files, call in (
+        (("formulas",), "value_of(n, s, *x) + kernels::slope_of(n, s, x[1], x[2])"),
+        (("views", "teams", "strided"), "result_of(n, x[0], x[1], x[2])"),
+    ):
+        entry = 'extern "C" __global__ void all(wide* x, int n, Settings s)'
+        entry += f"{{ *x = kernels::{call}; }}"
+        for bits in (32, 64):
+            assert_lean(files, benchmark.compile_program(source(files, bits, 32) + entry))
+
+
+ATTENTION, WIDE_MAPS = (2, 4, 64, 64), (2, 32, 16, 16)
+IN_PACKS = [
+    one("Mish", x=WIDE_MAPS),
+    one("BatchNorm", x=WIDE_MAPS) + layer("Scale", "y", "s") + layer("PReLU", "s", "z"),
+    one("Mul", a=WIDE_MAPS, b=(2, 32, 1, 1)) + layer("PReLU", "y", "z"),
+    own("Softmax", "axis: 3", x=ATTENTION),
+    one("LayerNorm", x=(2, 50, 768)),
+    one("Upsample", x=WIDE_MAPS),
+]
+PACKING = {"activate", "activate_backward", "chain_forward", "chain_sums", "chain_backward"}
+PACKING |= {"map_values", "reduce_values", "softmax", "softmax_backward", "gather"}
+PACKING |= {"standardize", "standardize_backward"}
+
+
+def test_the_general_kernels_load_16_bytes(benchmark):
+    options, found = DeviceOptions(gpu=0, precision="fp16", layout="nhwc"), {}
+    for text in IN_PACKS:
+        variants = benchmark.launched(plan_of(FORCE + text, fuse=True), options)
+        found |= {variant.name: variant for variant in variants}
+    for name in PACKING:
+        code = benchmark.compile_program(found[name].program())
+        assert_lean(found[name], code)
+        assert code.widest_load == 128, found[name]
 
 
 def test_cupy_itself_compiles_fp16_kernels(card, monkeypatch):
@@ -133,7 +172,7 @@ def test_the_benchmark_sees_what_it_looks_for(benchmark):
 def test_a_deep_net_shares_its_compiled_kernels(benchmark):
     variants = launched(benchmark, load_spec("resnet50"), 2)
     assert len(variants) < 70
-    assert sum(variant.name == "relu" for variant in variants) == 1
+    assert sum(variant.name == "activate" for variant in variants) == 1
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -14,11 +14,12 @@ from layertime.layers.convolution import Convolution, Deconvolution
 class ConvolutionKernel(GpuKernel[Convolution]):
     @classmethod
     def supports(cls, step: Step) -> bool:
-        return isinstance(step.layer, Convolution) and step.layer.is_planar
+        layer = step.layer
+        return isinstance(layer, Convolution) and (layer.is_planar or layer.is_on_series)
 
     def declare(self) -> None:
         self.conv = self.layer.conv
-        self.channels_last = self.device.channels_last
+        self.channels_last = self.device.channels_last and self.layer.is_planar
         permuted = self.channels_last and orders_differ(self.conv.weight_shape)
         if permuted != self.is_permuted(self.step.weights[0].data):
             raise UnsupportedError("its filters are shared with a layer that keeps Caffe's order")
