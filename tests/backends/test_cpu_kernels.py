@@ -26,6 +26,8 @@ SIZES = (
     "LEAST_TILES",
     "SMALL_U",
     "LONGEST_ROW",
+    "SHORTEST_ROW",
+    "LONG_PIXEL",
 )
 
 
@@ -77,8 +79,10 @@ def test_large_depthwise_kernels_by_dft(text, cuts):
 
 @given(convolutions(most_stride=1, most_hole=1, most_pad=1), CUTS)
 def test_winograd_down_the_rows(text, cuts):
-    assume(NarrowWinograd.supports(plan_of(text).steps[-1]))
-    assert_agrees(text, cuts, "winograd", "winograd")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("layertime.backends.cpu.narrow.SHORTEST_ROW", 1)
+        assume(NarrowWinograd.supports(plan_of(text).steps[-1]))
+        assert_agrees(text, cuts, "winograd", "winograd")
 
 
 @pytest.mark.parametrize("engine", ["winograd", "dft"])

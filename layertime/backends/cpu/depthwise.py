@@ -4,7 +4,8 @@ Each output is Σ over the taps of input · weight, which is one `einsum` over a
 NumPy wants long inner loops, so a whole row of the output, width × channels, is one axis, and the
 weights are repeated along it. `depthwise_rows.py` makes such views of strided maps.
 
-Axis names: i and j are the tap's row and column, n the image, h the row, and x runs along it.
+Axis names: i and j are the tap's row and column, n the image, h the row, r a run of adjacent
+values in it, and x a place in the run.
 """
 
 from __future__ import annotations
@@ -39,12 +40,12 @@ class Depthwise(ConvolutionKernel):
 
     def convolve(self, x: Array, w: Array, bias: Array, y: Array) -> None:
         _, _, width, _ = y.shape
-        weights = repeated(w[:, :, 0], width)
+        weights = repeated(w[:, :, 0], self.inputs.run_pixels)
         bias_row = None if bias is None else repeated(bias, width)
 
         def task(worker: Worker, piece: Piece) -> None:
             windows, out = self.inputs.windows(worker, x, piece), y[piece.images, piece.rows]
-            np.einsum("ijnhx,ijx->nhx", windows, weights, out=out.reshape(windows.shape[2:]))
+            np.einsum("ijnhrx,ijx->nhrx", windows, weights, out=out.reshape(windows.shape[2:]))
             worker.lap("direct")
             if bias is not None:
                 add_bias(worker, out, bias_row)
@@ -59,23 +60,24 @@ class Depthwise(ConvolutionKernel):
             self._data_gradient(dy, w, dx)
 
     def _parameter_gradients(self, x: Array, dy: Array, dw: Array, db: Array) -> None:
-        """One sum holds both: a row of db, then a row for each tap of dw."""
+        """One sum holds both: a run of db, then a run for each tap of dw."""
         conv = self.conv
-        _, _, width, channels = dy.shape
 
         def task(worker: Worker, piece: Piece) -> None:
             windows = self.inputs.windows(worker, x, piece)
             part = dy[piece.images, piece.rows].reshape(windows.shape[2:])
             term = self.sums.term(worker).reshape(1 + conv.window.taps, -1)
             by_tap = term[1:].reshape(*conv.window.kernel, -1)
-            np.einsum("ijnhx,nhx->ijx", windows, part, out=by_tap)
-            term[0] = 0 if db is None else part.sum((0, 1))
+            np.einsum("ijnhrx,nhrx->ijx", windows, part, out=by_tap)
+            term[0] = 0 if db is None else part.sum((0, 1, 2))
             self.sums.add(worker)
             worker.lap("direct")
 
         self.sums.start()
         self.team.run(task, self.pieces.all)
-        total = self.sums.finish(stage="direct").reshape(-1, width, channels).sum(1)
+        total = (
+            self.sums.finish(stage="direct").reshape(1 + conv.window.taps, -1, conv.channels).sum(1)
+        )
         if db is not None:
             db[...] = total[0]
         if dw is not None:
@@ -102,7 +104,7 @@ class Depthwise(ConvolutionKernel):
         conv, wanted = self.conv, self.step.wanted
         self.pieces = self.cut(conv.output_size)
         self.inputs = InputRows(self, conv, self.pieces)
-        summed = (1 + conv.window.taps) * conv.output_size[1] * conv.channels
+        summed = (1 + conv.window.taps) * self.inputs.run_pixels * conv.channels
         self.sums = PartialSums(self, summed if any(wanted.params) else 0, self.pieces.count)
         if wanted.data or self.is_deconvolution:
             self.gradient_rows = GradientRows(self, conv, self.cut(GradientRows.grid(conv)))

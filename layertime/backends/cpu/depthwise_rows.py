@@ -1,8 +1,4 @@
-"""For `depthwise.py`: a piece's windows as taps down × taps across × images × rows × a whole row.
-
-At stride 1 that is a view of the padded piece. At a longer stride, the values that one tap meets
-along a row are not adjacent, so they are copied until they are.
-"""
+"""For `depthwise.py`: views of a piece's windows whose innermost axis is long."""
 
 from __future__ import annotations
 
@@ -20,33 +16,39 @@ from layertime.layers.convolution import ConvShape
 from layertime.layers.window import Window, offsets_along
 from layertime.units import ceil_div
 
+LONG_PIXEL = 128  # channels
+
 
 def _view(buffer: Array, shape: Shape, strides: Shape) -> Array:
     return np.ndarray(shape, buffer.dtype, buffer, strides=strides)
 
 
 class InputRows:
-    """With a stride across, each column of the kernel gets its own copy of the pixels it meets."""
+    """A row is one "run" of adjacent values, or with a stride across, one run for each pixel.
+
+    If pixels are too short for that, each column of the kernel gets a copy of those that it meets.
+    """
 
     def __init__(self, kernel: CpuKernel[Any], conv: ConvShape, pieces: Pieces) -> None:
         self.window = window = conv.window
         self.slider = slider = Slider(kernel, conv.input_shape, window, pieces)
-        self.is_strided = window.stride[1] > 1
-        width = window.kernel[1] * conv.output_size[1] if self.is_strided else slider.padded_width
+        self.copies_taps = window.stride[1] > 1 and conv.channels < LONG_PIXEL
+        self.run_pixels = conv.output_size[1] if window.stride[1] == 1 or self.copies_taps else 1
+        width = window.kernel[1] * conv.output_size[1] if self.copies_taps else slider.padded_width
         self.copied_values = 0
-        if self.is_strided or not slider.unpadded:
+        if self.copies_taps or not slider.unpadded:
             written = conv.batch * conv.channels * slider.padded_height * width
             self.copied_values = conv.input_values + written
-        if self.is_strided:
+        if self.copies_taps:
             self.columns = offsets_along(window, conv.size, axis=1)
             room = slider.most_elements // slider.padded_width * width
             self.copies = kernel.per_worker(room, pieces=pieces.count)
 
     def windows(self, worker: Worker, x: Array, piece: Piece) -> Array:
         (images, rows, width), channels = piece.shape, x.shape[3]
-        if self.is_strided:
+        if self.copies_taps:
             source = self._copy_for_each_tap(worker, x, piece)
-            tap_across, image, row, _, _ = source.strides
+            tap_across, image, row, pixel, _ = source.strides
         else:
             source = self.slider.load(worker, x, piece)
             image, row, pixel, _ = source.strides
@@ -54,8 +56,9 @@ class InputRows:
         if self.copied_values:
             worker.lap("pad")
         tap_down, row_of_windows = row * self.window.dilation[0], row * self.window.stride[0]
-        shape = (*self.window.kernel, images, rows, width * channels)
-        return _view(source, shape, (tap_down, tap_across, image, row_of_windows, x.itemsize))
+        runs, run = width // self.run_pixels, pixel * self.window.stride[1]
+        shape = (*self.window.kernel, images, rows, runs, self.run_pixels * channels)
+        return _view(source, shape, (tap_down, tap_across, image, row_of_windows, run, x.itemsize))
 
     def _copy_for_each_tap(self, worker: Worker, x: Array, piece: Piece) -> Array:
         place, (images, _, width) = self.slider.place(piece), piece.shape

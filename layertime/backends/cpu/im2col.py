@@ -96,8 +96,8 @@ class Im2col(ConvolutionKernel):
         if not self.conv.is_pointwise:
             canvas = self.slider.canvas(worker, dx, piece)
             values = self._as_windows(self.matrix(worker, dx, piece), piece)
-            if self.has_narrow_groups:  # one copy of short runs, so that the additions are long
-                values = self._with_groups_joined(worker, values)
+            if self.adds_by_tap:  # one copy of short runs, so that the additions are long
+                values = self._by_tap(worker, values)
             self.slider.add_windows(canvas, values, piece)
             self.slider.store(canvas, dx, piece)
             worker.lap("col2im")
@@ -120,7 +120,7 @@ class Im2col(ConvolutionKernel):
         split = matrix.reshape(*piece.shape, conv.groups, *conv.window.kernel, conv.group_channels)
         return rearranged(split, "n h w group kh kw channel -> n h w kh kw group channel")
 
-    def _with_groups_joined(self, worker: Worker, values: Array) -> Array:
+    def _by_tap(self, worker: Worker, values: Array) -> Array:
         n, h, w, kh, kw, groups, channels = values.shape
         by_tap = take(self.joined, worker, kh, kw, n, h, w, groups, channels)
         copy_runs(by_tap, rearranged(values, "n h w kh kw group c -> kh kw n h w group c"))
@@ -139,8 +139,9 @@ class Im2col(ConvolutionKernel):
         # With one channel, what a tap meets along a row is a longer run than a row of the window.
         self.lies_by_tap = conv.channels == conv.window.stride[1] == 1
         self.declare_pieces()
-        self.has_narrow_groups = conv.groups > 1 and conv.group_channels <= NARROW_GROUP
-        if self.has_narrow_groups and (self.step.wanted.data or self.is_deconvolution):
+        is_narrow = conv.group_channels <= NARROW_GROUP and not self.lies_by_tap
+        self.adds_by_tap = is_narrow and (conv.groups > 1 or conv.window.stride[1] == 1)
+        if self.adds_by_tap and (self.step.wanted.data or self.is_deconvolution):
             room = self.pieces.most_windows * self.row_length
             self.joined = self.per_worker(room, pieces=self.pieces.count)
 

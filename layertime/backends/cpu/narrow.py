@@ -35,6 +35,7 @@ from layertime.layers.work import DATA_GRADIENT, FORWARD, WEIGHT_GRADIENT
 
 MOST_CHANNELS = 32  # in a group; beyond, the fewer products of a transform in both directions win
 MOST_TAPS = 5  # down the rows
+SHORTEST_ROW = 256  # values; a transform of shorter ones is mostly the cost of its call
 
 
 class NarrowWinograd(ConvolutionKernel):
@@ -53,6 +54,7 @@ class NarrowWinograd(ConvolutionKernel):
             and 2 <= window.kernel[0] <= MOST_TAPS
             and all(max(before, after) < taps for taps, before, after in pads)
             and max(conv.group_channels, conv.group_filters) <= MOST_CHANNELS
+            and conv.size[1] * max(conv.channels, conv.filters) >= SHORTEST_ROW
         )
 
     def convolve(self, x: Array, w: Array, bias: Array, y: Array) -> None:
@@ -68,7 +70,7 @@ class NarrowWinograd(ConvolutionKernel):
             worker.lap("gemm")
             tiles.store(worker, piece, bias, y)
             worker.lap("output_transform")
-            height = tiles.axis.outputs
+            height = tiles.band_height
             rows = slice(piece.rows.start * height, piece.rows.stop * height)
             self.finish(worker, piece.images, rows)
 
@@ -111,7 +113,7 @@ class NarrowWinograd(ConvolutionKernel):
 
     def _finish_dw(self, dw: Array) -> None:
         du = self.du.finish().reshape(self.du_shape).sum(2)  # over the phases
-        du = rearranged(du, "plane group value channel -> plane value group channel")
+        du = rearranged(du, "group plane value channel -> plane value group channel")
         flipped = self.flipped_tiles.g.T @ du.reshape(len(du), -1)
         dw[...] = self._flipped(flipped.reshape(*dw.shape[:2], -1, self.conv.channels))
 
@@ -141,7 +143,7 @@ class NarrowWinograd(ConvolutionKernel):
         if self.step.runs_backward:
             self.flipped_tiles = tiles = RowTiles(self, _reversed(conv))
             values = tiles.across * conv.group_filters
-            self.du_shape = (tiles.planes, conv.groups, tiles.across, values, conv.group_channels)
+            self.du_shape = (conv.groups, tiles.planes, tiles.across, values, conv.group_channels)
             self.du = PartialSums(self, math.prod(self.du_shape), tiles.pieces.count)
 
     def prepare(self, t: Tensors) -> None:
