@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -79,10 +80,11 @@ class Caffe:
         self._batch = batch
 
     def take_turn(self) -> None:
+        iterations = math.ceil(LEAST_TURN_S / min(self.seconds, default=LEAST_TURN_S))
         with tempfile.TemporaryDirectory() as folder:
             model, log = Path(folder, "net.prototxt"), Path(folder, "log")
             model.write_text(self._text)
-            command = [self._program, "time", "-model", model, "-iterations", "1"]
+            command = [self._program, "time", "-model", model, "-iterations", str(iterations)]
             threads = {"OPENBLAS_NUM_THREADS": str(usable_cores())}
             done = subprocess.run(
                 command, capture_output=True, check=True, env=os.environ | threads
@@ -91,7 +93,7 @@ class Caffe:
             result = load_result(log)
         if result.net.batch != self._batch:
             raise SystemExit(f"Caffe ran batch {result.net.batch}. Set {self._batch} in the file.")
-        self.seconds.append(result.forward_s + result.backward_s)
+        self.seconds.append((result.forward_s + result.backward_s) / iterations)
 
     def close(self) -> None:
         pass

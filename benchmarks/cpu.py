@@ -16,7 +16,7 @@ from tabulate import tabulate
 from layertime.backends.cpu.host import processor_name, usable_cores
 
 NETS = ["caffenet:128", "vgg16:8", "resnet50:16", "googlenet:32", "mobilenet_v1:32"]
-NETS += ["resnet20:128", "lenet:64", "caffenet:1"]
+NETS += ["resnet20:128", "lenet:64", "caffenet:1", "resnet20:1", "lenet:1"]
 INFERENCE_NETS = ["caffenet:8", "vgg16:8", "resnet50:8", "resnet50:1", "googlenet:8"]
 INFERENCE_NETS += ["mobilenet_v1:8", "mobilenet_v1:1", "resnet20:128", "lenet:64"]
 LAYOUTS = ["contiguous", "channels_last"]

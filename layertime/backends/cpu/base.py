@@ -18,8 +18,8 @@ from layertime.units import round_up
 # Elements in a piece of elementwise work: enough to dwarf Python's overhead, few enough for cache.
 PIECE = 2**18
 # Below this, waking another thread costs more than it saves.
-LEAST_SHARED = 2**16
-LEAST_SHARED_MACS = 2**21
+LEAST_SHARED = 2**17
+LEAST_SHARED_MACS = 2**22
 LONGEST_SHORT_RUN = 512  # bytes
 ROW_MULTIPLE = 16  # elements, so that no two workers' scratch shares a cache line
 

@@ -29,7 +29,7 @@ from layertime.units import ceil_div
 
 IDEAL_ROWS = 1024  # of a piece's matrix: BLAS repacks the weights for every piece
 MOST_COLUMN_ELEMENTS = 2**22
-NARROW_GROUP = 16  # channels
+NARROW_GROUP = 32  # channels
 BY_TAP = "n h w kh kw group c -> kh kw group c n h w"
 
 

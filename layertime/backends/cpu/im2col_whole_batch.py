@@ -24,7 +24,8 @@ class WholeBatchIm2col(Im2col):
     def supports(cls, step: Step) -> bool:
         assert isinstance(step.layer, Convolution)
         conv = step.layer.conv
-        few_windows = conv.batch * conv.pixels < 2 * conv.group_filters
+        passes = 2 if step.wanted.weights else 1  # each thread would also sum a gradient of them
+        few_windows = conv.batch * conv.pixels < passes * conv.group_filters
         return super().supports(step) and few_windows and conv.macs > 2 * LEAST_SHARED_MACS
 
     def declare_pieces(self) -> None:

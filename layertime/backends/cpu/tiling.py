@@ -18,7 +18,7 @@ from layertime.units import ceil_div
 
 # Rough costs in units of one GEMM FLOP. They only rank tilings; -conv auto measures engines.
 COST_OF_WRITING = 35  # one element, by a small GEMM
-COST_OF_A_WEIGHT = 70  # one transformed weight, which goes out to memory and comes back
+COST_OF_A_WEIGHT = 70  # one transformed weight, which has to come from memory
 LEAST_SAVING_FROM_SUBGRIDS = 1.5
 
 
@@ -137,7 +137,7 @@ class Tiling:
                 self.output_flops(conv, COST_OF_WRITING)
                 + self.input_flops(conv, COST_OF_WRITING)
                 + self.gemm_flops(conv)
-                + self.transformed_weights(conv) * COST_OF_A_WEIGHT // 2  # it only comes back
+                + self.transformed_weights(conv) * COST_OF_A_WEIGHT
             )
         return (
             self.output_flops(conv, COST_OF_WRITING)
