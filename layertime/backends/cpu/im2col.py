@@ -24,7 +24,7 @@ from layertime.backends.kernel import Stages
 from layertime.backends.stages import bias_stage, im2col_stages, merged
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Tensors
-from layertime.layers.work import Columns, Gemm
+from layertime.layers.work import Columns, Gemm, Work
 from layertime.units import ceil_div
 
 IDEAL_ROWS = 1024  # of a piece's matrix: BLAS repacks the weights for every piece
@@ -140,6 +140,7 @@ class Im2col(ConvolutionKernel):
         self.lies_by_tap = conv.channels == conv.window.stride[1] == 1
         self.declare_pieces()
         is_narrow = conv.group_channels <= NARROW_GROUP and not self.lies_by_tap
+        is_narrow &= not conv.is_pointwise
         self.adds_by_tap = is_narrow and (conv.groups > 1 or conv.window.stride[1] == 1)
         if self.adds_by_tap and (self.step.wanted.data or self.is_deconvolution):
             room = self.pieces.most_windows * self.row_length
@@ -178,7 +179,10 @@ class Im2col(ConvolutionKernel):
 
     def _stages(self, gemms: list[Gemm]) -> Stages:
         copies = not self.conv.is_pointwise
-        return merged(*(im2col_stages(self.layer, gemm, copies) for gemm in gemms))
+        stages = merged(*(im2col_stages(self.layer, gemm, copies) for gemm in gemms))
+        if self.adds_by_tap and "col2im" in stages:
+            stages["col2im"] += Work(values=2 * self.conv.column_values)
+        return stages
 
 
 def as_matrix(array: Array) -> Array:

@@ -39,7 +39,7 @@ _GEMM_NOTES = {
     "regroups_gemms": "These are for one image and group, as in Caffe. The kernel joins or cuts "
     "them into BLAS calls of other sizes.",
     "gemms_by_plane": "There is one for each group and each plane of the transform, over all the "
-    "tiles of the batch.",
+    "tiles of the batch. The kernel may cut them into smaller BLAS calls.",
 }
 
 
