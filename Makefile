@@ -17,5 +17,5 @@ lint: .venv/has-$(TEST_EXTRAS)
 
 .venv/has-%: setup.cfg
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q -e ".[$*]"
+	$(BIN)/python -m pip install -q $(PIP_FLAGS) -e ".[$*]"
 	touch $@

@@ -40,13 +40,15 @@ class TilePlanes:
         self.channels, self.filters = conv.channels * tiling.subgrids, conv.filters
         depth, widest = self.channels // conv.groups, max(self.channels, self.filters)
         each, threads, per_tile = pieces.most_windows, kernel.team.size, self.count * widest
-        self.by_piece = tiling.transformed_weights(conv) <= SMALL_U and each >= LEAST_TILES
+        wanted = kernel.step.wanted
+        # A piece's backward passes over both U and its gradient, so it needs more tiles.
+        least = 4 * LEAST_TILES if wanted.data else LEAST_TILES
+        self.by_piece = tiling.transformed_weights(conv) <= SMALL_U and each >= least
         block = min(max(BLOCK // (2 * per_tile), 4 * depth), LARGEST_BLOCK // per_tile)
         rounds = 1 if self.by_piece else max(round(block / each / threads), 1)
         self.block_pieces = min(rounds * threads, pieces.count)
         block = self.block_pieces * each
         self.step = max(PIECE // max(depth * self.filters, block * widest), 1)  # planes in a task
-        wanted = kernel.step.wanted
         self.keeps_inputs = wanted.weights
         held = conv.batch * tiling.tiles if self.keeps_inputs else block
         self._v = kernel.scratch(self.count, held * self.channels + SKEW, kept=self.keeps_inputs)
