@@ -3,6 +3,7 @@
 import sys
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from layertime.backends.cpu.narrow import NarrowWinograd
 from layertime.measure.agreement import layer_agreement
 from layertime.options import DeviceOptions
 from tests.backends.geometries import convolutions, other_layers, poolings
-from tests.helpers import FORCE, assert_close, conv, inputs, plan_of
+from tests.helpers import FORCE, assert_close, conv, inputs, layer, plan_of
 from tests.layers.cases import DIFFERENTIABLE, own
 
 # Threads, and by how much to shrink every piece, so that small layers are cut up as large ones are.
@@ -168,3 +169,12 @@ def test_backward_can_be_repeated_without_a_forward(make_net, engine):
     first = net.blobs["x"].diff.copy()
     net.backward(y=2)
     assert_close(net.blobs["x"].diff, 2 * first)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_of_equal_maxima_the_first_gets_the_gradient(make_net, stride):
+    settings = f"pooling_param {{ kernel_size: 2 stride: {stride} }}"
+    net = make_net(FORCE + inputs(x=(3, 1, 2, 2)) + layer("Pooling", "x", "y", settings))
+    net.forward(x=np.reshape([[0, 5, 5, 5], [5, 0, 0, 5], [0, 0, 5, 5]], (3, 1, 2, 2)))
+    net.backward(y=np.ones((3, 1, 1, 1)))
+    assert net.blobs["x"].diff.reshape(3, 4).tolist() == [[0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 1, 0]]
