@@ -13,7 +13,10 @@ __all__ = [
     "__version__",
     "from_torch",
     "load_result",
+    "register_engine",
+    "register_layer",
     "save_result",
+    "stage",
     "time_net",
 ]
 
@@ -31,7 +34,10 @@ if TYPE_CHECKING:
         RunError,
         from_torch,
         load_result,
+        register_engine,
+        register_layer,
         save_result,
+        stage,
         time_net,
     )
 else:

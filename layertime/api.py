@@ -1,5 +1,7 @@
 """The public names. The package imports this file when one of them is first used."""
 
+from layertime.plugins.registering import register_engine, register_layer
+from layertime.plugins.stages import stage
 from layertime.errors import InputError, LayertimeError, RunError
 from layertime.net import Net, time_net
 from layertime.options import TEST, TRAIN
@@ -17,6 +19,9 @@ __all__ = [
     "RunError",
     "from_torch",
     "load_result",
+    "register_engine",
+    "register_layer",
     "save_result",
+    "stage",
     "time_net",
 ]

@@ -26,14 +26,16 @@ class Rounding:
 class Engine:
     name: str
     # For each kind of device, kernel classes as "module:Class": the first that supports a layer
-    # runs it. They are imported only when used, so a CPU run never loads CuPy.
-    kernels: Mapping[str, Sequence[str]]
+    # runs it. They are imported only when used, so a CPU run never loads CuPy. A plug-in gives
+    # the class itself.
+    kernels: Mapping[str, Sequence[str | type]]
     precisions: Sequence[str] = PRECISIONS["gpu"]
     int8_kernel: str = ""  # for a GPU; without one, the engine does not compute in int8
     may_refuse: Sequence[tuple[str, str]] = ()  # the precisions and layouts that it need not take
     tolerances: Mapping[str, float] = field(default_factory=dict)  # where it needs wider ones
     coarse_algorithms: Sequence[Rounding] = ()  # the first that matches counts
     takes_workspace: bool = False
+    is_plugin: bool = False  # a user's; `auto` never chooses it
     other_names: Sequence[str] = ()  # what people may call it; an error then points them here
 
     def runs(self, device: str, precision: str) -> bool:
@@ -50,7 +52,8 @@ class Engine:
         return self.tolerances.get(precision)
 
     def kernel_classes(self, device: str) -> list[Any]:
-        return [pkgutil.resolve_name(path) for path in self.kernels[device]]
+        kinds = self.kernels[device]
+        return [pkgutil.resolve_name(kind) if isinstance(kind, str) else kind for kind in kinds]
 
     def int8_class(self) -> Any:
         return pkgutil.resolve_name(self.int8_kernel)

@@ -20,7 +20,9 @@ class Place(NamedTuple):
     column: int = 0
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}:{self.column}" if self.line else self.file
+        if not self.line:
+            return self.file
+        return f"{self.file}:{self.line}:{self.column}" if self.column else f"{self.file}:{self.line}"
 
 
 class Kind(Enum):
@@ -51,7 +53,7 @@ class Problem:
     def __str__(self) -> str:
         place = f"{self.place}: " if self.place else ""
         layer = f"layer {self.layer}: " if self.layer else ""
-        return f"{place}{layer}{self.cause} {self.remedy}".rstrip()
+        return f"{place}{layer}{self.cause} {self.remedy}".replace(" \n", "\n").rstrip()
 
 
 class LayertimeError(Exception):

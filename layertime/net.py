@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from layertime.plugins.loading import load_installed
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -113,6 +114,8 @@ class Net:
         seed: int = 0,
         fuse: bool = False,
     ) -> None:
+        for failure in load_installed():
+            warnings.warn(failure, stacklevel=2)
         if not isinstance(model, Source):
             model = arguments.path("model", model)
         if not isinstance(shape, Mapping):

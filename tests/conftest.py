@@ -1,3 +1,7 @@
+import sys
+from unittest import mock
+from layertime.engines import ENGINES
+from layertime.layers.base import Layer
 import json
 from dataclasses import dataclass
 
@@ -72,3 +76,15 @@ def small(write):
 @pytest.fixture
 def make_net(write):
     return lambda text, *phase, **options: layertime.Net(write(text), *phase, **options)
+
+
+@pytest.fixture
+def plugins():
+    """What a test registers or imports is gone afterwards."""
+    with (
+        mock.patch.dict(ENGINES),
+        mock.patch.dict(Layer.registry),
+        mock.patch.object(sys, "path", list(sys.path)),
+        mock.patch("layertime.plugins.loading._tried", set()),
+    ):
+        yield

@@ -22,6 +22,7 @@ from layertime.layers.fused import FusedConvolution
 from layertime.options import DeviceOptions
 
 UNLIMITED = 2**62
+UNBILLED = "unbilled"  # a stage whose time counts for no layer, and not in the total
 Call = Callable[[], None]
 Candidates = list[tuple[str, type[AnyKernel]]]  # each with the name that results give it
 DTYPES = {"fp32": np.float32, "tf32": np.float32, "fp64": np.float64, "fp16": np.float16}
@@ -37,6 +38,12 @@ class Profile:
     # On a GPU: the host's time to queue each call, and whether the card may have waited for it.
     launches: list[float] = field(default_factory=list)
     host_fell_behind: bool = False
+
+    def leave_out_unbilled(self) -> None:
+        for call, stages in enumerate(self.stages):
+            if seconds := stages.pop(UNBILLED, 0):
+                self.calls[call] = max(self.calls[call] - seconds, 0)
+                self.total = max(self.total - seconds, sum(self.calls))
 
 
 @dataclass
@@ -125,7 +132,8 @@ class Device(ABC):
         def of_engine(name: str) -> Candidates:
             return [(name, kind) for kind in ENGINES[name].kernel_classes(self.options.kind)]
 
-        candidates = [(kind.engine, kind) for kind in self.tuned.get(type(layer), [])]
+        kinds = [layer.own_kernel] if layer.own_kernel else self.tuned.get(type(layer), [])
+        candidates = [(kind.engine, kind) for kind in kinds]
         if isinstance(layer, Convolution):
             candidates += of_engine(DEFAULT_ENGINE)
             asked = engine or layer.preferred_engine
@@ -166,6 +174,10 @@ class Device(ABC):
     @abstractmethod
     def profile(self, calls: Sequence[Call]) -> Profile:
         """Run the calls, timing each one and its stages."""
+
+    @abstractmethod
+    def stopwatch(self) -> Callable[[str], None]:
+        """A function that bills the time since its last call, or since now, to a stage."""
 
     @abstractmethod
     def wall_time(self, calls: Sequence[Call]) -> float:

@@ -49,6 +49,7 @@ class Folded(Kernel[DeviceT, FusedConvolution]):
         super().__init__(step, device)
         self.buffers += head.buffers
         self.engine, self.knows_its_flops = head.engine, head.knows_its_flops
+        self.is_plugin, self.note = head.is_plugin, head.note
         self.details, self.algorithms = head.details, head.algorithms
         self.faults, self.refusals = head.faults, head.refusals
         self.traits, self.columns = head.traits, head.columns

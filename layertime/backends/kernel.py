@@ -44,6 +44,9 @@ class Kernel(Generic[DeviceT, LayerT]):
 
     engine = "tuned"  # what results call it; an engine's kernel gets its name from the registry
 
+    is_plugin = False  # it calls a user's function
+    note = ""  # for the result, to follow "In conv1, ". {engine} stands for its engine.
+
     knows_its_flops = True  # false where a library does not tell what it executes
     makes_the_layers_gemms = False  # true if, with no stages, it multiplies as the layer declares
     functions: tuple[str, ...] = ()  # the transcendental ones that it evaluates

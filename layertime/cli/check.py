@@ -19,6 +19,7 @@ from layertime.version import VERSION
     ("", "-gpu 0", "-gpu 0 -conv cudnn -precision fp16"),
     f.DEVICE,
     f.ENGINE,
+    f.PLUGINS,
     f.output_flags(f.OVERVIEW_FORMATS),
 )
 def check(**flags: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from layertime.plugins.loading import load_files, load_installed
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 
 import click
 
-from layertime.cli.console import Console
+from layertime.cli.console import Console, tell
 from layertime.cli.output import Output
 from layertime.cli.parsing import Command, Switch
 from layertime.engines import AUTO, DEFAULT_ENGINE, ENGINES, engine_names
@@ -40,6 +41,13 @@ class EngineOption(click.Option):
         return super().get_help_record(ctx)
 
 
+def _load_plugins(context: click.Context, option: click.Parameter, paths: Any) -> Any:
+    for failure in load_installed():
+        tell(f"warning: {failure}")
+    load_files(paths)
+    return paths
+
+
 def command(
     name: str, examples: Sequence[str], *groups: Sequence[Decorator]
 ) -> Callable[..., Command]:
@@ -68,6 +76,16 @@ def flag(name: str, metavar: str, help: str, **details: Any) -> Decorator:
 
 _MODEL_HELP = "A prototxt, a solver file, an ONNX model, or a name from `layertime models`."
 MODELS = [flag("model", "FILE|NAME", f"{_MODEL_HELP} Repeat it to compare models.", multiple=True)]
+PLUGINS = [
+    flag(
+        "plugin",
+        "FILE.py",
+        "Import a file that registers engines or layers; repeatable.",
+        multiple=True,
+        is_eager=True,
+        callback=_load_plugins,
+    )
+]
 NET_SETTINGS = [
     flag("batch", "N", "The batch size, instead of the file's.", type=int),
     flag("shape", "BLOB=N,C,H,W", "An input's shape; repeat it for more inputs.", multiple=True),
@@ -78,6 +96,7 @@ NET_SETTINGS = [
     flag("backward", "full|caffe|none", "Which gradients to compute.  [default: full]"),
     flag("inference", "", "Short for -phase TEST -backward none.", is_flag=True),
     flag("skip-unsupported", "", "Leave out unknown layers, and time the rest.", is_flag=True),
+    *PLUGINS,
 ]
 NET = [flag("model", "FILE|NAME", _MODEL_HELP), *NET_SETTINGS]
 TOP = [flag("top", "N|all", "Only the N costliest rows, and one for the rest.")]

@@ -43,7 +43,7 @@ class Output:
         self._failures: list[Exception] = []
         self._unsaved: list[str] = []
         self._holds_measurement = False
-        self.protect([*inputs, *flags["input_files"]])
+        self.protect([*inputs, *flags["input_files"], *flags.get("plugin", ())])
         streams = [destination.stream for destination in self._destinations if destination.stream]
         if len(streams) == len(self._destinations):  # with no file to write, a run would be in vain
             streams[0].check_open()

@@ -6,6 +6,8 @@ a pipe. It answers on its stdout in lines of JSON: its progress, and then a resu
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from layertime.plugins.loading import load_files, load_installed
 import json
 import os
 import pickle
@@ -44,7 +46,7 @@ class Processes:
     """If one fails after others have finished, their result stands and `failure` says why."""
 
     def __init__(
-        self, plan: Plan, options: DeviceOptions, schedule: Schedule, progress: Progress
+        self, plan: Plan, options: DeviceOptions, schedule: Schedule, progress: Progress, plugins: Sequence[str] = (),
     ) -> None:
         options.check_can_compute(plan.options)
         assert plan.spec
@@ -52,6 +54,7 @@ class Processes:
         if spec.source:  # it has its shapes built in
             spec, net = replace(spec, source=None), replace(net, batch=None, shape={})
         self._job, self._progress = (spec, net, options, schedule), progress
+        self._plugins = list(plugins)
         self._runs: list[Result] = []
         self.failure: LayertimeError | None = None
 
@@ -78,7 +81,7 @@ class Processes:
         try:
             with tempfile.TemporaryDirectory(prefix="layertime-") as folder:
                 with open(Path(folder, "job"), "wb") as file:
-                    pickle.dump(self._job, file)
+                    pickle.dump((self._plugins, self._job), file)
                 for number in range(1, count + 1):
                     self._run_one(Path(folder), f"process {number} of {count}")
         except OSError as error:
@@ -131,7 +134,9 @@ def work(folder: str) -> None:
 
     try:
         with open(Path(folder, "job"), "rb") as file:
-            spec, net, options, schedule = pickle.load(file)
+            plugins, (spec, net, options, schedule) = pickle.load(file)
+        load_installed()  # the first process has said which of them fail
+        load_files(plugins)
         try:
             result = time_plan(make_plan(spec, net), options, schedule, progress)
         except Interrupted as stop:

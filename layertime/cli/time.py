@@ -48,7 +48,7 @@ def time(**flags: Any) -> None:
     if repeats == 1:
         output.run(lambda: time_plan(plan, options, schedule, console.progress))
         return
-    processes = Processes(plan, options, schedule, console.progress)
+    processes = Processes(plan, options, schedule, console.progress, flags["plugin"])
     output.run(lambda: processes.run(repeats))
     if processes.failure:
         raise processes.failure

@@ -108,6 +108,8 @@ class Layer:
     linear: ClassVar[bool] = False  # scaling its parameters scales its output
     ragged_axis: ClassVar[int | None] = None  # the top axis whose length depends on the data
 
+    own_kernel: ClassVar[Any] = None  # a plug-in's, which serves every device
+
     # Which data backward looks at; the planner keeps in-place layers from overwriting those.
     reads_bottoms = False
     reads_tops = False

@@ -21,6 +21,7 @@ Trait = Literal[
     "data_dependent",
     "regroups_gemms",  # it joins or cuts the declared products into other BLAS calls
     "gemms_by_plane",
+    "uncounted",  # its FLOPs are not known, and count as 0
 ]
 
 

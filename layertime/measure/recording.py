@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from layertime.units import listing
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -69,7 +70,7 @@ def to_result(net: BoundNet, iterations: Sequence[Iteration]) -> Result:
         totals=totals,
         output_errors={edge.name: _error(net, edge) for edge in _sampled(net, plan.outputs)},
         warnings=warnings + net.warnings,
-        notes=notes + _layout_notes(net),
+        notes=notes + _layout_notes(net) + _plugin_notes(net),
     )
 
 
@@ -93,6 +94,14 @@ def _error(net: BoundNet, edge: Edge) -> float | None:
     assert isinstance(net, QuantizedNet)
     error = relative_error(*net.samples[edge])
     return round(error, ERROR_DECIMALS) if error < LARGEST else None
+
+
+def _plugin_notes(net: BoundNet) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for kernel in net.kernels:
+        if kernel.note:
+            names.setdefault(kernel.note.format(engine=kernel.engine), []).append(kernel.step.name)
+    return [f"In {listing(layers)}, {note}." for note, layers in names.items()]
 
 
 def _layout_notes(net: BoundNet) -> list[str]:

@@ -37,8 +37,11 @@ LEAST_STATISTICS = 16  # on fewer values, BatchNorm's gradient is little but rou
 
 def check_rival(net: BoundNet, every_layer: bool, progress: Progress) -> None:
     """Sets `net.wrong`. Rivals that differ only in their engine share their other kernels."""
-    # Those in int8 were verified in set-up.
-    groups = {alike[0].step: alike for alike in alike_convolutions(net) if not alike[0].in_fp32}
+    groups = {
+        alike[0].step: alike
+        for alike in alike_convolutions(net)
+        if not (alike[0].in_fp32 or alike[0].is_plugin)  # those were checked in set-up
+    }
     with net.running():
         for done, (kernel, t) in enumerate(net.visit(groups)):
             progress("checking", done, len(groups))
@@ -82,7 +85,7 @@ def _alike_others(net: BoundNet) -> list[list[AnyKernel]]:
     groups: dict[str, list[AnyKernel]] = {}
     for kernel in net.kernels:
         step, convolves = kernel.step, isinstance(kernel.layer, Convolution | FusedConvolution)
-        if not isinstance(kernel, Plain | Idle) and not convolves:
+        if not (isinstance(kernel, Plain | Idle) or convolves or kernel.is_plugin):
             key = (type(kernel), step.layer.bottoms, step.wanted, settings_of(step))
             groups.setdefault(repr(key), []).append(kernel)
     return list(groups.values())

@@ -61,6 +61,8 @@ class Sampler:
                 self._restore()
                 forward.total = device.wall_time(self._forward)
                 backward.total = device.wall_time(self._backward)
+        forward.leave_out_unbilled()
+        backward.leave_out_unbilled()
         return forward, backward
 
     def clear_given_diffs(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from layertime.engines import ENGINES
 import statistics
 from collections.abc import Hashable
 from functools import partial
@@ -45,7 +46,7 @@ def search_engines(
         progress("choosing engines", done, len(alike))
         first = indices[0]
         fitting = {kernels[first].engine: kernels}
-        for engine in device.engines:
+        for engine in (name for name in device.engines if not ENGINES[name].is_plugin):
             changed = with_engine(indices, engine)
             if total_bytes(plan, device, changed) <= limit:
                 fitting.setdefault(changed[first].engine, changed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from layertime.plugins.checking import check_plugins
 from collections.abc import Sequence
 
 from layertime.engines import AUTO
@@ -34,5 +35,6 @@ def set_up(
         kernels = search_engines(plan, device, kernels, progress)
     net = allocate(plan, device, kernels)
     net.gains = fill_and_calibrate(net, gains, progress)
-    net.warnings = about_fp32_layers(kernels) + verify(net) + about_denormal_weights(net)
+    net.warnings = about_fp32_layers(kernels) + verify(net) + check_plugins(net)
+    net.warnings += about_denormal_weights(net)
     return net

@@ -111,7 +111,7 @@ def verify(net: BoundNet) -> list[str]:
     """A warning for each distinct convolution that is computed wrongly, smallest first."""
     if not net.device.needs_verifying:
         return []
-    groups = alike_convolutions(net)
+    groups = [alike for alike in alike_convolutions(net) if not alike[0].is_plugin]
     costs = accumulate(on_first_images(first.step).layer.macs for first, *_ in groups)
     affordable = {g[0].step for g, cost in zip(groups, costs, strict=True) if cost <= MOST_MACS}
     with net.running():

@@ -1,5 +1,7 @@
 """Depthwise convolution, directly: with one channel for each filter, there is no matrix.
 
+It is the sum of examples/engines/1_direct.py, with the loops left to NumPy.
+
 Each output is Σ over the taps of input · weight, which is one `einsum` over a view of the windows.
 NumPy wants long inner loops, so a whole row of the output, width × channels, is one axis, and the
 weights are repeated along it. `depthwise_rows.py` makes such views of strided maps.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 import contextlib
 from collections.abc import Iterator, Sequence
 from time import perf_counter
@@ -113,6 +114,9 @@ class Cpu(Device):
         total = perf_counter() - begin
         self.team.stages = {}
         return Profile(total, seconds, stages)
+
+    def stopwatch(self) -> Callable[[str], None]:
+        return self.team.caller().lap
 
     def wall_time(self, calls: Sequence[Call]) -> float:
         start = perf_counter()

@@ -1,5 +1,7 @@
 """Convolution by the discrete Fourier transform, in real GEMMs.
 
+Read its short form first: examples/engines/5_fft.py.
+
 Cyclic convolution is a product of spectra. A tile of n inputs gives n − r + 1 outputs that do
 not wrap around; if one tile holds the whole axis, wrapping into zeros supplies the padding.
 

@@ -1,4 +1,4 @@
-"""Convolution as im2col + GEMM. Read its plain form first: `convolve` in layers/conv_products.py.
+"""Convolution as im2col + GEMM. Read its short form first: examples/engines/3_im2col.py.
 
 im2col copies each window of the input into one row of a matrix. One product with the weights
 then gives every output. The copy is kernel-area times the input, so here it is made a piece at a

@@ -1,5 +1,7 @@
 """Winograd's method down the rows only, for convolutions with few channels.
 
+Read examples/engines/4_winograd.py first.
+
 With few channels a GEMM does little for each value that it is given, so the copies decide the time.
 This method makes fewer than im2col or the transform in both directions. For a 3×3 kernel:
 

@@ -35,7 +35,8 @@ class PlanarConvolution(CpuKernel[Convolution]):
         self.buffers += head.buffers
         self.engine, self.details, self.refusals = head.engine, head.details, head.refusals
         self.traits, self.temporary_bytes = head.traits, head.temporary_bytes
-        self.saved_bytes = head.saved_bytes
+        self.saved_bytes, self.knows_its_flops = head.saved_bytes, head.knows_its_flops
+        self.is_plugin, self.note = head.is_plugin, head.note
 
     def clips_at_once(self, layer: Convolution, engine: str | None) -> int:
         return layer.conv.batch

@@ -88,7 +88,7 @@ class Team:
         lies in the same memory.
         """
         if len(pieces) == 1:
-            self._run_alone(task, pieces[0])
+            task(self.caller(), pieces[0])
             return
         start = perf_counter()
         job = _Job(task, iter(pieces))
@@ -112,10 +112,11 @@ class Team:
         if any(worker.laps for worker in workers):
             self._bill(workers, perf_counter() - start)
 
-    def _run_alone(self, task: Callable[[Worker, Piece], object], piece: Piece) -> None:
+    def caller(self) -> Worker:
+        """The calling thread, working on its own from now."""
         worker = Worker(0)
         worker.laps, worker.mark = self.stages, perf_counter()
-        task(worker, piece)
+        return worker
 
     @contextlib.contextmanager
     def alone(self, stage: str) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """Convolution in a transformed domain, where it needs fewer multiplications.
 
+Read the short forms first: 4_winograd.py and 5_fft.py in examples/engines.
+
 Winograd's method and the DFT both have the form  y = A [(G w) ⊙ (B x)]  for one tile of the
 map. B turns the tile into P "planes", G does the same to the kernel, and A turns the P products
 back into outputs. Summed over channels, the product on each plane is a GEMM:

@@ -1,5 +1,7 @@
 """Winograd's minimal filtering: m outputs of an r-tap filter from m + r − 1 multiplications.
 
+Read the smallest case first, with its matrices written out: examples/engines/4_winograd.py.
+
 Multiplying polynomials with m and r coefficients takes only n = m + r − 1 products: evaluate
 both at n points, multiply the values, and interpolate. With Vₖ the matrix that evaluates k
 coefficients at the points, that is  Vₙ⁻¹ [(Vᵣ w) ⊙ (Vₘ d)].  Filtering is its transpose:

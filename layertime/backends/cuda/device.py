@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 import contextlib
 import random
 from collections.abc import Iterator, Sequence
@@ -222,6 +223,9 @@ class Gpu(Device):
     def check_timers(self) -> list[TimerCheck]:
         with self.running():
             return check_timers(self, self.timeline)
+
+    def stopwatch(self) -> Callable[[str], None]:
+        return self.timeline.lap
 
     def wall_time(self, calls: Sequence[Call]) -> float:
         stream = cupy.cuda.get_current_stream()

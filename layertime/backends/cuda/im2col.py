@@ -1,6 +1,6 @@
 """Convolution as im2col + cuBLAS, a chunk of images at a time.
 
-Read `convolve` in `layers/conv_products.py` first: the plain form.
+Read its short form first: examples/engines/3_im2col.py.
 A chunk's columns lie side by side, so each product is one large GEMM for each group, and the
 groups go as one batch. In N, C, H, W the price is a pass that reorders the outputs. Channels-last,
 columns and outputs are both stored transposed, and the outputs need no copy.

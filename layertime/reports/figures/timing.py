@@ -106,7 +106,8 @@ def stage_parts(timing: Timing | None) -> dict[str, float]:
     if timing is None:
         return {}
     parts = timing.stages_ms or {WHOLE: timing.mean_ms}
-    return parts | {"other": sum(ms for stage, ms in parts.items() if stage not in _KNOWN_STAGES)}
+    unknown = sum(ms for stage, ms in parts.items() if stage not in _KNOWN_STAGES)
+    return parts | {"other": parts.get("other", 0) + unknown}
 
 
 def stack_stages(

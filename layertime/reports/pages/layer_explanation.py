@@ -76,6 +76,8 @@ def _forward(facts: Explanation) -> list[str]:
     flops, moved = facts.layer.forward.flops, facts.layer.forward.bytes
     if not moved:
         return ["Forward has nothing to do."]
+    if "uncounted" in facts.layer.traits:
+        return [f"Forward reads or writes at least {bytes_text(moved)}. Its FLOPs are not known."]
     if not flops:
         return [f"Forward does no arithmetic, and reads or writes {bytes_text(moved)}."]
     amount = f"Forward does about {count_text(flops)} FLOPs"

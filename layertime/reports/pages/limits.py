@@ -21,6 +21,7 @@ _CAUSES = {
 }
 _TRAITS = {
     "outside_blas": "Its multiply-adds run outside BLAS, whose speed the GEMM ceiling measures.",
+    "uncounted": "It is a plug-in, whose arithmetic is not counted.",
     "one_thread": "It uses only one of the threads.",
     "several_passes": "It makes several passes over the data, while its bytes are counted once.",
     "indexing": "It gathers or scatters values through indices.",

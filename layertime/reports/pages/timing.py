@@ -49,7 +49,7 @@ STAGE_NAMES = {
     "wait": "wait",
 }
 LIBRARY_NAMES = {"blas": "BLAS", "cuda": "CUDA", "cudnn": "cuDNN", "cupy": "CuPy", "numpy": "NumPy"}
-_NOT_ENGINES = ("", "none", "tuned", "plain")
+_NOT_ENGINES = ("", "none", "tuned", "plain", "plugin")
 
 
 def timing_document(result: Result, view: View = EVERY_ROW) -> Document:

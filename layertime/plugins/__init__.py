@@ -1,0 +1,1 @@
+"""Engines and layers that users write. `docs/plugins.md` is their manual."""

@@ -1,0 +1,132 @@
+"""Calls a user's function, and turns its faults into errors that point to the user's own line."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import linecache
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+
+from layertime.errors import Place, RunError
+from layertime.layers.base import Array, Arrays, Shape
+from layertime.units import listing, plural, shape_text
+
+Results = dict[str, Shape | None]  # by name, in the order in which they are returned; None: any
+
+
+class UserFunction:
+    def __init__(self, function: Callable[..., Any], owner: str, role: str) -> None:
+        """`owner` is such as "engine mine", and `role` such as "forward"."""
+        self.function, self.title = function, f"the {role} of {owner}"
+        self._code = _code_of(function)
+
+    def call(self, layer: str, *arguments: Any) -> Any:
+        try:
+            return self.function(*arguments)
+        except MemoryError:
+            raise
+        except (Exception, SystemExit) as error:
+            cause = f"{self.title} raised {describe(error)}"
+            raise self.error(layer, cause, self._line_of(error)) from error
+
+    def arrays(
+        self, layer: str, returned: Any, expected: Results, xp: Any, arguments: Sequence[Any]
+    ) -> Arrays:
+        """What a call returned, as a list, if it is what was expected."""
+        found = list(returned) if isinstance(returned, tuple | list) else [returned]
+        if fault := _fault_in(found, expected, xp):
+            raise self.error(layer, f"{self.title} {fault}", self._return_line(arguments))
+        return found
+
+    def changed_input(self, layer: str, name: str, arguments: Sequence[Any]) -> RunError:
+        """It runs once more with that argument locked, which makes NumPy stop at the very line."""
+        line = 0
+        for argument in arguments:
+            if isinstance(argument, np.ndarray):
+                argument.flags.writeable = False
+        try:
+            self.function(*arguments)
+        except Exception as error:
+            line = self._line_of(error)
+        cause = f"{self.title} changed its input {name}, which other layers may need."
+        return self.error(layer, cause, line, remedy="Work on a copy.")
+
+    def error(self, layer: str, cause: str, line: int = 0, remedy: str = "") -> RunError:
+        """At that line of the function's file, or else where the function starts."""
+        if self._code is None:
+            return RunError(cause, remedy=remedy, layer=layer)
+        place = Place(self._code.co_filename, line or self._code.co_firstlineno)
+        return RunError(cause, place, remedy=remedy + quoted(place), layer=layer)
+
+    def _line_of(self, error: BaseException) -> int:
+        return last_line_in(self._code.co_filename, error) if self._code else 0
+
+    def _return_line(self, arguments: Sequence[Any]) -> int:
+        """Found by running it once more, under a profiler."""
+        lines = [0]
+
+        def note(frame: FrameType, event: str, _: object) -> None:
+            if event == "return" and frame.f_code is self._code:
+                lines.append(frame.f_lineno)
+
+        before = sys.getprofile()
+        sys.setprofile(note)
+        try:
+            with contextlib.suppress(Exception):
+                self.function(*arguments)
+        finally:
+            sys.setprofile(before)
+        return lines[-1]
+
+
+def describe(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text.rstrip('.')}." if text else f"{type(error).__name__}."
+
+
+def last_line_in(file: str, error: BaseException) -> int:
+    """The innermost line of this file that led to the error, or 0."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return [0, *(line for frame, line in frames if frame.f_code.co_filename == file)][-1]
+
+
+def quoted(place: Place) -> str:
+    """The line itself, to end a message. A notebook's cells are known to `linecache` too."""
+    linecache.checkcache(place.file)
+    text = linecache.getline(place.file, place.line).strip()
+    return f"\n    {text}" if text else ""
+
+
+def _code_of(function: Any) -> CodeType | None:
+    function = inspect.unwrap(function)
+    while isinstance(function, functools.partial):
+        function = function.func
+    if not inspect.isroutine(function):
+        function = type(function).__call__
+    code: CodeType | None = getattr(function, "__code__", None)
+    return code
+
+
+def _fault_in(found: list[Any], expected: Results, xp: Any) -> str:
+    if len(found) == 1 and found[0] is None:
+        return f"returned nothing. It must return {listing(list(expected))}."
+    if len(found) != len(expected):
+        return f"returned {plural(len(found), 'value')}. It must return {listing(list(expected))}."
+    for array, (name, shape) in zip(found, expected.items(), strict=True):
+        if not isinstance(array, xp.ndarray | np.generic):
+            kind = "NumPy" if xp is np else "CuPy"
+            given = f"{type(array).__module__}.{type(array).__name__}".removeprefix("builtins.")
+            return f"returned a {given} as {name}. It must be a {kind} array, as its inputs are."
+        if array.dtype.kind not in "fiub":
+            return f"returned {name} as {array.dtype}. It must hold real numbers."
+        if shape is not None and array.shape != shape:
+            shapes = (shape_text(each) if each else "a scalar" for each in (array.shape, shape))
+            return "returned {} as {}. It must be {}.".format(name, *shapes)
+    return ""

@@ -1,0 +1,206 @@
+"""The kernels that call plug-ins, on either device.
+
+A plug-in gets copies of its inputs in Caffe's order, and returns new arrays. Making those copies
+and storing the results is our work and not its own, so that time is billed to nobody.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from layertime.backends.device import UNBILLED, Device
+from layertime.backends.kernel import AnyKernel, Kernel, LayerT, Stages, UnsupportedError
+from layertime.engines import DEFAULT_ENGINE
+from layertime.graph.plan import Step
+from layertime.layers.base import Array, Arrays, Shape, Tensors, count_values
+from layertime.layers.convolution import Convolution, ConvShape, Deconvolution
+from layertime.layers.work import WHOLE, Work
+from layertime.plugins.calling import Results, UserFunction
+from layertime.plugins.stages import REST, timing_stages
+
+if TYPE_CHECKING:
+    from layertime.plugins.layers import PluginLayer  # noqa: F401
+
+Lap = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Conv:
+    """What an engine is told about a convolution. The pairs are for rows and columns."""
+
+    kernel: Shape
+    stride: Shape
+    pad: Shape
+    dilation: Shape
+    groups: int
+    input_shape: Shape
+    output_shape: Shape
+
+    @classmethod
+    def of(cls, conv: ConvShape) -> Conv:
+        window = conv.window
+        geometry = window.kernel, window.stride, window.pad, window.dilation
+        return cls(*geometry, conv.groups, conv.input_shape, conv.output_shape)
+
+
+@dataclass(frozen=True)
+class EngineFunctions:
+    forward: UserFunction
+    backward: UserFunction | None
+    supports: UserFunction | None
+    flops: UserFunction | None
+
+
+class Calling(Kernel[Device, LayerT]):
+    is_plugin = True
+
+    def declare(self) -> None:
+        layer = self.step.layer
+        # The copies and the results. What else the function allocates is not known.
+        shapes = [*layer.bottoms, *layer.tops, *(param.shape for param in layer.params)]
+        self.temporary_bytes = 2 * count_values(shapes) * self.dtype.itemsize
+        self._has_run: set[UserFunction] = set()
+
+    def call(
+        self,
+        t: Tensors,
+        function: UserFunction,
+        inputs: dict[str, Array],
+        targets: dict[str, tuple[Shape, Array]],
+        whole: str,
+        *settings: Any,
+    ) -> Lap:
+        """`targets` has each result's shape, and the array for it if it is wanted."""
+        xp, name, lap = t.xp, self.step.name, self.device.stopwatch()
+        arguments = [*(array.copy("C") for array in inputs.values()), *settings]
+        with self.device.for_plain_products():
+            lap(UNBILLED)
+            with timing_stages(lap, whole):
+                returned = function.call(name, *arguments)
+        if function not in self._has_run:  # once is enough, and on a GPU it makes the host wait
+            self._has_run.add(function)
+            for (label, array), copy in zip(inputs.items(), arguments, strict=False):
+                if not self._are_equal(array, copy):
+                    raise function.changed_input(name, label, arguments)
+        expected: Results = {label: shape for label, (shape, _) in targets.items()}
+        results = function.arrays(name, returned, expected, xp, arguments)
+        for (_, target), result in zip(targets.values(), results, strict=True):
+            if target is not None:
+                target[...] = result
+        del arguments, returned, results  # freeing them is not the plug-in's time either
+        lap(UNBILLED)
+        return lap
+
+    def _are_equal(self, first: Array, second: Array) -> bool:
+        return np.array_equal(*map(self.device.download, (first, second)), equal_nan=True)
+
+
+class PluginConvolution(Calling[Convolution]):
+    """`registering.py` makes a subclass of it for each engine."""
+
+    user: ClassVar[EngineFunctions]
+
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        layer, asks = step.layer, cls.user.supports
+        if not isinstance(layer, Convolution) or isinstance(layer, Deconvolution):
+            return False
+        if not layer.is_planar:
+            return False
+        if not layer.conv.window.is_even:
+            raise UnsupportedError("a plug-in's padding must be the same before and after the map")
+        return asks is None or bool(asks.call(step.name, Conv.of(layer.conv)))
+
+    def declare(self) -> None:
+        super().declare()
+        self.conv, wanted = Conv.of(self.layer.conv), self.step.wanted
+        self.knows_its_flops = self.user.flops is not None
+        self.product_flops = self._product_flops()
+        self.stand_in: AnyKernel | None = None
+        if self.step.runs_backward and self.user.backward is None:
+            self.stand_in = other = self.device.kernel(self.step, DEFAULT_ENGINE)
+            self.buffers += other.buffers
+            self.temporary_bytes += other.temporary_bytes
+            self.details["backward"] = f"that of {other.engine}"
+            self.note = f"{{engine}} has no backward, so that of {other.engine} was timed"
+        elif wanted.data != wanted.weights:
+            self.note = "{engine} computes both gradients, though only one is needed"
+
+    def _product_flops(self) -> int:
+        if (counting := self.user.flops) is None:
+            return 2 * self.layer.macs
+        count = counting.call(self.step.name, self.conv)
+        if not isinstance(count, int | float | np.integer | np.floating) or not 0 <= count < 1e30:
+            cause = f"{counting.title} returned {count!r}. It must be a number, 0 or more."
+            raise counting.error(self.step.name, cause)
+        return round(count)
+
+    def prepare(self, t: Tensors) -> None:
+        if self.stand_in:
+            self.stand_in.prepare(t)
+
+    def forward(self, t: Tensors) -> None:
+        inputs, targets = {"x": t.x, "w": t.w}, {"y": (t.y.shape, t.y)}
+        lap = self.call(t, self.user.forward, inputs, targets, "convolution", self.conv)
+        if t.b is not None:
+            t.y += t.b[:, None, None]
+            lap("bias")
+
+    def backward(self, t: Tensors) -> None:
+        if self.stand_in:
+            self.stand_in.backward(t)
+            return
+        assert self.user.backward
+        if t.db is not None:
+            lap = self.device.stopwatch()
+            t.db[...] = t.dy.sum((0, 2, 3), dtype=np.promote_types(self.dtype, np.float32))
+            lap("bias")
+        if t.dx is not None or t.dw is not None:
+            inputs = {"x": t.x, "w": t.w, "dy": t.dy}
+            targets = {"dx": (t.x.shape, t.dx), "dw": (t.w.shape, t.dw)}
+            self.call(t, self.user.backward, inputs, targets, "convolution", self.conv)
+
+    def forward_stages(self) -> Stages:
+        return {WHOLE: Work(self.product_flops, self.forward_work().values)}
+
+    def backward_stages(self) -> Stages:
+        if self.stand_in:
+            return self.stand_in.backward_stages()
+        wanted = self.step.wanted
+        products = 2 if wanted.data or wanted.weights else 0
+        return {WHOLE: Work(products * self.product_flops, self.backward_work().values)}
+
+    def executes_declared_flops(self, stage: str) -> bool:
+        return self.knows_its_flops or stage != WHOLE
+
+
+class PluginLayerKernel(Calling["PluginLayer"]):
+    engine = "plugin"
+    traits = ("uncounted",)
+
+    def declare(self) -> None:
+        super().declare()
+        self.note = "the plug-in's FLOPs are not counted"
+        if self.layer.user_backward is None:
+            self.note += ", and it has no backward, so no gradient passes to the layers before it"
+
+    def forward(self, t: Tensors) -> None:
+        layer = self.layer
+        inputs = dict(zip(layer.input_names, t.bottoms, strict=True))
+        self.call(t, layer.user_forward, inputs, _targets(layer.output_names, t.tops, t.tops), REST)
+
+    def backward(self, t: Tensors) -> None:
+        layer = self.layer
+        assert layer.user_backward
+        names = [*layer.input_names, *(f"d{name}" for name in layer.output_names)]
+        inputs = dict(zip(names, [*t.bottoms, *t.top_diffs], strict=True))
+        targets = _targets([f"d{name}" for name in layer.input_names], t.bottoms, t.bottom_diffs)
+        self.call(t, layer.user_backward, inputs, targets, REST)
+
+
+def _targets(names: list[str], like: Arrays, arrays: Arrays) -> dict[str, tuple[Shape, Array]]:
+    return {name: (one.shape, array) for name, one, array in zip(names, like, arrays, strict=True)}

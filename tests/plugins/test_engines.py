@@ -1,0 +1,236 @@
+"""A user's convolution: how it is loaded, timed and checked, and what its faults say."""
+
+import re
+import sys
+
+import numpy as np
+import pytest
+
+import layertime
+from layertime.engines import ENGINES
+from tests.helpers import FORCE, assert_close, conv, inputs, layer
+
+# A 1×1 convolution. Tests replace its lines.
+SOURCE = """import numpy as np
+import layertime
+
+def forward(x, w, conv):
+    y = np.einsum("nchw,fc->nfhw", x, w[:, :, 0, 0])
+    return y
+
+def backward(x, w, dy, conv):
+    dx = np.einsum("nfhw,fc->nchw", dy, w[:, :, 0, 0])
+    dw = np.einsum("nfhw,nchw->fc", dy, x)[:, :, None, None]
+    return dx, dw
+
+layertime.register_engine("mine", forward, backward, supports=lambda conv: conv.kernel == (1, 1))
+"""
+NET = FORCE + inputs(x=(5, 3, 4, 6)) + conv("x", "y", "num_output: 2 kernel_size: 1")
+RUN = "-model net.prototxt -plugin mine.py -iterations 3"
+
+
+@pytest.fixture
+def plugin(write):
+    def write_plugin(old="", new=""):
+        assert old in SOURCE
+        write(NET)
+        return write(SOURCE.replace(old, new), "mine.py")
+
+    return write_plugin
+
+
+def functions():
+    scope = {}
+    exec(SOURCE, scope)
+    return scope["forward"], scope["backward"]
+
+
+def test_it_works_in_every_command(plugin, cli):
+    plugin()
+    runs = [cli(f"time {RUN} -conv mine -repeats 2 -format json").json]
+    runs.append(cli(f"compare {RUN} -format json").json["runs"][-1])
+    runs.append(cli(f"explain {RUN} -layer y -format json").json["runs"][-1])
+    runs.append(cli(f"sweep {RUN} -conv mine -over batch=1,2 -format json").json["runs"][-1])
+    runs.append(cli("inspect -model net.prototxt -plugin mine.py -conv mine -format json").json)
+    assert [run["layers"][-1]["engine"] for run in runs] == ["mine"] * 5
+    checks = cli("check -plugin mine.py -conv mine -fuse off -precision fp32 -format json").json
+    assert sum(check["engine"] == "mine" for check in checks["checks"]) == 3
+
+
+def test_it_gets_contiguous_arrays_and_gives_im2cols_results(make_net):
+    forward, backward = functions()
+
+    def checking(x, w, conv):
+        assert x.flags.c_contiguous and w.flags.c_contiguous
+        assert (conv.input_shape, conv.output_shape) == ((5, 3, 4, 6), (5, 2, 4, 6))
+        return forward(x, w, conv)
+
+    layertime.register_engine("mine", checking, backward)
+    found = []
+    for engine in ("mine", "im2col"):
+        net = make_net(NET, conv=engine)
+        net.forward()
+        net.backward(y=net.blobs["y"].data)
+        found.append([net.blobs["y"].data, net.blobs["x"].diff, *(p.diff for p in net.params["y"])])
+    for ours, theirs in zip(*found, strict=True):
+        assert_close(ours, theirs)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """It moves only when told to, and by 1,000 s whenever a plug-in's results are examined."""
+    now = [0.0]
+    for module in ("team", "device"):
+        monkeypatch.setattr(f"layertime.backends.cpu.{module}.perf_counter", lambda: now[0])
+    monkeypatch.setattr("layertime.backends.cpu.device.LEAST_WATCHED_S", np.inf)
+
+    def sleep(seconds):
+        now[0] += seconds
+
+    monkeypatch.setattr("layertime.plugins.calling._fault_in", lambda *_: sleep(1000))
+    return sleep
+
+
+def test_it_is_billed_what_it_sleeps_and_not_our_conversions(make_net, clock):
+    forward, backward = functions()
+
+    def slow_forward(x, w, conv):
+        clock(0.001)
+        with layertime.stage("outer"):
+            clock(0.02)
+            with layertime.stage("gemm"):
+                clock(0.3)
+            clock(0.04)
+        return forward(x, w, conv)
+
+    def slow_backward(x, w, dy, conv):
+        clock(5)
+        return backward(x, w, dy, conv)
+
+    layertime.register_engine("mine", slow_forward, slow_backward, flops=lambda conv: 777)
+    result = layertime.time_net(make_net(NET, conv="mine"), iterations=2)
+    timed = result.layers[-1]
+    assert timed.forward.stages_ms == pytest.approx({"other": 1, "outer": 60, "gemm": 300, "bias": 0})
+    assert timed.backward.stages_ms == pytest.approx({"convolution": 5000, "bias": 0})
+    assert [timed.forward.mean_ms, timed.backward.mean_ms] == pytest.approx([361, 5000])
+    assert [result.forward_s, result.backward_s] == pytest.approx([0.722, 10])
+    assert [timed.forward.executed_flops, timed.backward.executed_flops] == [777, 1554]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "array"),
+    [
+        ("    return y", "    return y * 1.01", "output"),
+        ("    return y", "    y[-1] = 0\n    return y", "output"),
+        ("    return y", "    return y * np.nan", "output"),
+        ("return dx, dw", "return dx[::-1], dw", "data gradient"),
+        ("return dx, dw", "return dx, dw / len(x)", "parameter gradient"),
+    ],
+)
+def test_a_wrong_one_gets_no_verdict(plugin, cli, old, new, array):
+    plugin(old, new)
+    done = cli(f"compare {RUN} -conv im2col,mine")
+    assert done.status == 1
+    assert f"mine computes wrong results, so it gets no verdict: the {array} of y" in done.out
+    timed = cli(f"time {RUN} -conv mine -format json").json
+    assert [wrong["array"] for wrong in timed["wrong_layers"]] == [array]
+    assert any("y is computed wrongly by mine" in warning for warning in timed["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("->nfhw", "->nfhq", r"mine.py:5: layer y: the forward of engine mine raised ValueError"),
+        ("    return y", "    return y[0]", r"mine.py:6: .* y as 2×4×6. It must be 5×2×4×6"),
+        ("    return y", "    y", r"mine.py:6: .* returned nothing. It must return y"),
+        ("    return y", "    return y + 0j", r"mine.py:6: .* must hold real numbers"),
+        ("    return y", "    return 1.0", r"mine.py:6: .* a float as y. It must be a NumPy"),
+        ("    return y", "    x *= 2\n    return y", r"mine.py:6: .* changed its input x"),
+        ("    return y", "    raise SystemExit", r"mine.py:6: .* raised SystemExit"),
+        ("    return dx,", "    dy[0] = 0\n    return dx,", r"mine.py:11: .* its input dy"),
+        ("return dx, dw", "return dx", r"mine.py:11: .* 1 value. It must return dx and dw"),
+        ("conv.kernel", "conv.size", r"mine.py:13: .* supports of engine mine raised Attr"),
+        ("supports=lambda conv:", "flops=lambda conv: 'many' or", r"mine.py:13: .* 'many'"),
+    ],
+)
+def test_a_fault_points_to_the_users_line(plugin, cli, old, new, message):
+    lines = plugin(old, new).read_text().splitlines()
+    done = cli(f"time {RUN} -conv mine")
+    assert done.status == 1 and re.search(message, done.err), done.err
+    number = int(re.search(r"mine.py:(\d+)", done.err)[1])
+    assert done.err.splitlines()[-1].strip() == lines[number - 1].strip()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("def forward(", "def forward((", r"mine.py:\d: SyntaxError"),
+        ("import numpy", "import nonesuch", "mine.py:1: ModuleNotFoundError"),
+        ('"mine"', '"Winograd"', "mine.py:13: Winograd is a built-in name"),
+        ('"mine"', '"a,b"', "cannot be a plug-in's name"),
+        ("forward(x, w, conv)", "forward(x, w)", r"takes \(x, w\). It must take \(x, w, conv\)"),
+        ("layertime.register_engine", "# ", "mine.py: this plug-in registers nothing"),
+    ],
+)
+def test_a_file_that_cannot_be_loaded(plugin, cli, old, new, message):
+    plugin(old, new)
+    done = cli(f"time {RUN}")
+    assert done.status == 2 and re.search(message, done.err), done.err
+
+
+def test_a_plug_in_is_not_overwritten_and_a_missing_one_is_named(plugin, cli):
+    path = plugin()
+    assert cli(f"time {RUN} -format json -output mine.py").status == 2
+    assert path.read_text() == SOURCE
+    assert "-plugin gone.py cannot be read" in cli("check -plugin gone.py").err
+
+
+def test_without_a_backward_the_result_says_whose_ran(plugin, cli):
+    plugin("forward, backward,", "forward,")
+    result = cli(f"time {RUN} -conv mine -format json").json
+    assert "In y, mine has no backward, so that of im2col was timed." in result["notes"]
+    assert "weight_gemm" in result["layers"][-1]["backward"]["stages_ms"]
+    assert not result["wrong_layers"]
+
+
+def test_registering_again_replaces_and_auto_never_chooses_it(make_net, monkeypatch):
+    for value in (1, 2):
+        layertime.register_engine("mine", lambda x, w, conv, y=value: np.full(conv.output_shape, y))
+    text = inputs(x=(1, 1, 5, 5)) + conv("x", "y", "num_output: 1 kernel_size: 3 bias_term: false")
+    with pytest.warns(UserWarning, match="computed wrongly by mine"):
+        net = make_net(text, conv="mine")
+    net.params["y"][0].data[...] = 0
+    assert (net.forward()["y"] == 2).all()
+    monkeypatch.setattr("layertime.runtime.search.fastest", lambda _, passes: list(passes)[-1])
+    auto = make_net(text, conv="auto")._bound.kernels[-1]
+    assert (auto.engine, auto.dropped) == ("dft", {})
+
+
+def test_under_fusion_it_gets_the_folded_weights(make_net):
+    functions()
+    text = NET + layer("BatchNorm", "y", "y", name="bn") + layer("ReLU", "y", "y", name="relu")
+    fused = make_net(text, layertime.TEST, backward="none", conv="mine", fuse=True)
+    assert fused._bound.kernels[-1].engine == "mine"
+    assert_close(fused.forward()["y"], make_net(text, layertime.TEST).forward()["y"])
+
+
+def test_an_installed_one_is_found_and_a_broken_one_is_a_warning(plugin, cli, write, tmp_path):
+    plugin()
+    write(SOURCE, "site/installed_engine.py")
+    write("Metadata-Version: 2.1\nName: course\nVersion: 1\n", "site/course-1.dist-info/METADATA")
+    points = "[layertime.plugins]\ngood = installed_engine\nbad = no_such_module\n"
+    write(points, "site/course-1.dist-info/entry_points.txt")
+    sys.path.append(str(tmp_path / "site"))
+    try:
+        done = cli("time -model net.prototxt -conv mine -iterations 1 -format json")
+    finally:
+        sys.modules.pop("installed_engine", None)
+    assert done.json["layers"][-1]["engine"] == "mine" and ENGINES["mine"].is_plugin
+    assert "The installed plug-in bad (no_such_module) failed to load" in done.err
+
+
+def test_a_stages_name_stays_text(plugin, cli, tmp_path):
+    plugin("    return y", '    with layertime.stage("<b>$x_$</b>"):\n        return y')
+    assert cli(f"time {RUN} -conv mine -output report.html").status == 0
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "<b>$" not in page and "&lt;b&gt;$x_$" in page

@@ -1,0 +1,82 @@
+"""A user's layer type."""
+
+import numpy as np
+import pytest
+
+import layertime
+from tests.helpers import FORCE, assert_close, conv, inputs, layer
+
+NET = inputs(x=(2, 3, 4, 5)) + conv("x", "a") + layer("Mine", "a", "y")
+
+
+def test_outputs_and_gradients_are_the_functions(make_net):
+    layertime.register_layer("Mine", lambda x: x * x, lambda x, dy: 2 * x * dy)
+    net = make_net(NET)
+    a = net.blobs["a"].data
+    assert_close(net.forward()["y"], a * a)
+    net.backward(y=a)
+    assert_close(net.blobs["a"].diff, 2 * a * a)
+
+
+def test_several_bottoms_and_tops_of_other_shapes(make_net):
+    def forward(a, b):
+        return (a * b).sum(1), a[:, :1]
+
+    def backward(a, b, dsum, dfirst):
+        da = dsum[:, None] * b
+        da[:, :1] += dfirst
+        return da, dsum[:, None] * a
+
+    layertime.register_layer("Mine", forward, backward)
+    net = make_net(FORCE + inputs(a=(2, 3), b=(2, 3)) + layer("Mine", "a b", "sum first"))
+    assert {name: top.shape for name, top in net.forward().items()} == {"sum": (2,), "first": (2, 1)}
+    assert not layertime.time_net(net, iterations=1).wrong_layers
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward", "is_right"),
+    [
+        (lambda x: x * x, lambda x, dy: x * dy, False),
+        (lambda x: x * x, lambda x, dy: 2 * x * dy[::-1], False),
+        (np.tanh, lambda x, dy: dy * np.nan, False),
+        (lambda x: np.maximum(x, 0), lambda x, dy: dy * (x > 0), True),
+        (lambda x: np.tanh(x.astype("f")), lambda x, dy: dy / np.cosh(x) ** 2, True),
+        (lambda x: np.sqrt(x + 0.5), lambda x, dy: dy / np.sqrt(x + 0.5) / 2, True),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*computed wrongly")
+def test_its_backward_must_be_its_forwards_slope(make_net, forward, backward, is_right):
+    layertime.register_layer("Mine", forward, backward)
+    result = layertime.time_net(make_net(NET), iterations=1)
+    assert [wrong.layer for wrong in result.wrong_layers] == ([] if is_right else ["y"])
+
+
+def test_a_random_one_is_not_called_wrong(make_net):
+    layertime.register_layer("Mine", lambda x: x * np.random.rand(), lambda x, dy: dy)
+    with pytest.warns(UserWarning, match="could not be checked in y"):
+        assert not make_net(NET)._bound.wrong
+
+
+def test_what_is_said_of_it(cli, write):
+    write("import layertime\nlayertime.register_layer('Mine', lambda x: x + 1)", "mine.py")
+    write(NET)
+    assert "unknown layer type Mine" in cli("inspect -model net.prototxt").err
+    run = "-model net.prototxt -plugin mine.py -iterations 2"
+    result = cli(f"time {run} -format json").json
+    assert result["layers"][-1]["engine"] == "plugin"
+    assert any("FLOPs are not counted, and it has no backward" in n for n in result["notes"])
+    text = cli(f"explain {run} -layer y").out
+    assert "Its FLOPs are not known" in text and "no arithmetic" not in text
+
+
+@pytest.mark.parametrize("name", ["ReLU", "INNER_PRODUCT"])
+def test_built_in_types_are_refused(name):
+    with pytest.raises(layertime.InputError, match="is a built-in layer type"):
+        layertime.register_layer(name, abs)
+
+
+def test_a_model_imports_nothing(cli, write, tmp_path):
+    write("open('imported', 'w').close()", "mine.py")
+    settings = 'python_param { module: "mine" layer: "Mine" }'
+    write(inputs(x=(2, 3)) + layer("Python", "x", "y", settings))
+    assert cli("time -model net.prototxt").status == 2 and not (tmp_path / "imported").exists()
