@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from layertime.plugins.loading import load_installed
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -18,6 +17,7 @@ from layertime.loans import Loans
 from layertime.measure.schedule import Schedule
 from layertime.measure.timing import time_bound
 from layertime.options import PHASES, TEST, TRAIN, DeviceOptions, NetOptions, parse_shapes
+from layertime.plugins.loading import load_installed
 from layertime.results.result import Result
 from layertime.runtime.bound import BoundNet
 from layertime.runtime.setup import set_up

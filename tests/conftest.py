@@ -1,15 +1,15 @@
-import sys
-from unittest import mock
-from layertime.engines import ENGINES
-from layertime.layers.base import Layer
 import json
+import sys
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import layertime
 from layertime.cli.main import run
+from layertime.engines import ENGINES
+from layertime.layers.base import Layer
 from tests.helpers import SMALL_CAFFENET
 
 settings.register_profile(

@@ -8,9 +8,11 @@ from typing import Any
 
 from layertime.cli import flags as f
 from layertime.cli.output import Output
+from layertime.engines import ENGINES
 from layertime.errors import RunError
 from layertime.measure.check import Findings, check_device
 from layertime.reports.pages.check import bug_report, check_document
+from layertime.units import listing
 from layertime.version import VERSION
 
 
@@ -38,11 +40,22 @@ def check(**flags: Any) -> None:
     content = report | {"bug_report": bug_report(report)}
     output.overview(check_document(report), content, report["checks"])
     if causes := _failures(report):
-        raise RunError(
-            " ".join(causes),
-            remedy="Do not trust times from what failed. Follow the report's advice, if any, or "
-            "update the device's driver and libraries; if it persists, report it.",
+        raise RunError(" ".join(causes), remedy=_remedy(report))
+
+
+def _remedy(report: dict[str, Any]) -> str:
+    failed = [row for row in report["checks"] if not row["passed"]]
+    engines = dict.fromkeys(row["engine"] for row in failed)
+    are_plugins = all(name in ENGINES and ENGINES[name].is_plugin for name in engines)
+    if failed and are_plugins and all(timer["passed"] for timer in report["timers"]):
+        cases = listing(list(dict.fromkeys(f'"{row["case"]}"' for row in failed)), most=4)
+        return (
+            f"Fix {listing(list(engines))} for {cases}, or have `supports` turn such layers down."
         )
+    return (
+        "Do not trust times from what failed. Follow the report's advice, if any, or update the "
+        "device's driver and libraries; if it persists, report it."
+    )
 
 
 def _json_form(findings: Findings) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from layertime.plugins.loading import load_files, load_installed
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,6 +20,7 @@ from layertime.graph.remarks import about_test_only_layers
 from layertime.measure.rivals import Rival, combine_rivals
 from layertime.measure.schedule import Schedule
 from layertime.options import DeviceOptions, NetOptions, device_kind, parse_shapes
+from layertime.plugins.loading import load_files, load_installed
 from layertime.reports.document import remarks_of
 from layertime.spec.caffemodel import with_caffemodels
 from layertime.spec.loading import load_model

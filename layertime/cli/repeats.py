@@ -6,14 +6,13 @@ a pipe. It answers on its stdout in lines of JSON: its progress, and then a resu
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from layertime.plugins.loading import load_files, load_installed
 import json
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,7 @@ from layertime.graph.planner import make_plan
 from layertime.measure.schedule import Schedule
 from layertime.measure.timing import time_plan
 from layertime.options import DeviceOptions
+from layertime.plugins.loading import load_files, load_installed
 from layertime.progress import Progress
 from layertime.results.files import load_result, save_result
 from layertime.results.repeats import joined
@@ -46,7 +46,12 @@ class Processes:
     """If one fails after others have finished, their result stands and `failure` says why."""
 
     def __init__(
-        self, plan: Plan, options: DeviceOptions, schedule: Schedule, progress: Progress, plugins: Sequence[str] = (),
+        self,
+        plan: Plan,
+        options: DeviceOptions,
+        schedule: Schedule,
+        progress: Progress,
+        plugins: Sequence[str] = (),
     ) -> None:
         options.check_can_compute(plan.options)
         assert plan.spec

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from layertime.units import listing
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -31,6 +30,7 @@ from layertime.results.result import (
 from layertime.runtime.bound import BoundNet
 from layertime.runtime.calibration import QuantizedNet
 from layertime.runtime.verification import Agreement, relative_error
+from layertime.units import listing
 from layertime.version import VERSION
 
 ERROR_DECIMALS = 12

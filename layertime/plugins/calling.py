@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from layertime.errors import Place, RunError
-from layertime.layers.base import Array, Arrays, Shape
+from layertime.layers.base import Arrays, Shape
 from layertime.units import listing, plural, shape_text
 
 Results = dict[str, Shape | None]  # by name, in the order in which they are returned; None: any

@@ -42,8 +42,8 @@ def check_plugins(net: BoundNet) -> list[str]:
     wrong = {kernel: found for kernel, found in findings.items() if found and not found.passed}
     net.wrong |= {kernel.step: found for kernel, found in wrong.items()}
     warnings = [
-        f"{kernel.step.name} is computed wrongly by {_name_of(kernel)}: its {found.array} is off by "
-        f"{found.error:.1e}, where {found.tolerance:.0e} is allowed. Do not trust these times."
+        f"{kernel.step.name} is computed wrongly by {_name_of(kernel)}: its {found.array} is "
+        f"{_fault(found)}. Do not trust these times."
         for kernel, found in list(wrong.items())[:1]
     ]
     if unchecked := [kernel.step.name for kernel, found in findings.items() if found is None]:
@@ -52,6 +52,12 @@ def check_plugins(net: BoundNet) -> list[str]:
             "values are all 0 or not finite."
         )
     return warnings
+
+
+def _fault(found: Agreement) -> str:
+    if not np.isfinite(found.error):
+        return "not finite"
+    return f"off by {found.error:.1e}, where {found.tolerance:.0e} is allowed"
 
 
 def _name_of(kernel: AnyKernel) -> str:

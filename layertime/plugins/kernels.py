@@ -7,7 +7,7 @@ and storing the results is our work and not its own, so that time is billed to n
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -96,7 +96,8 @@ class Calling(Kernel[Device, LayerT]):
         return lap
 
     def _are_equal(self, first: Array, second: Array) -> bool:
-        return np.array_equal(*map(self.device.download, (first, second)), equal_nan=True)
+        download = self.device.download
+        return np.array_equal(download(first), download(second), equal_nan=True)
 
 
 class PluginConvolution(Calling[Convolution]):
@@ -108,12 +109,14 @@ class PluginConvolution(Calling[Convolution]):
     def supports(cls, step: Step) -> bool:
         layer, asks = step.layer, cls.user.supports
         if not isinstance(layer, Convolution) or isinstance(layer, Deconvolution):
-            return False
+            raise UnsupportedError("a plug-in takes no deconvolution")
         if not layer.is_planar:
-            return False
+            raise UnsupportedError("a plug-in takes one bottom of 2-D maps")
         if not layer.conv.window.is_even:
             raise UnsupportedError("a plug-in's padding must be the same before and after the map")
-        return asks is None or bool(asks.call(step.name, Conv.of(layer.conv)))
+        if asks is not None and not asks.call(step.name, Conv.of(layer.conv)):
+            raise UnsupportedError("its supports function says no")
+        return True
 
     def declare(self) -> None:
         super().declare()
@@ -125,7 +128,7 @@ class PluginConvolution(Calling[Convolution]):
             self.stand_in = other = self.device.kernel(self.step, DEFAULT_ENGINE)
             self.buffers += other.buffers
             self.temporary_bytes += other.temporary_bytes
-            self.details["backward"] = f"that of {other.engine}"
+            self.details["stand_in"] = f"{other.engine}'s backward"
             self.note = f"{{engine}} has no backward, so that of {other.engine} was timed"
         elif wanted.data != wanted.weights:
             self.note = "{engine} computes both gradients, though only one is needed"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -38,8 +39,10 @@ class PluginLayer(Layer):
         return self.user_backward is not None
 
     def values(self, xp: object, bottoms: Arrays) -> Arrays:
-        shapes = self.tops or [None] * len(self.output_names)
-        return self._call(self.user_forward, bottoms, dict(zip(self.output_names, shapes, strict=True)), xp)
+        shapes: Sequence[Shape | None] = self.tops or [None for _ in self.output_names]
+        return self._call(
+            self.user_forward, bottoms, dict(zip(self.output_names, shapes, strict=True)), xp
+        )
 
     def gradients(self, xp: object, bottoms: Arrays, top_diffs: Arrays) -> Arrays:
         assert self.user_backward
@@ -53,7 +56,9 @@ class PluginLayer(Layer):
     def backward(self, t: Tensors) -> Arrays:
         return self.gradients(t.xp, t.bottoms, t.top_diffs)
 
-    def _call(self, function: UserFunction, arrays: Arrays, expected: Results, xp: object) -> Arrays:
+    def _call(
+        self, function: UserFunction, arrays: Arrays, expected: Results, xp: object
+    ) -> Arrays:
         copies, name = [array.copy("C") for array in arrays], self.spec.name
         return function.arrays(name, function.call(name, *copies), expected, xp, copies)
 

@@ -17,7 +17,17 @@ from layertime.plugins.layers import PluginLayer
 
 Function = Callable[..., Any]
 # Results use these for other kernels, and a prototxt's `engine:` may say the last two.
-_OTHER_ENGINES = (AUTO, "depthwise", "mixed", "none", "plain", "plugin", "tuned", "caffe", "default")
+_OTHER_ENGINES = (
+    AUTO,
+    "depthwise",
+    "mixed",
+    "none",
+    "plain",
+    "plugin",
+    "tuned",
+    "caffe",
+    "default",
+)
 _NAME = re.compile(r"\w[\w.+-]{0,39}")
 
 
@@ -33,7 +43,9 @@ def register_engine(
     _check_name("name", name)
     taken = [*_OTHER_ENGINES, *(each.name for each in ENGINES.values() if not each.is_plugin)]
     if name.lower() in taken:
-        raise InputError(f"{name} is a built-in name.", remedy=f"Choose another, such as my_{name}.")
+        raise InputError(
+            f"{name} is a built-in name.", remedy=f"Choose another, such as my_{name}."
+        )
     owner = f"engine {name}"
     user = EngineFunctions(
         forward=_function(forward, owner, "forward", "x, w, conv"),
@@ -44,7 +56,9 @@ def register_engine(
     kernel = type(PluginConvolution.__name__, (PluginConvolution,), {"user": user})
     # It may sum in any order, or go through a transform.
     tolerances = {"fp32": 1e-4, "fp64": 1e-9}
-    register(Engine(name, {"cpu": [kernel], "gpu": [kernel]}, tolerances=tolerances, is_plugin=True))
+    register(
+        Engine(name, {"cpu": [kernel], "gpu": [kernel]}, tolerances=tolerances, is_plugin=True)
+    )
 
 
 def register_layer(name: str, forward: Function, backward: Function | None = None) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from layertime.engines import ENGINES
 import statistics
 from collections.abc import Hashable
 from functools import partial
@@ -10,6 +9,7 @@ from functools import partial
 from layertime.backends.device import Call, Device
 from layertime.backends.folded import folded_step
 from layertime.backends.kernel import AnyKernel
+from layertime.engines import ENGINES
 from layertime.graph.plan import Plan
 from layertime.layers.base import Tensors, Values
 from layertime.layers.convolution import Convolution

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from layertime.plugins.checking import check_plugins
 from collections.abc import Sequence
 
 from layertime.engines import AUTO
 from layertime.graph.plan import Plan
 from layertime.options import DeviceOptions
+from layertime.plugins.checking import check_plugins
 from layertime.progress import Progress, silent
 from layertime.runtime.allocation import allocate
 from layertime.runtime.bound import BoundNet

@@ -23,7 +23,10 @@ def backward(x, w, dy, conv):
     dw = np.einsum("nfhw,nchw->fc", dy, x)[:, :, None, None]
     return dx, dw
 
-layertime.register_engine("mine", forward, backward, supports=lambda conv: conv.kernel == (1, 1))
+layertime.register_engine("mine", forward, backward, supports=lambda c: is_1x1(c.kernel, c))
+
+def is_1x1(kernel, conv):
+    return kernel == conv.stride == (1, 1)
 """
 NET = FORCE + inputs(x=(5, 3, 4, 6)) + conv("x", "y", "num_output: 2 kernel_size: 1")
 RUN = "-model net.prototxt -plugin mine.py -iterations 3"
@@ -54,7 +57,7 @@ def test_it_works_in_every_command(plugin, cli):
     runs.append(cli("inspect -model net.prototxt -plugin mine.py -conv mine -format json").json)
     assert [run["layers"][-1]["engine"] for run in runs] == ["mine"] * 5
     checks = cli("check -plugin mine.py -conv mine -fuse off -precision fp32 -format json").json
-    assert sum(check["engine"] == "mine" for check in checks["checks"]) == 3
+    assert sum(check["engine"] == "mine" for check in checks["checks"]) == 2
 
 
 def test_it_gets_contiguous_arrays_and_gives_im2cols_results(make_net):
@@ -110,7 +113,9 @@ def test_it_is_billed_what_it_sleeps_and_not_our_conversions(make_net, clock):
     layertime.register_engine("mine", slow_forward, slow_backward, flops=lambda conv: 777)
     result = layertime.time_net(make_net(NET, conv="mine"), iterations=2)
     timed = result.layers[-1]
-    assert timed.forward.stages_ms == pytest.approx({"other": 1, "outer": 60, "gemm": 300, "bias": 0})
+    assert timed.forward.stages_ms == pytest.approx(
+        {"other": 1, "outer": 60, "gemm": 300, "bias": 0}
+    )
     assert timed.backward.stages_ms == pytest.approx({"convolution": 5000, "bias": 0})
     assert [timed.forward.mean_ms, timed.backward.mean_ms] == pytest.approx([361, 5000])
     assert [result.forward_s, result.backward_s] == pytest.approx([0.722, 10])
@@ -149,8 +154,8 @@ def test_a_wrong_one_gets_no_verdict(plugin, cli, old, new, array):
         ("    return y", "    raise SystemExit", r"mine.py:6: .* raised SystemExit"),
         ("    return dx,", "    dy[0] = 0\n    return dx,", r"mine.py:11: .* its input dy"),
         ("return dx, dw", "return dx", r"mine.py:11: .* 1 value. It must return dx and dw"),
-        ("conv.kernel", "conv.size", r"mine.py:13: .* supports of engine mine raised Attr"),
-        ("supports=lambda conv:", "flops=lambda conv: 'many' or", r"mine.py:13: .* 'many'"),
+        ("c.kernel", "c.size", r"mine.py:13: .* supports of engine mine raised Attr"),
+        ("supports=lambda c:", "flops=lambda c: 'many' or", r"mine.py:13: .* 'many'"),
     ],
 )
 def test_a_fault_points_to_the_users_line(plugin, cli, old, new, message):
@@ -183,6 +188,20 @@ def test_a_plug_in_is_not_overwritten_and_a_missing_one_is_named(plugin, cli):
     assert cli(f"time {RUN} -format json -output mine.py").status == 2
     assert path.read_text() == SOURCE
     assert "-plugin gone.py cannot be read" in cli("check -plugin gone.py").err
+
+
+def test_check_blames_the_plug_in_and_no_driver(plugin, cli):
+    plugin("== conv.stride ", "")
+    done = cli("check -plugin mine.py -conv mine -fuse off -precision fp32")
+    assert done.status == 1 and 'Fix mine for "1×1, stride 2"' in done.err
+    assert "driver" not in done.err and "mine.py:6" in done.out
+
+
+def test_a_layer_that_it_turns_down_is_named(plugin, cli):
+    plugin("== (1, 1)", "== (3, 3)")
+    result = cli(f"time {RUN} -conv mine -format json").json
+    said = "mine refused y (its supports function says no), so im2col ran instead."
+    assert said in result["warnings"]
 
 
 def test_without_a_backward_the_result_says_whose_ran(plugin, cli):

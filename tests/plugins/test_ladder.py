@@ -5,13 +5,11 @@ import os
 import re
 
 import pytest
-from hypothesis import given, settings
 
 from layertime.engines import ENGINES
 from layertime.measure.agreement import layer_agreement
 from layertime.options import DeviceOptions
 from layertime.plugins.loading import load_files
-from tests.backends.geometries import convolutions
 from tests.helpers import FORCE, ROOT, conv, inputs, plan_of
 
 RUNGS = sorted((ROOT / "examples" / "engines").glob("*.py"))
@@ -34,7 +32,9 @@ def agreement(text, engine, precision):
 @pytest.mark.parametrize("precision", ["fp32", "fp64"])
 @pytest.mark.parametrize("geometry", ["pad: 1", "pad_h: 0 pad_w: 2 group: 2 bias_term: false"])
 def test_on_3x3_kernels(rung, geometry, precision):
-    text = FORCE + inputs(x=(3, 4, 7, 6)) + conv("x", "y", f"num_output: 6 kernel_size: 3 {geometry}")
+    text = (
+        FORCE + inputs(x=(3, 4, 7, 6)) + conv("x", "y", f"num_output: 6 kernel_size: 3 {geometry}")
+    )
     found = agreement(text, rung, precision)
     assert found.engine == rung and found.error < (1e-5 if precision == "fp32" else 1e-12)
 

@@ -29,7 +29,10 @@ def test_several_bottoms_and_tops_of_other_shapes(make_net):
 
     layertime.register_layer("Mine", forward, backward)
     net = make_net(FORCE + inputs(a=(2, 3), b=(2, 3)) + layer("Mine", "a b", "sum first"))
-    assert {name: top.shape for name, top in net.forward().items()} == {"sum": (2,), "first": (2, 1)}
+    assert {name: top.shape for name, top in net.forward().items()} == {
+        "sum": (2,),
+        "first": (2, 1),
+    }
     assert not layertime.time_net(net, iterations=1).wrong_layers
 
 
