@@ -55,7 +55,7 @@ class Problem:
     def __str__(self) -> str:
         place = f"{self.place}: " if self.place else ""
         layer = f"layer {self.layer}: " if self.layer else ""
-        return f"{place}{layer}{self.cause} {self.remedy}".replace(" \n", "\n").rstrip()
+        return f"{place}{layer}{self.cause} {self.remedy}".rstrip()
 
 
 class LayertimeError(Exception):

@@ -43,7 +43,8 @@ class Profile:
         for call, stages in enumerate(self.stages):
             if seconds := stages.pop(UNBILLED, 0):
                 self.calls[call] = max(self.calls[call] - seconds, 0)
-                self.total = max(self.total - seconds, sum(self.calls))
+                # On a GPU the total is from another pass, which may have been quicker.
+                self.total = self.total - seconds if self.total > seconds else sum(self.calls)
 
 
 @dataclass

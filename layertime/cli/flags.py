@@ -20,6 +20,7 @@ from layertime.graph.remarks import about_test_only_layers
 from layertime.measure.rivals import Rival, combine_rivals
 from layertime.measure.schedule import Schedule
 from layertime.options import DeviceOptions, NetOptions, device_kind, parse_shapes
+from layertime.plugins.calling import printing_to_stderr
 from layertime.plugins.loading import load_files, load_installed
 from layertime.reports.document import remarks_of
 from layertime.spec.caffemodel import with_caffemodels
@@ -45,6 +46,7 @@ def _load_plugins(context: click.Context, option: click.Parameter, paths: Any) -
     for failure in load_installed():
         tell(f"warning: {failure}")
     load_files(paths)
+    context.with_resource(printing_to_stderr())
     return paths
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from layertime.engines import ENGINES
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -180,7 +181,10 @@ class Output:
 def fail_if_wrong(labels: Sequence[str], runs: Sequence[Result]) -> None:
     """For once the report is out."""
     if lines := wrong_lines(labels, runs):
-        raise RunError("\n".join(lines), remedy="Run `layertime check`.")
+        engines = {wrong.engine for run in runs for wrong in run.wrong_layers}
+        has_plugin = any(name in ENGINES and ENGINES[name].is_plugin for name in engines)
+        remedy = "Run `layertime check`" + (" with the same -plugin." if has_plugin else ".")
+        raise RunError("\n".join(lines), remedy=remedy)
 
 
 def _top_from(written: str | None) -> int | None:

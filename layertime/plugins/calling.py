@@ -8,7 +8,8 @@ import inspect
 import linecache
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import Any
 
@@ -19,6 +20,17 @@ from layertime.layers.base import Arrays, Shape
 from layertime.units import listing, plural, shape_text
 
 Results = dict[str, Shape | None]  # by name, in the order in which they are returned; None: any
+_prints_to_stderr = ContextVar("prints_to_stderr", default=False)
+
+
+@contextlib.contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    """For the commands, whose stdout may be JSON."""
+    token = _prints_to_stderr.set(True)
+    try:
+        yield
+    finally:
+        _prints_to_stderr.reset(token)
 
 
 class UserFunction:
@@ -29,12 +41,30 @@ class UserFunction:
 
     def call(self, layer: str, *arguments: Any) -> Any:
         try:
-            return self.function(*arguments)
+            return self._run(arguments)
         except MemoryError:
             raise
         except (Exception, SystemExit) as error:
             cause = f"{self.title} raised {describe(error)}"
             raise self.error(layer, cause, self._line_of(error)) from error
+
+    def _run(self, arguments: Sequence[Any]) -> Any:
+        if not _prints_to_stderr.get():
+            return self.function(*arguments)
+        with contextlib.redirect_stdout(sys.stderr):
+            return self.function(*arguments)
+
+    def answer(self, layer: str, *arguments: Any) -> bool:
+        """For a function that says yes or no."""
+        said = self.call(layer, *arguments)
+        if not isinstance(said, bool | np.bool_):
+            cause = f"{self.title} returned {type(said).__name__}. It must return True or False."
+            raise self.error(layer, cause, self._return_line(arguments))
+        return bool(said)
+
+    @property
+    def place(self) -> Place | None:
+        return self._code and Place(self._code.co_filename, self._code.co_firstlineno)
 
     def arrays(
         self, layer: str, returned: Any, expected: Results, xp: Any, arguments: Sequence[Any]
@@ -52,7 +82,7 @@ class UserFunction:
             if isinstance(argument, np.ndarray):
                 argument.flags.writeable = False
         try:
-            self.function(*arguments)
+            self._run(arguments)
         except Exception as error:
             line = self._line_of(error)
         cause = f"{self.title} changed its input {name}, which other layers may need."
@@ -63,7 +93,7 @@ class UserFunction:
         if self._code is None:
             return RunError(cause, remedy=remedy, layer=layer)
         place = Place(self._code.co_filename, line or self._code.co_firstlineno)
-        return RunError(cause, place, remedy=remedy + quoted(place), layer=layer)
+        return RunError(cause, place, remedy=f"{remedy} {quoted(place)}".strip(), layer=layer)
 
     def _line_of(self, error: BaseException) -> int:
         return last_line_in(self._code.co_filename, error) if self._code else 0
@@ -80,7 +110,7 @@ class UserFunction:
         sys.setprofile(note)
         try:
             with contextlib.suppress(Exception):
-                self.function(*arguments)
+                self._run(arguments)
         finally:
             sys.setprofile(before)
         return lines[-1]
@@ -101,7 +131,7 @@ def quoted(place: Place) -> str:
     """The line itself, to end a message. A notebook's cells are known to `linecache` too."""
     linecache.checkcache(place.file)
     text = linecache.getline(place.file, place.line).strip()
-    return f"\n    {text}" if text else ""
+    return f"The line is `{text}`" if text else ""
 
 
 def _code_of(function: Any) -> CodeType | None:

@@ -85,7 +85,8 @@ class Calling(Kernel[Device, LayerT]):
             self._has_run.add(function)
             for (label, array), copy in zip(inputs.items(), arguments, strict=False):
                 if not self._are_equal(array, copy):
-                    raise function.changed_input(name, label, arguments)
+                    fresh = [each.copy("C") for each in inputs.values()]
+                    raise function.changed_input(name, label, [*fresh, *settings])
         expected: Results = {label: shape for label, (shape, _) in targets.items()}
         results = function.arrays(name, returned, expected, xp, arguments)
         for (_, target), result in zip(targets.values(), results, strict=True):
@@ -104,6 +105,7 @@ class PluginConvolution(Calling[Convolution]):
     """`registering.py` makes a subclass of it for each engine."""
 
     user: ClassVar[EngineFunctions]
+    is_being_checked = False
 
     @classmethod
     def supports(cls, step: Step) -> bool:
@@ -114,7 +116,7 @@ class PluginConvolution(Calling[Convolution]):
             raise UnsupportedError("a plug-in takes one bottom of 2-D maps")
         if not layer.conv.window.is_even:
             raise UnsupportedError("a plug-in's padding must be the same before and after the map")
-        if asks is not None and not asks.call(step.name, Conv.of(layer.conv)):
+        if asks is not None and not asks.answer(step.name, Conv.of(layer.conv)):
             raise UnsupportedError("its supports function says no")
         return True
 
@@ -158,6 +160,8 @@ class PluginConvolution(Calling[Convolution]):
             self.stand_in.backward(t)
             return
         assert self.user.backward
+        if self.is_being_checked:  # in a net, other layers' forwards come in between
+            self.user.forward.call(self.step.name, (t.x + 1).copy("C"), -t.w.copy("C"), self.conv)
         if t.db is not None:
             lap = self.device.stopwatch()
             t.db[...] = t.dy.sum((0, 2, 3), dtype=np.promote_types(self.dtype, np.float32))

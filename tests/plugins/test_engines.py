@@ -139,7 +139,9 @@ def test_a_wrong_one_gets_no_verdict(plugin, cli, old, new, array):
     assert f"mine computes wrong results, so it gets no verdict: the {array} of y" in done.out
     timed = cli(f"time {RUN} -conv mine -format json").json
     assert [wrong["array"] for wrong in timed["wrong_layers"]] == [array]
-    assert any("y is computed wrongly by mine" in warning for warning in timed["warnings"])
+    assert any(
+        "The engine mine (mine.py:4) is wrong in y" in warning for warning in timed["warnings"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -154,6 +156,7 @@ def test_a_wrong_one_gets_no_verdict(plugin, cli, old, new, array):
         ("    return y", "    raise SystemExit", r"mine.py:6: .* raised SystemExit"),
         ("    return dx,", "    dy[0] = 0\n    return dx,", r"mine.py:11: .* its input dy"),
         ("return dx, dw", "return dx", r"mine.py:11: .* 1 value. It must return dx and dw"),
+        ("is_1x1(c.kernel, c))", "None)", r"mine.py:13: .* must return True or False"),
         ("c.kernel", "c.size", r"mine.py:13: .* supports of engine mine raised Attr"),
         ("supports=lambda c:", "flops=lambda c: 'many' or", r"mine.py:13: .* 'many'"),
     ],
@@ -163,7 +166,7 @@ def test_a_fault_points_to_the_users_line(plugin, cli, old, new, message):
     done = cli(f"time {RUN} -conv mine")
     assert done.status == 1 and re.search(message, done.err), done.err
     number = int(re.search(r"mine.py:(\d+)", done.err)[1])
-    assert done.err.splitlines()[-1].strip() == lines[number - 1].strip()
+    assert done.err.endswith(f"The line is `{lines[number - 1].strip()}`\n")
 
 
 @pytest.mark.parametrize(
@@ -188,6 +191,32 @@ def test_a_plug_in_is_not_overwritten_and_a_missing_one_is_named(plugin, cli):
     assert cli(f"time {RUN} -format json -output mine.py").status == 2
     assert path.read_text() == SOURCE
     assert "-plugin gone.py cannot be read" in cli("check -plugin gone.py").err
+
+
+@pytest.mark.parametrize("keeps", ["weights", "input"])
+@pytest.mark.filterwarnings("ignore:.*is wrong in")
+def test_one_that_keeps_what_it_has_seen_is_wrong(make_net, keeps):
+    (forward, backward), kept = functions(), {}
+
+    def keeping_forward(x, w, conv):
+        kept["input"] = x
+        return forward(x, kept.setdefault("weights", w) if keeps == "weights" else w, conv)
+
+    def keeping_backward(x, w, dy, conv):
+        return backward(kept["input"] if keeps == "input" else x, w, dy, conv)
+
+    layertime.register_engine("mine", keeping_forward, keeping_backward)
+    alike = "num_output: 3 kernel_size: 1"
+    text = FORCE + inputs(x=(2, 3, 4, 4)) + conv("x", "a", alike) + conv("a", "b", alike)
+    wrong = make_net(text, conv="mine")._bound.wrong
+    found = next(found for step, found in wrong.items() if step.name == "b")
+    assert keeps == "weights" or found.array == "parameter gradient"
+
+
+def test_what_it_prints_stays_out_of_the_json(plugin, cli):
+    plugin("    return y", "    print('debugging')\n    return y")
+    done = cli(f"time {RUN} -conv mine -format json")
+    assert done.json["layers"][-1]["engine"] == "mine" and "debugging" in done.err
 
 
 def test_check_blames_the_plug_in_and_no_driver(plugin, cli):
@@ -216,7 +245,7 @@ def test_registering_again_replaces_and_auto_never_chooses_it(make_net, monkeypa
     for value in (1, 2):
         layertime.register_engine("mine", lambda x, w, conv, y=value: np.full(conv.output_shape, y))
     text = inputs(x=(1, 1, 5, 5)) + conv("x", "y", "num_output: 1 kernel_size: 3 bias_term: false")
-    with pytest.warns(UserWarning, match="computed wrongly by mine"):
+    with pytest.warns(UserWarning, match="The engine mine .* is wrong in y"):
         net = make_net(text, conv="mine")
     net.params["y"][0].data[...] = 0
     assert (net.forward()["y"] == 2).all()

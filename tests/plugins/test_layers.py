@@ -34,6 +34,7 @@ def test_several_bottoms_and_tops_of_other_shapes(make_net):
         "first": (2, 1),
     }
     assert not layertime.time_net(net, iterations=1).wrong_layers
+    assert not net._bound.warnings
 
 
 @pytest.mark.parametrize(
@@ -41,23 +42,26 @@ def test_several_bottoms_and_tops_of_other_shapes(make_net):
     [
         (lambda x: x * x, lambda x, dy: x * dy, False),
         (lambda x: x * x, lambda x, dy: 2 * x * dy[::-1], False),
+        (lambda x: x.clip(0, 6), lambda x, dy: dy * (x > 0), False),
         (np.tanh, lambda x, dy: dy * np.nan, False),
         (lambda x: np.maximum(x, 0), lambda x, dy: dy * (x > 0), True),
         (lambda x: np.tanh(x.astype("f")), lambda x, dy: dy / np.cosh(x) ** 2, True),
         (lambda x: np.sqrt(x + 0.5), lambda x, dy: dy / np.sqrt(x + 0.5) / 2, True),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*computed wrongly")
+@pytest.mark.filterwarnings("ignore:.*is wrong in")
 def test_its_backward_must_be_its_forwards_slope(make_net, forward, backward, is_right):
     layertime.register_layer("Mine", forward, backward)
     result = layertime.time_net(make_net(NET), iterations=1)
-    assert [wrong.layer for wrong in result.wrong_layers] == ([] if is_right else ["y"])
+    assert any("is wrong in y" in warning for warning in result.warnings) != is_right
+    assert not result.wrong_layers  # every rival would share it, so none is to blame
 
 
-def test_a_random_one_is_not_called_wrong(make_net):
-    layertime.register_layer("Mine", lambda x: x * np.random.rand(), lambda x, dy: dy)
+@pytest.mark.parametrize("forward", [lambda x: x * np.random.rand(), lambda x: x.astype("e")])
+def test_a_random_or_coarse_one_is_not_called_wrong(make_net, forward):
+    layertime.register_layer("Mine", forward, lambda x, dy: dy)
     with pytest.warns(UserWarning, match="could not be checked in y"):
-        assert not make_net(NET)._bound.wrong
+        assert len(make_net(NET)._bound.warnings) == 1
 
 
 def test_what_is_said_of_it(cli, write):
