@@ -3,6 +3,8 @@
 from layertime.errors import InputError, LayertimeError, RunError
 from layertime.net import Net, time_net
 from layertime.options import TEST, TRAIN
+from layertime.plugins.registering import register_engine, register_layer
+from layertime.plugins.stages import stage
 from layertime.pytorch import from_torch
 from layertime.results.files import load_result, save_result
 from layertime.results.result import Result
@@ -17,6 +19,9 @@ __all__ = [
     "RunError",
     "from_torch",
     "load_result",
+    "register_engine",
+    "register_layer",
     "save_result",
+    "stage",
     "time_net",
 ]

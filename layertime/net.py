@@ -17,6 +17,7 @@ from layertime.loans import Loans
 from layertime.measure.schedule import Schedule
 from layertime.measure.timing import time_bound
 from layertime.options import PHASES, TEST, TRAIN, DeviceOptions, NetOptions, parse_shapes
+from layertime.plugins.loading import load_installed
 from layertime.results.result import Result
 from layertime.runtime.bound import BoundNet
 from layertime.runtime.setup import set_up
@@ -113,6 +114,8 @@ class Net:
         seed: int = 0,
         fuse: bool = False,
     ) -> None:
+        for failure in load_installed():
+            warnings.warn(failure, stacklevel=2)
         if not isinstance(model, Source):
             model = arguments.path("model", model)
         if not isinstance(shape, Mapping):

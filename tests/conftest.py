@@ -1,11 +1,15 @@
 import json
+import sys
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import layertime
 from layertime.cli.main import run
+from layertime.engines import ENGINES
+from layertime.layers.base import Layer
 from tests.helpers import SMALL_CAFFENET
 
 settings.register_profile(
@@ -72,3 +76,15 @@ def small(write):
 @pytest.fixture
 def make_net(write):
     return lambda text, *phase, **options: layertime.Net(write(text), *phase, **options)
+
+
+@pytest.fixture
+def plugins():
+    """What a test registers or imports is gone afterwards."""
+    with (
+        mock.patch.dict(ENGINES),
+        mock.patch.dict(Layer.registry),
+        mock.patch.object(sys, "path", list(sys.path)),
+        mock.patch("layertime.plugins.loading._tried", set()),
+    ):
+        yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from layertime.engines import ENGINES
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -43,7 +44,7 @@ class Output:
         self._failures: list[Exception] = []
         self._unsaved: list[str] = []
         self._holds_measurement = False
-        self.protect([*inputs, *flags["input_files"]])
+        self.protect([*inputs, *flags["input_files"], *flags.get("plugin", ())])
         streams = [destination.stream for destination in self._destinations if destination.stream]
         if len(streams) == len(self._destinations):  # with no file to write, a run would be in vain
             streams[0].check_open()
@@ -180,7 +181,10 @@ class Output:
 def fail_if_wrong(labels: Sequence[str], runs: Sequence[Result]) -> None:
     """For once the report is out."""
     if lines := wrong_lines(labels, runs):
-        raise RunError("\n".join(lines), remedy="Run `layertime check`.")
+        engines = {wrong.engine for run in runs for wrong in run.wrong_layers}
+        has_plugin = any(name in ENGINES and ENGINES[name].is_plugin for name in engines)
+        remedy = "Run `layertime check`" + (" with the same -plugin." if has_plugin else ".")
+        raise RunError("\n".join(lines), remedy=remedy)
 
 
 def _top_from(written: str | None) -> int | None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from layertime.engines import AUTO
 from layertime.graph.plan import Plan
 from layertime.options import DeviceOptions
+from layertime.plugins.checking import check_plugins
 from layertime.progress import Progress, silent
 from layertime.runtime.allocation import allocate
 from layertime.runtime.bound import BoundNet
@@ -34,5 +35,6 @@ def set_up(
         kernels = search_engines(plan, device, kernels, progress)
     net = allocate(plan, device, kernels)
     net.gains = fill_and_calibrate(net, gains, progress)
-    net.warnings = about_fp32_layers(kernels) + verify(net) + about_denormal_weights(net)
+    net.warnings = about_fp32_layers(kernels) + verify(net) + check_plugins(net)
+    net.warnings += about_denormal_weights(net)
     return net

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_void_p
 from time import perf_counter
 from typing import Any
@@ -222,6 +222,9 @@ class Gpu(Device):
     def check_timers(self) -> list[TimerCheck]:
         with self.running():
             return check_timers(self, self.timeline)
+
+    def stopwatch(self) -> Callable[[str], None]:
+        return self.timeline.lap
 
     def wall_time(self, calls: Sequence[Call]) -> float:
         stream = cupy.cuda.get_current_stream()
