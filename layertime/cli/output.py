@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from layertime.engines import ENGINES
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -18,6 +17,7 @@ from layertime.cli.destinations import (
     refuse_overwriting,
 )
 from layertime.cli.streams import STDOUT
+from layertime.engines import ENGINES
 from layertime.errors import InputError, Interrupted, RunError
 from layertime.reports import rendering
 from layertime.reports.document import Document, printable

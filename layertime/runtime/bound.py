@@ -26,7 +26,8 @@ class SlotArrays(dict[Slot, Array]):
 
     def __missing__(self, slot: Slot) -> Array:
         if slot.viewed:
-            self[slot] = self[slot.viewed].reshape(slot.shape)
+            # Laid out anew, so that axes of length 1 get the strides that kernels expect.
+            self[slot] = self.device.laid_out(self[slot.viewed].reshape(-1), slot)
         else:
             self[slot] = self.device.zeros(slot)
         return self[slot]

@@ -178,3 +178,25 @@ def test_of_equal_maxima_the_first_gets_the_gradient(make_net, stride):
     net.forward(x=np.reshape([[0, 5, 5, 5], [5, 0, 0, 5], [0, 0, 5, 5]], (3, 1, 2, 2)))
     net.backward(y=np.ones((3, 1, 1, 1)))
     assert net.blobs["x"].diff.reshape(3, 4).tolist() == [[0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 1, 0]]
+
+
+def test_a_large_depthwise_kernel_with_a_stride_is_left_to_the_direct_kernel():
+    settings = "num_output: 8 group: 8 kernel_size: 7 pad: 3 stride: 2"
+    text = FORCE + inputs(x=(1, 8, 28, 28)) + conv("x", "y", settings)
+    assert_agrees(text, (2, 1), "depthwise", "dft")
+
+
+@pytest.mark.parametrize("engine", ["im2col", "winograd", "dft"])
+@pytest.mark.parametrize("shape", [(2, 1, 28, 28), (2, 784, 1, 1)])
+def test_an_image_that_is_a_view_of_a_flat_blob(make_net, engine, shape):
+    convolution = conv("image", "y", "num_output: 16 kernel_size: 3 pad: 1")
+    reshape = layer("Reshape", "x", "image", f"reshape_param {{ shape {{ dim: {list(shape)} }} }}")
+    viewing = make_net(FORCE + inputs(x=(2, 784)) + reshape + convolution, conv=engine)
+    direct = make_net(FORCE + inputs(image=shape) + convolution)
+    for theirs, ours in zip(direct.params["y"], viewing.params["y"], strict=True):
+        theirs.data[...] = ours.data
+    y = viewing.forward()["y"]
+    assert_close(y, direct.forward(image=viewing.blobs["image"].data)["y"], 1e-4)
+    for net in (viewing, direct):
+        net.backward(y=y)
+    assert_close(viewing.blobs["x"].diff.reshape(shape), direct.blobs["image"].diff, 1e-4)

@@ -27,7 +27,8 @@ class DepthwiseDft(DftConvolution):
     @classmethod
     def supports(cls, step: Step) -> bool:
         assert isinstance(step.layer, Convolution)
-        return step.layer.conv.window.taps >= LEAST_TAPS and super().supports(step)
+        window = step.layer.conv.window  # a stride's subgrids would need a sum
+        return window.taps >= LEAST_TAPS and window.stride == (1, 1) and super().supports(step)
 
     def times_weights(self, v: Array, u: Array, m: Array) -> None:
         np.multiply(v, u, out=m)

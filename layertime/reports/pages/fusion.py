@@ -38,7 +38,7 @@ def about_members(layer: LayerResult) -> list[str]:
     if len(kinds) != len(layer.members):
         return []
     lines = [f"It runs {listing(layer.members, most=len(kinds))} as one step."]
-    if kinds[0] != "Convolution":
+    if "Convolution" not in kinds[0]:
         return lines
     later = list(zip(layer.members, kinds, strict=True))[1:]
     if folded := [name for name, kind in later if kind in _FOLDED]:
