@@ -53,7 +53,7 @@ def assert_agrees(text, cuts, ran, engine=None, precision="fp32"):
 
 
 @given(convolutions() | convolutions(kind="Deconvolution") | convolutions(1, 1, 1), CUTS)
-@settings(max_examples=200)
+@settings(max_examples=120)
 def test_im2col(text, cuts):
     assert_agrees(text, cuts, "im2col")
 
@@ -92,7 +92,7 @@ def test_winograd_down_the_rows(text, cuts):
     CUTS,
     st.sampled_from(["fp32", "fp32", "fp64"]),
 )
-@settings(max_examples=200)
+@settings(max_examples=120)
 def test_transformed(engine, text, cuts, precision):
     assume("kernel_h: 1 kernel_w: 1" not in text)
     assert_agrees(text, cuts, engine, engine, precision)

@@ -299,7 +299,7 @@ def test_im2col_stages():
         "im2col": copy,
         "weight_gemm": product,
         "data_gemm": product,
-        "col2im": copy,
+        "col2im": (0, N + 3 * columns),  # with so few channels, they are first copied tap by tap
     }
 
 
