@@ -25,7 +25,9 @@ class SlotArrays(dict[Slot, Array]):
         self.device = device
 
     def __missing__(self, slot: Slot) -> Array:
-        if slot.viewed:
+        if slot.viewed and (slot.viewed.shape, slot.viewed.layout) == (slot.shape, slot.layout):
+            self[slot] = self[slot.viewed]  # it may be an image of any size
+        elif slot.viewed:
             # Laid out anew, so that axes of length 1 get the strides that kernels expect.
             self[slot] = self.device.laid_out(self[slot.viewed].reshape(-1), slot)
         else:
