@@ -66,6 +66,11 @@ def register(engine: Engine) -> None:
     ENGINES[engine.name] = engine
 
 
+def is_plugin(name: str) -> bool:
+    """False also for the names of kernels that are no engine."""
+    return name in ENGINES and ENGINES[name].is_plugin
+
+
 def engine_names(device: str, precision: str) -> list[str]:
     """The engines that can run there, the default first."""
     return [name for name, engine in ENGINES.items() if engine.runs(device, precision)]

@@ -67,9 +67,8 @@ class Folded(Kernel[DeviceT, FusedConvolution]):
         return self.head.precision
 
     def prepare(self, t: Tensors) -> None:
-        if isinstance(
-            self.in_fp32, Folded
-        ):  # an int8 head quantizes what `load_weights` has folded
+        # An int8 head quantizes what `load_weights` has folded.
+        if isinstance(self.in_fp32, Folded):
             self.in_fp32.prepare(t)
             self.head_tensors: Tensors = self.in_fp32.head_tensors
         else:

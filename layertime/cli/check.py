@@ -8,7 +8,7 @@ from typing import Any
 
 from layertime.cli import flags as f
 from layertime.cli.output import Output
-from layertime.engines import ENGINES
+from layertime.engines import is_plugin
 from layertime.errors import RunError
 from layertime.measure.check import Findings, check_device
 from layertime.reports.pages.check import bug_report, check_document
@@ -46,7 +46,7 @@ def check(**flags: Any) -> None:
 def _remedy(report: dict[str, Any]) -> str:
     failed = [row for row in report["checks"] if not row["passed"]]
     engines = dict.fromkeys(row["engine"] for row in failed)
-    are_plugins = all(name in ENGINES and ENGINES[name].is_plugin for name in engines)
+    are_plugins = all(map(is_plugin, engines))
     if failed and are_plugins and all(timer["passed"] for timer in report["timers"]):
         cases = listing(list(dict.fromkeys(f'"{row["case"]}"' for row in failed)), most=4)
         return (

@@ -17,7 +17,7 @@ from layertime.cli.destinations import (
     refuse_overwriting,
 )
 from layertime.cli.streams import STDOUT
-from layertime.engines import ENGINES
+from layertime.engines import is_plugin
 from layertime.errors import InputError, Interrupted, RunError
 from layertime.reports import rendering
 from layertime.reports.document import Document, printable
@@ -182,7 +182,7 @@ def fail_if_wrong(labels: Sequence[str], runs: Sequence[Result]) -> None:
     """For once the report is out."""
     if lines := wrong_lines(labels, runs):
         engines = {wrong.engine for run in runs for wrong in run.wrong_layers}
-        has_plugin = any(name in ENGINES and ENGINES[name].is_plugin for name in engines)
+        has_plugin = any(map(is_plugin, engines))
         remedy = "Run `layertime check`" + (" with the same -plugin." if has_plugin else ".")
         raise RunError("\n".join(lines), remedy=remedy)
 

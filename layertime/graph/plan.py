@@ -60,6 +60,11 @@ class Edge:
     def names(self) -> list[str]:
         return [self.name, *sorted(self.aliases - {self.name})]
 
+    @property
+    def is_row_major(self) -> bool:
+        """On every device. With one channel or one pixel, channels-last is the same order."""
+        return self.layout is Layout.ROW_MAJOR or 1 in (self.shape[1], math.prod(self.shape[2:]))
+
     def is_named(self, name: str) -> bool:
         return name == self.name or name in self.aliases
 

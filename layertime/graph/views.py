@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
-
-from layertime.graph.plan import Edge, Layout, Step
+from layertime.graph.plan import Step
 from layertime.layers.activation import Dropout
 from layertime.layers.shaping import Reshaping, Transposing
 
@@ -26,9 +24,4 @@ def _moves_nothing(step: Step) -> bool:
         keeps_order = long_axes == sorted(long_axes)
     else:
         keeps_order = isinstance(layer, Reshaping)
-    return keeps_order and all(map(_lies_as_listed, (*step.bottoms, *step.tops)))
-
-
-def _lies_as_listed(edge: Edge) -> bool:
-    """On every device. With one channel or one pixel, channels-last is the same order."""
-    return edge.layout is Layout.ROW_MAJOR or 1 in (edge.shape[1], math.prod(edge.shape[2:]))
+    return keeps_order and all(edge.is_row_major for edge in (*step.bottoms, *step.tops))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from layertime.layers.activation import Activation, PReLU
 from layertime.layers.arithmetic import Eltwise, Scale
-from layertime.layers.base import Array, Arrays, Layer, Shape, Tensors, count_values
+from layertime.layers.base import Array, Arrays, Layer, Shape, Tensors, count_values, nth
 from layertime.layers.batch_norm import Normalizing
 from layertime.layers.convolution import Convolution
 from layertime.layers.work import Gemm, Wanted, Work
@@ -111,6 +111,14 @@ class FusedNormalization(Fused):
     """Two or three of: a batch normalisation, a Scale for each channel, and an activation."""
 
     in_place = reads_bottoms = True
+
+    def scales_and_shifts(self, arrays: Arrays) -> tuple[Array, Array, Array, Array]:
+        """The normalisation's own two, then the Scale's, of the parameters or their gradients."""
+        own = None, None
+        if self.norm is not None:
+            own = self.norm.scale_and_shift(self.share_of(self.norm, arrays))
+        of_scale = self.share_of(self.scale, arrays)
+        return *own, nth(of_scale, 0), nth(of_scale, 1)
 
 
 class FusedSum(Fused):

@@ -83,12 +83,12 @@ class BoundNet:
     def running(self) -> contextlib.AbstractContextManager[None]:
         return memory.running(self.plan, self.device, self.kernels)
 
-    def load_weights(self, changed: Container[Slot] | None = None) -> None:
-        """After these parameters, or any, have changed: fused kernels derive copies from them."""
+    def load_weights(self, changed: Container[Slot]) -> None:
+        """After these parameters have changed: fused kernels derive copies from them."""
         calls = [
             partial(kernel.load_weights, t)
             for kernel, t in self._with_fixed_weights
-            if changed is None or _may_differ(kernel.step, changed)
+            if _may_differ(kernel.step, changed)
         ]
         if calls:
             self.run(calls)

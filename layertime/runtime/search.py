@@ -9,7 +9,7 @@ from functools import partial
 from layertime.backends.device import Call, Device
 from layertime.backends.folded import folded_step
 from layertime.backends.kernel import AnyKernel
-from layertime.engines import ENGINES
+from layertime.engines import is_plugin
 from layertime.graph.plan import Plan
 from layertime.layers.base import Tensors, Values
 from layertime.layers.convolution import Convolution
@@ -46,7 +46,7 @@ def search_engines(
         progress("choosing engines", done, len(alike))
         first = indices[0]
         fitting = {kernels[first].engine: kernels}
-        for engine in (name for name in device.engines if not ENGINES[name].is_plugin):
+        for engine in (name for name in device.engines if not is_plugin(name)):
             changed = with_engine(indices, engine)
             if total_bytes(plan, device, changed) <= limit:
                 fitting.setdefault(changed[first].engine, changed)

@@ -11,12 +11,17 @@ from layertime.options import LAYOUTS, DeviceOptions
 from layertime.runtime.devices import open_device
 from layertime.runtime.filling import fill_net
 from layertime.runtime.setup import set_up
-from layertime.runtime.verification import plain_reference
 from tests.gpu.test_explanations import quick  # noqa: F401
 from tests.gpu.test_int8 import read, write
 from tests.gpu.test_numbers import STORAGE, assert_step_agrees
 from tests.graph.fusable import fusable_nets
-from tests.graph.test_fusion import BLOCK, INFERENCE, MODES, results_of
+from tests.graph.test_fusion import (
+    BLOCK,
+    INFERENCE,
+    MODES,
+    assert_equal_to_the_plain_net,
+    results_of,
+)
 from tests.helpers import FORCE, assert_close, conv, inputs, layer, plan_of
 
 ENGINES = ["im2col", "cudnn"]
@@ -34,12 +39,7 @@ def test_outputs_gradients_and_statistics_are_those_of_the_plain_net(
     fill_net(fused)  # verifying has moved the running statistics
     with fused.running():
         got = [fused.device.download(array) for array in results_of(fused)]
-    plain = plain_reference(plan_of(text, **mode))
-    fill_net(plain)
-    wanted = results_of(plain)
-    rounding = 1e-11 * max(np.abs(array).max() for array in wanted)
-    for ours, theirs in zip(got, wanted, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=rounding, equal_nan=False)
+    assert_equal_to_the_plain_net(got, text, mode)
 
 
 @given(fusable_nets(most_blocks=1), MODES, STORAGE, st.sampled_from(ENGINES))

@@ -43,6 +43,16 @@ def results_of(net):
     return [net.arrays[slot] for slot in slots]
 
 
+def assert_equal_to_the_plain_net(got, text, mode):
+    plain = plain_reference(plan_of(text, **mode))
+    fill_net(plain)
+    wanted = results_of(plain)
+    # A bias before a BatchNorm has no gradient but rounding, which grows with the others.
+    rounding = 1e-11 * max(np.abs(array).max() for array in wanted)
+    for ours, theirs in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=rounding, equal_nan=False)
+
+
 @given(fusable_nets(), MODES, st.booleans(), st.sampled_from(["im2col", "winograd", "dft"]), CUTS)
 @settings(max_examples=150)
 def test_outputs_gradients_and_statistics_are_those_of_the_plain_net(
@@ -54,13 +64,7 @@ def test_outputs_gradients_and_statistics_are_those_of_the_plain_net(
         fused = set_up(plan_of(text, fuse=True, **mode), options)
         got = results_of(fused)
     assert not any(isinstance(kernel, Plain) for kernel in fused.kernels)
-    plain = plain_reference(plan_of(text, **mode))
-    fill_net(plain)
-    wanted = results_of(plain)
-    # A bias before a BatchNorm has no gradient but rounding, which grows with the others.
-    rounding = 1e-11 * max(np.abs(array).max() for array in wanted)
-    for ours, theirs in zip(got, wanted, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=rounding, equal_nan=False)
+    assert_equal_to_the_plain_net(got, text, mode)
 
 
 @given(fusable_nets(most_blocks=1), MODES)

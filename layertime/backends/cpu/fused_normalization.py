@@ -50,22 +50,13 @@ class FusedNormalizationKernel(Activating[FusedNormalization], Normalizer[FusedN
         assert isinstance(step.layer, FusedNormalization)
         return super().supports(step) and has_formula(step.layer.activation)
 
-    def _scales_and_shifts(self, arrays: Arrays) -> tuple[Array, Array, Array, Array]:
-        """The normalisation's own two, then the Scale's, of the parameters or their gradients."""
-        layer = self.layer
-        inner = None, None
-        if layer.norm is not None:
-            inner = layer.norm.scale_and_shift(layer.share_of(layer.norm, arrays))
-        outer = layer.share_of(layer.scale, arrays)
-        return *inner, nth(outer, 0), nth(outer, 1)
-
     def forward(self, t: Tensors) -> None:
         layer, norm = self.layer, self.layer.norm
         if norm is None:
             self.mean, self.inverse_std = np.zeros(self.channels), np.ones(self.channels)
         else:
             self.find_statistics(norm, layer.share_of(norm, t.params), t.x)
-        found = zip(self._scales_and_shifts(t.params), (1, 0, 1, 0), strict=True)
+        found = zip(self.layer.scales_and_shifts(t.params), (1, 0, 1, 0), strict=True)
         self.affines = [absent if array is None else array.ravel() for array, absent in found]
         inner_scale, inner_shift, scale, shift = self.affines
         self.gain = self.inverse_std * inner_scale * scale
@@ -96,7 +87,9 @@ class FusedNormalizationKernel(Activating[FusedNormalization], Normalizer[FusedN
             inner_scale * along_normal + inner_shift * plain_sum,
             plain_sum,
         )
-        for gradient, total in zip(self._scales_and_shifts(t.param_diffs), totals, strict=True):
+        for gradient, total in zip(
+            self.layer.scales_and_shifts(t.param_diffs), totals, strict=True
+        ):
             store(gradient, total)
         if t.dx is None:
             return

@@ -9,14 +9,28 @@ import numpy as np
 
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, nhwc, reduce_into, take
 from layertime.backends.cpu.team import Worker
+from layertime.backends.kernel import Buffer
 from layertime.graph.plan import Step
 from layertime.layers.base import Array, Tensors
 from layertime.layers.normalization import LRN
 
 
-class LrnKernel(CpuKernel[LRN]):
-    traits = ("several_passes",)
+class LrnBase(CpuKernel[LRN]):
+    """What LRN across channels and LRN within one share."""
 
+    traits = ("several_passes",)
+    spare: Buffer
+
+    def _power(self, worker: Worker, scale: Array) -> Array:
+        """scale ^ beta. For the usual 0.75, two square roots are much faster than `power`."""
+        out = take(self.spare, worker, *scale.shape)
+        if self.layer.beta != 0.75:
+            return np.power(scale, self.layer.beta, out=out)
+        np.sqrt(np.sqrt(scale, out=out), out=out)
+        return np.divide(scale, out, out=out)
+
+
+class LrnKernel(LrnBase):
     @classmethod
     def supports(cls, step: Step) -> bool:
         return isinstance(step.layer, LRN) and step.layer.across
@@ -46,14 +60,6 @@ class LrnKernel(CpuKernel[LRN]):
         totals = take(self.totals, worker, length)
         reduce_into([padded[shift : shift + length] for shift in range(2 * half + 1)], totals)
         return totals.reshape(-1, stride)[:, : self.channels]
-
-    def _power(self, worker: Worker, scale: Array) -> Array:
-        """scale ^ beta. For the usual 0.75, two square roots are much faster than `power`."""
-        out = take(self.spare, worker, *scale.shape)
-        if self.layer.beta != 0.75:
-            return np.power(scale, self.layer.beta, out=out)
-        np.sqrt(np.sqrt(scale, out=out), out=out)
-        return np.divide(scale, out, out=out)
 
     def forward(self, t: Tensors) -> None:
         x, y = (nhwc(blob).reshape(-1, self.channels) for blob in (t.x, t.y))

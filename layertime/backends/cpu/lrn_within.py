@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, nhwc, reduce_into, take
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, nhwc, reduce_into, take
+from layertime.backends.cpu.lrn import LrnBase
 from layertime.backends.cpu.slider import Piece, Pieces, Slider
 from layertime.backends.cpu.team import Worker
 from layertime.graph.plan import Step
@@ -16,9 +17,7 @@ from layertime.layers.normalization import LRN
 LARGEST_WINDOW = 15  # beyond it, the padding could dwarf the map
 
 
-class LrnWithinKernel(CpuKernel[LRN]):
-    traits = ("several_passes",)
-
+class LrnWithinKernel(LrnBase):
     @classmethod
     def supports(cls, step: Step) -> bool:
         assert isinstance(step.layer, LRN)
@@ -41,14 +40,6 @@ class LrnWithinKernel(CpuKernel[LRN]):
         rows = take(self.rows, worker, images, height, *padded.shape[2:])
         reduce_into([padded[:, down : down + height] for down in offsets], rows)
         reduce_into([rows[:, :, across : across + width] for across in offsets], out)
-
-    def _power(self, worker: Worker, scale: Array) -> Array:
-        """scale ^ beta. For the usual 0.75, two square roots are much faster than `power`."""
-        out = take(self.spare, worker, *scale.shape)
-        if self.layer.beta != 0.75:
-            return np.power(scale, self.layer.beta, out=out)
-        np.sqrt(np.sqrt(scale, out=out), out=out)
-        return np.divide(scale, out, out=out)
 
     def forward(self, t: Tensors) -> None:
         x, y = nhwc(t.x), nhwc(t.y)

@@ -7,7 +7,7 @@ import numpy as np
 from layertime.backends.cpu.base import LEAST_SHARED_MACS, CpuKernel
 from layertime.backends.cpu.boxes import Box, Boxes
 from layertime.backends.cpu.copying import Reshaped
-from layertime.backends.cpu.placement import is_row_major, padded
+from layertime.backends.cpu.placement import padded
 from layertime.backends.cpu.team import Worker
 from layertime.graph.plan import Step
 from layertime.layers.base import Array, Shape, Tensors
@@ -32,7 +32,7 @@ class MatMulKernel(CpuKernel[MatMul]):
         shapes = (layer.a_shape, layer.b_shape, layer.y_shape)
         # BLAS cannot take the matrices of a channels-last blob, so such a blob is copied.
         self.a, self.b, self.y = (
-            Reshaped(self, edge, padded(shape, rank), copied=not is_row_major(edge))
+            Reshaped(self, edge, padded(shape, rank), copied=not edge.is_row_major)
             for edge, shape in zip(edges, shapes, strict=True)
         )
         self.traits = ("regroups_gemms",)

@@ -9,7 +9,7 @@ from functools import cached_property
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel
 from layertime.backends.cpu.boxes import ALL, Box, Boxes, Index
 from layertime.backends.cpu.copying import Copier, Reshaped, filled
-from layertime.backends.cpu.placement import is_row_major, placed
+from layertime.backends.cpu.placement import placed
 from layertime.backends.cpu.team import Worker
 from layertime.backends.kernel import LayerT, Stages
 from layertime.graph.plan import Step
@@ -39,7 +39,7 @@ class TransposeKernel(Move[Transposing | Reshaping]):
         if isinstance(self.layer, Transposing):
             grid, self.order = self.layer.grid, list(self.layer.order)
         else:
-            grid = top.shape if is_row_major(bottom) else bottom.shape
+            grid = top.shape if bottom.is_row_major else bottom.shape
             self.order = list(range(len(grid)))
         self.below = Reshaped(self, bottom, grid)
         self.above = Reshaped(self, top, tuple(grid[axis] for axis in self.order))

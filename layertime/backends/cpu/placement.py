@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from layertime.graph.plan import Edge, Layout
+from layertime.graph.plan import Edge
 from layertime.layers.base import Shape
 
 
@@ -19,14 +19,9 @@ def row_major(shape: Shape) -> Placed:
     return Placed(shape, tuple(strides))
 
 
-def is_row_major(edge: Edge) -> bool:
-    """With one channel or one pixel, channels-last is the same order."""
-    return edge.layout is Layout.ROW_MAJOR or 1 in (edge.shape[1], math.prod(edge.shape[2:]))
-
-
 def can_view(edge: Edge, shape: Shape) -> bool:
     """Whether `reshape` needs no copy: no new axis may mix channels with pixels or images."""
-    if is_row_major(edge):
+    if edge.is_row_major:
         return True
     tails = {math.prod(shape[axis:]) for axis in range(len(shape))}
     return {math.prod(edge.shape[1:]), math.prod(edge.shape[2:])} <= tails
@@ -35,7 +30,7 @@ def can_view(edge: Edge, shape: Shape) -> bool:
 def placed(edge: Edge, shape: Shape | None = None) -> Placed:
     """A blob, or its view of another shape."""
     listed = row_major(edge.shape if shape is None else shape)
-    if is_row_major(edge):
+    if edge.is_row_major:
         return listed
     channels, pixels = edge.shape[1], math.prod(edge.shape[2:])
 

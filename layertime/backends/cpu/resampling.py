@@ -14,7 +14,6 @@ import numpy as np
 
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, reduce_into
 from layertime.backends.cpu.boxes import Box, Boxes
-from layertime.backends.cpu.placement import is_row_major
 from layertime.backends.cpu.team import Worker
 from layertime.backends.kernel import Stages
 from layertime.graph.plan import Step
@@ -101,14 +100,14 @@ class ResamplingKernel(CpuKernel[Resize | Interp | Upsample | Gather]):
         assert isinstance(layer, Resize | Interp | Upsample | Gather)
         if isinstance(layer, Gather) and step.runs_backward and len(layer.indices) > MOST_PLACES:
             return False  # places in any order make no band
-        in_order = is_row_major(bottom) and is_row_major(top)
+        in_order = bottom.is_row_major and top.is_row_major
         return bool(layer.resized_axes) and (layer.keeps_layout or layer.on_images or in_order)
 
     def declare(self) -> None:
         bottom, axes = self.step.bottoms[0], self.layer.resized_axes
         top = self.layer.listed if isinstance(self.layer, Gather) else self.layer.tops[0]
         self.order = list(range(len(top)))
-        if not (is_row_major(bottom) and is_row_major(self.step.tops[0])):
+        if not (bottom.is_row_major and self.step.tops[0].is_row_major):
             self.order.append(self.order.pop(1))  # channels last
         self.shapes: list[Shape] = [bottom.shape]  # before and after each axis
         for axis in axes:

@@ -7,7 +7,7 @@ import numpy as np
 from layertime.backends.cpu.base import CpuKernel, flat
 from layertime.backends.cpu.boxes import Box
 from layertime.backends.cpu.grid import Grid, Spare
-from layertime.backends.cpu.placement import is_row_major, placed, row_major
+from layertime.backends.cpu.placement import placed, row_major
 from layertime.backends.cpu.team import Worker
 from layertime.graph.plan import Step
 from layertime.layers.base import Array, Tensors, around
@@ -80,7 +80,7 @@ class SoftmaxLossKernel(CpuKernel[SoftmaxWithLoss]):
     def supports(cls, step: Step) -> bool:
         assert isinstance(step.layer, SoftmaxWithLoss)
         _, classes, _ = step.layer.split
-        return classes > 1 and len(step.tops) == 1 and is_row_major(step.bottoms[1])
+        return classes > 1 and len(step.tops) == 1 and step.bottoms[1].is_row_major
 
     def declare(self) -> None:
         self.functions = self.layer.functions

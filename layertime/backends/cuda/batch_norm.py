@@ -105,14 +105,6 @@ class FusedNormalizationKernel(GpuKernel[FusedNormalization]):
         unread = count_values(self.layer.tops) if self.layer.reads_tops else 0
         return replace(work, values=work.values - unread)
 
-    def _scales_and_shifts(self, arrays: Arrays) -> tuple[Array, Array, Array, Array]:
-        """The normalisation's own two, then the Scale's, of the parameters or their gradients."""
-        layer, own = self.layer, (None, None)
-        if layer.norm is not None:
-            own = layer.norm.scale_and_shift(layer.share_of(layer.norm, arrays))
-        of_scale = layer.share_of(layer.scale, arrays)
-        return *own, nth(of_scale, 0), nth(of_scale, 1)
-
     def _leak(self, arrays: Arrays) -> Array:
         return nth(self.layer.share_of(self.layer.activation, arrays), 0)
 
@@ -127,7 +119,7 @@ class FusedNormalizationKernel(GpuKernel[FusedNormalization]):
     def forward(self, t: Tensors) -> None:
         if self.statistics:
             self.statistics.find(t.x, self.layer.share_of(self.layer.norm, t.params))
-        factors = (self._inverse_std(), *self._scales_and_shifts(t.params))
+        factors = (self._inverse_std(), *self.layer.scales_and_shifts(t.params))
         self.launch.each("join_affines", self.count, *factors, self.gain.array, self.offset.array)
         self.chain.forward(self._chain(t), t.y)
 
@@ -135,10 +127,10 @@ class FusedNormalizationKernel(GpuKernel[FusedNormalization]):
         chain, channels = self._chain(t), self.chain.channels
         if self.uses_batch or any(self.step.wanted.params):
             self.chain.sum_in_slices(chain, t.dy, self._leak(t.param_diffs), of_z=True)
-            own_scale, own_shift, scale, _ = self._scales_and_shifts(t.params)
+            own_scale, own_shift, scale, _ = self.layer.scales_and_shifts(t.params)
             sums = (*channels.parts(), channels.slices, self.values_in_a_channel)
             factors = (self._inverse_std(), own_scale, own_shift, scale)
-            results = (*self._scales_and_shifts(t.param_diffs), self.moments.array)
+            results = (*self.layer.scales_and_shifts(t.param_diffs), self.moments.array)
             self.launch.each("affine_gradients", self.count, *sums, *factors, *results)
         if t.dx is not None:
             moments = self.moments.array if self.uses_batch else None
