@@ -19,6 +19,7 @@ EXAMPLES = (
     "-model caffenet",
     "-input 128,96,27,27 -kernel 5 -filters 256 -pad 2 -group 2",
 )
+FORMATS = (*f.OVERVIEW_FORMATS, "html")
 OWN = [f.flag("layer", "NAME", "The layer to explain; without it, the whole net."), *FLAGS]
 
 
@@ -30,11 +31,12 @@ OWN = [f.flag("layer", "NAME", "The layer to explain; without it, the whole net.
     f.DEVICE,
     f.ENGINE,
     f.schedule_flags("auto", 5),
-    f.output_flags(f.OVERVIEW_FORMATS),
+    f.output_flags(FORMATS),
+    f.PLOT,
 )
 def explain(layer: str | None, **flags: Any) -> None:
     """Show why a layer, or a whole net, costs what it does."""
-    output = Output(flags, f.OVERVIEW_FORMATS)
+    output = Output(flags, FORMATS)
     console, schedule = output.console, f.schedule_from(flags)
     options = f.device_options(flags, console)
     if is_described(flags):

@@ -7,7 +7,7 @@ import os
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from layertime.errors import InputError, RunError
+from layertime.errors import InputError, RunError, did_you_mean
 from layertime.reports.document import Document, ms_text
 from layertime.reports.formats import caffe_log, csv_table, markdown, terminal, trace
 from layertime.reports.pages.comparison import comparison_document
@@ -22,7 +22,7 @@ from layertime.results.explanation import Explanation, NetExplanation
 from layertime.results.json_form import Record, to_json, to_text
 from layertime.results.result import Result
 from layertime.results.sweep import Sweep, throughput
-from layertime.units import number_text
+from layertime.units import listing, number_text
 
 if TYPE_CHECKING:
     from layertime.reports.figures.base import Plot
@@ -89,6 +89,19 @@ def plots_of(record: Record) -> list[Plot]:
     if isinstance(record, Sweep):
         return sweep_plots(record)
     return timing_plots(record if isinstance(record, Result) else record.runs[0])
+
+
+def plot_named(record: Record, name: str | None = None) -> Plot:
+    """Without a name, the main figure."""
+    plots = {plot.name: plot for plot in plots_of(record)}
+    if not plots:
+        raise RunError("Nothing was measured, so there is no figure.")
+    if name is None:
+        return next(iter(plots.values()))
+    if name not in plots:
+        remedy = f"{did_you_mean(name, plots)} It has {listing(list(plots), most=20)}."
+        raise InputError(f"This result has no figure named {name}.", remedy=remedy.lstrip())
+    return plots[name]
 
 
 def _labelled_runs(record: Record) -> tuple[list[str], list[Result]]:

@@ -43,33 +43,43 @@ _STYLE: Any = {
 
 @dataclass(frozen=True)
 class Plot:
+    name: str  # for -plot NAME=FILE and `plot(name)`
     title: str
     caption: str
     draw: Callable[[Figure], None]
     height: float = 4.2
+    interactive: Callable[[], str] | None = None  # HTML that a page shows instead of the drawing
 
-    def svg(self, salt: str) -> str:
+    def html(self, salt: str) -> str:
         """For embedding: no XML header, and ids that no other figure on the page has."""
-        text = self._saved("svg", titled=False, salt=salt).decode()
+        if self.interactive:
+            return self.interactive()
+        with _styled(salt):
+            text = _saved(self._drawn(), "svg").decode()
         text = text[text.index("<svg") :]
         return re.sub(r'<g id="\w+(\.\w+)?_\d+">', "<g>", text)
 
-    def file(self, kind: str, subject: str) -> bytes:
-        return self._saved(kind, titled=True, salt=subject)
+    def figure(self, subject: str) -> Figure:
+        with _styled(subject):
+            return self._drawn(f"{subject}: {self.title}")
 
-    def _saved(self, kind: str, titled: bool, salt: str) -> bytes:
-        with _styled(salt):
-            figure = Figure(figsize=(WIDTH, self.height + TITLE_HEIGHT if titled else self.height))
-            self.draw(figure)
-            if titled:
-                title = label(f"{salt}: {self.title}", 100)
-                figure.suptitle(title, size="large" if len(title) <= LARGE_TITLE else "medium")
-            out = io.BytesIO()
-            nothing = (
-                dict.fromkeys(("Creator", "Date", "Format", "Type")) if kind == "svg" else None
-            )
-            figure.savefig(out, format=kind, dpi=160, metadata=nothing)
-        return out.getvalue()
+    def file(self, kind: str, subject: str) -> bytes:
+        with _styled(subject):
+            return _saved(self.figure(subject), kind)
+
+    def _drawn(self, title: str = "") -> Figure:
+        figure = Figure(figsize=(WIDTH, self.height + TITLE_HEIGHT if title else self.height))
+        self.draw(figure)
+        if title := label(title, 100):
+            figure.suptitle(title, size="large" if len(title) <= LARGE_TITLE else "medium")
+        return figure
+
+
+def _saved(figure: Figure, kind: str) -> bytes:
+    out = io.BytesIO()
+    nothing = dict.fromkeys(("Creator", "Date", "Format", "Type")) if kind == "svg" else None
+    figure.savefig(out, format=kind, dpi=160, metadata=nothing)
+    return out.getvalue()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -41,6 +42,7 @@ def comparison_plots(comparison: Comparison) -> list[Plot]:
         accounted = [pair for pair in pairs if pair.nets_differ and pair.accounts()]
         plots.append(
             Plot(
+                "speedup",
                 f"Speed-up of {listing([pair.rival for pair in pairs])} over {pairs[0].baseline}",
                 caption,
                 partial(_draw, pairs, rows, accounted, height),
@@ -49,8 +51,8 @@ def comparison_plots(comparison: Comparison) -> list[Plot]:
         )
     for name, run in zip(comparison.labels, comparison.runs, strict=True):
         main = timing_plots(run)[0]
-        name += wrong_mark(run)
-        plots.append(Plot(f"{main.title}: {name}", main.caption, main.draw, main.height))
+        title = f"{main.title}: {name}{wrong_mark(run)}"
+        plots.append(replace(main, name=f"{main.name}:{name}", title=title))
     return [*plots, samples_plot(comparison.labels, comparison.runs)]
 
 

@@ -27,13 +27,13 @@ def sweep_plots(sweep: Sweep) -> list[Plot]:
     rates = partial(_draw_curves, sweep, ["images/s"])
     costs = partial(_draw_curves, sweep, ["ms", "MiB"])
     plots = [
-        Plot(f"Throughput over {sweep.over}", caption, rates, 4.8),
-        Plot("Latency and memory", "Of one iteration.", costs),
+        Plot("throughput", f"Throughput over {sweep.over}", caption, rates, 4.8),
+        Plot("latency", "Latency and memory", "Of one iteration.", costs),
     ]
     if layers := lone_convolutions(sweep):
         caption = "Means of one iteration, stacked by stage."
         draw = partial(_draw_stages, sweep, layers)
-        plots.insert(0, Plot(f"Stages over {sweep.over}", caption, draw, 4.8))
+        plots.insert(0, Plot("stages", f"Stages over {sweep.over}", caption, draw, 4.8))
     if len(sweep.runs) <= len(f.COLOURS):
         plots.append(samples_plot(names, sweep.runs))
     return plots

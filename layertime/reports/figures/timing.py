@@ -50,6 +50,7 @@ def timing_plots(result: Result) -> list[Plot]:
     groups = _merged(type_groups(result), result)
     plots = [
         Plot(
+            "layers",
             "Time by layer",
             f"Means of one iteration. {order} Convolutions are stacked by stage.",
             partial(_draw_layers, rows),
@@ -62,7 +63,13 @@ def timing_plots(result: Result) -> list[Plot]:
         )
         height = f.rows_height(len(groups), 0.62)
         plots.append(
-            Plot("Time, FLOPs and parameters", caption, partial(_draw_shares, groups), height)
+            Plot(
+                "shares",
+                "Time, FLOPs and parameters",
+                caption,
+                partial(_draw_shares, groups),
+                height,
+            )
         )
         if result.ceilings:
             caption = (
@@ -71,7 +78,13 @@ def timing_plots(result: Result) -> list[Plot]:
                 "lie above the slope."
             )
             plots.append(
-                Plot("Roofline", caption, partial(_draw_roofline, result, result.ceilings), 5.6)
+                Plot(
+                    "roofline",
+                    "Roofline",
+                    caption,
+                    partial(_draw_roofline, result, result.ceilings),
+                    5.6,
+                )
             )
     return [*plots, samples_plot([result.net.name], [result])]
 
@@ -275,4 +288,4 @@ def samples_plot(labels: Sequence[str], runs: Sequence[Result]) -> Plot:
     caption = (
         "Each timed iteration of the whole net. A trend or a step means that conditions changed."
     )
-    return Plot("Samples over time", caption, draw, 3.0 + 0.25 * (len(runs) // 3))
+    return Plot("samples", "Samples over time", caption, draw, 3.0 + 0.25 * (len(runs) // 3))
