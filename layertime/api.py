@@ -1,6 +1,11 @@
 """The public names. The package imports this file when one of them is first used."""
 
-from layertime.errors import InputError, LayertimeError, RunError
+from layertime.errors import InputError, Interrupted, LayertimeError, RunError
+from layertime.functions.compare import compare
+from layertime.functions.explain import explain
+from layertime.functions.inspect import inspect
+from layertime.functions.report import report
+from layertime.functions.sweep import sweep
 from layertime.net import Net, time_net
 from layertime.options import TEST, TRAIN
 from layertime.plugins.registering import register_engine, register_layer
@@ -13,15 +18,21 @@ __all__ = [
     "TEST",
     "TRAIN",
     "InputError",
+    "Interrupted",
     "LayertimeError",
     "Net",
     "Result",
     "RunError",
+    "compare",
+    "explain",
     "from_torch",
+    "inspect",
     "load_result",
     "register_engine",
     "register_layer",
+    "report",
     "save_result",
     "stage",
+    "sweep",
     "time_net",
 ]

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from layertime import arguments
 from layertime.backends.plain import Plain
 from layertime.blob_values import checked_values
 from layertime.errors import InputError, did_you_mean
+from layertime.functions.listeners import Listener, attended, warn
+from layertime.functions.request import Path, Request, phase_name
 from layertime.graph.plan import Slot, Step, Weight
 from layertime.graph.planner import make_plan
 from layertime.layers.base import Array, Shape
 from layertime.loans import Loans
 from layertime.measure.schedule import Schedule
 from layertime.measure.timing import time_bound
-from layertime.options import PHASES, TEST, TRAIN, DeviceOptions, NetOptions, parse_shapes
+from layertime.options import TRAIN
 from layertime.plugins.loading import load_installed
+from layertime.reports.document import printable
 from layertime.results.result import Result
 from layertime.runtime.bound import BoundNet
 from layertime.runtime.setup import set_up
-from layertime.spec.caffemodel import with_caffemodels
-from layertime.spec.loading import load_spec
 from layertime.spec.netspec import Source
-
-Path = str | os.PathLike[str]
+from layertime.units import plural
 
 
 class Blob:
@@ -89,7 +89,10 @@ class Blobs(dict[str, Blob]):
 
 
 class Net:
-    """A net on a device, with seeded random inputs. The keywords are the command's flags."""
+    """A net on a device, with seeded random inputs.
+
+    `model` is a file, a bundled name or a prototxt's text. The keywords are the command's flags.
+    """
 
     def __init__(
         self,
@@ -115,15 +118,12 @@ class Net:
         fuse: bool = False,
     ) -> None:
         for failure in load_installed():
-            warnings.warn(failure, stacklevel=2)
-        if not isinstance(model, Source):
-            model = arguments.path("model", model)
-        if not isinstance(shape, Mapping):
-            wanted = 'a mapping such as {"data": (1, 3, 64, 64)}'
-            shape = parse_shapes(arguments.names("-shape", shape, wanted))
-        options = NetOptions(
-            phase=_phase_name(phase),
-            stage=stage.split(",") if isinstance(stage, str) else stage,
+            warn(failure)
+        request = Request(
+            model=model,
+            weights=weights,
+            phase=phase_name(phase),
+            stage=stage,
             level=level,
             batch=batch,
             shape=shape,
@@ -131,9 +131,7 @@ class Net:
             skip_unsupported=skip_unsupported,
             backward=backward,
             seed=seed,
-            fuse=fuse,
-        )
-        device = DeviceOptions(
+            fuse=arguments.switch("-fuse", fuse),
             gpu=gpu,
             conv=conv,
             precision=precision,
@@ -142,11 +140,17 @@ class Net:
             workspace=workspace,
             layout=layout,
         )
-        spec = load_spec(model, options) if isinstance(model, str) else model.spec_for(options)
-        plan = make_plan(with_caffemodels(spec, _files(weights)), options)
-        self._bound = net = set_up(plan, device)
+        options, device = request.net_options(share_arrays=False), request.device_options()
+
+        def bind(listener: Listener) -> BoundNet:
+            plan = make_plan(request.spec(options, listener), options)
+            return set_up(plan, device, listener.progress)
+
+        self._bound = net = attended(bind)
+        plan = net.plan
+        self._request = replace(request, model=plan.spec, weights=None)  # for `functions/`
         for warning in (*plan.warnings, *net.warnings):
-            warnings.warn(str(warning), stacklevel=2)
+            warn(str(warning))
         ragged = {
             edge: kernel
             for kernel in net.kernels
@@ -172,6 +176,11 @@ class Net:
         }
         self.inputs = [edge.name for edge in plan.inputs]
         self.outputs = sorted({edge.name for edge in plan.outputs})
+
+    def __repr__(self) -> str:
+        plan = self._bound.plan
+        layers = plural(len(plan.unfused), "layer")
+        return f"<Net: {printable(plan.name)}, batch {plan.batch}, {layers}>"
 
     def forward(self, /, **inputs: Array) -> dict[str, Array]:
         """Run every layer, after copying in any NumPy `inputs`. Returns the outputs' data."""
@@ -216,22 +225,6 @@ class Net:
                 device.upload(target, values)
 
 
-def _files(weights: object) -> list[str]:
-    if weights is None:
-        return []
-    given = weights if isinstance(weights, list | tuple) else [weights]
-    return [arguments.path("weights", file) for file in given]
-
-
-def _phase_name(phase: object) -> str:
-    if isinstance(phase, str):
-        return phase
-    wanted = "layertime.TRAIN or layertime.TEST"
-    if (number := arguments.number("phase", phase, wanted)) not in (TRAIN, TEST):
-        raise arguments.wrong_type("phase", wanted, phase)
-    return PHASES[int(number)]
-
-
 def time_net(
     net: Net,
     iterations: int | str = 50,
@@ -249,4 +242,4 @@ def time_net(
         raise arguments.wrong_type("net", 'a Net such as layertime.Net("lenet")', net)
     schedule = Schedule(iterations, warmup, time_limit, epoch_size, label=label)
     net._refold()
-    return time_bound(net._bound, schedule)
+    return attended(lambda listener: time_bound(net._bound, schedule, listener.progress))

@@ -44,8 +44,9 @@ def test_the_commands_were_found():
 def test_the_python_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = {}
-    exec(re.search(r"```python\n(.*?)```", text_of("docs/python.md"), re.S)[1], scope)
-    assert scope["result"].images_per_s > 0
+    for example in re.findall(r"```python\n(.*?)```", text_of("docs/python.md"), re.S):
+        exec(example, scope)
+    assert scope["result"].images_per_s > 0 and (tmp_path / "race.png").exists()
 
 
 def has_kernel(kind, tuned):

@@ -10,6 +10,7 @@ from layertime.cli import flags as f
 from layertime.cli.output import Output
 from layertime.engines import is_plugin
 from layertime.errors import RunError
+from layertime.functions.request import one_fusion
 from layertime.measure.check import Findings, check_device
 from layertime.reports.pages.check import bug_report, check_document
 from layertime.units import listing
@@ -34,7 +35,7 @@ def check(**flags: Any) -> None:
     output = Output(flags, f.OVERVIEW_FORMATS)
     options = f.device_options(flags, output.console)
     precision = options.precision if flags["precision"] else None
-    fuse = f.one_fusion(flags)
+    fuse = one_fusion(flags["fuse"])
     with output.console as console:
         report = _json_form(check_device(options, precision, console.progress, fuse))
     content = report | {"bug_report": bug_report(report)}

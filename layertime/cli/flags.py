@@ -4,28 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import fields
 from typing import Any
 
 import click
 
 from layertime.cli.console import Console, tell
-from layertime.cli.output import Output
 from layertime.cli.parsing import Command, Switch
-from layertime.engines import AUTO, DEFAULT_ENGINE, ENGINES, engine_names
+from layertime.engines import AUTO, DEFAULT_ENGINE, ENGINES
 from layertime.errors import InputError
-from layertime.graph.plan import Plan
-from layertime.graph.planner import make_plan
-from layertime.graph.remarks import about_test_only_layers
-from layertime.measure.rivals import Rival, combine_rivals
-from layertime.measure.schedule import Schedule
-from layertime.options import DeviceOptions, NetOptions, device_kind, parse_shapes
+from layertime.functions import lone_convolution as lone
+from layertime.functions.request import Request
+from layertime.options import DeviceOptions, parse_shapes
 from layertime.plugins.calling import printing_to_stderr
 from layertime.plugins.loading import load_files, load_installed
-from layertime.reports.document import remarks_of
-from layertime.spec.caffemodel import with_caffemodels
-from layertime.spec.loading import load_model
-from layertime.spec.netspec import NetSpec
 from layertime.units import shape_text
 
 Flags = dict[str, Any]
@@ -120,6 +112,10 @@ ENGINE = [
     ),
     flag("workspace", "SIZE", "The most workspace that cuDNN may use.  [default: 1GiB]"),
 ]
+LONE = [
+    flag("input", "N,C,H,W", "Instead of -model: the input of one convolution."),
+    *(flag(name, "N", f"With -input: its {field}.") for name, field in lone.FIELDS.items()),
+]
 RIVALS = [flag("devices", "cpu,N", "Devices to set against each other.")]
 PLOT = [
     flag("plot", "FILE", "Also write the main figure, as .png or .svg; repeatable.", multiple=True)
@@ -158,83 +154,54 @@ def output_flags(formats: Sequence[str]) -> list[Decorator]:
     ]
 
 
-def net_options(flags: Flags, console: Console) -> NetOptions:
-    shapes = parse_shapes(flags["shape"])
-    blobs = [written.rpartition("=")[0] for written in flags["shape"]]
-    console.remark(
-        f"warning: -shape {blob} is given {blobs.count(blob)} times; only the last is used: "
-        f"{shape_text(shape)}."
-        for blob, shape in shapes.items()
-        if blobs.count(blob) > 1
-    )
-    phase, backward = _phase_and_backward(flags)
-    return NetOptions(
-        phase=phase,
-        stage=[stage for item in flags["stage"] for stage in item.split(",") if stage],
-        level=flags["level"],
-        batch=flags["batch"],
-        shape=shapes,
-        width=flags["width"],
-        skip_unsupported=flags["skip_unsupported"],
-        backward=backward,
-        seed=flags.get("seed", 0),
-        fuse=bool(one_fusion(flags)),
-        share_arrays=True,
-    )
+def keywords(flags: Flags, console: Console, takes_lists: bool = False) -> dict[str, Any]:
+    """The flags as the functions in `functions/` take them. An empty value is as none."""
+    names = [*(field.name for field in fields(Request)), *lone.KEYWORDS]
+    given = {name: flags[name] for name in names if name in flags}
+    given["gpu"] = gpu_from(flags.get("gpu"), console)
+    for name in ("model", "phase", "layout", *(["conv"] if takes_lists else [])):
+        if name in given:
+            given[name] = given[name] or None
+    if given.get("phase"):
+        given["phase"] = given["phase"].upper()
+    if not given.get("precision"):
+        given.pop("precision", None)
+    if "iterations" in given:
+        given["iterations"] = _iterations_from(given["iterations"])
+    if "weights" in given:
+        given["weights"] = _weights_from(given["weights"])
+    _warn_about_repeated_shapes(given.get("shape", ()), console)
+    return given
 
 
-def fusions(flags: Flags) -> list[bool]:
-    """The list in -fuse; empty without that flag."""
-    if (written := flags.get("fuse")) is None:
-        return []
-    # click would take an empty word for off.
-    words = [word.strip() or "nothing" for word in written.split(",")]
-    try:
-        return [click.BOOL.convert(word, None, None) for word in words]
-    except click.BadParameter:
-        raise InputError(
-            f"-fuse {written or 'with an empty value'} is neither on nor off.",
-            remedy="Write -fuse, or -fuse off; compare and sweep also take -fuse off,on.",
-        ) from None
-
-
-def one_fusion(flags: Flags) -> bool | None:
-    listed = fusions(flags)
-    if len(listed) > 1:
-        raise InputError(
-            f"-fuse {flags['fuse']} is a list, which only compare and sweep take.",
-            remedy="Write -fuse, or -fuse off.",
-        )
-    return listed[0] if listed else None
-
-
-def with_first_fusion(flags: Flags) -> Flags:
-    """The flags of the baseline's net, for a command that takes lists."""
-    return flags | {"fuse": flags["fuse"] and flags["fuse"].split(",")[0]}
-
-
-def _phase_and_backward(flags: Flags) -> tuple[str, str]:
-    phase, backward = (flags["phase"] or "").upper(), flags["backward"]
-    if not flags["inference"]:
-        return phase or "TRAIN", "full" if backward is None else backward
-    for name, given, implied in (("phase", phase, "TEST"), ("backward", backward, "none")):
-        if given and given != implied:
-            raise InputError(
-                f"-inference means -phase TEST -backward none, but -{name} is {given}.",
-                remedy="Give -phase and -backward without it.",
-            )
-    return "TEST", "none"
+def request_from(flags: Flags, console: Console) -> Request:
+    return Request(**keywords(flags, console))
 
 
 def device_options(flags: Flags, console: Console) -> DeviceOptions:
-    return DeviceOptions(
-        gpu=gpu_from(flags["gpu"], console),
-        conv=flags.get("conv"),
-        precision=flags["precision"] or "fp32",
-        threads=flags["threads"],
-        memory=flags["memory"],
-        workspace=flags.get("workspace"),
-        layout=flags["layout"] or None,
+    return request_from(flags, console).device_options()
+
+
+def _iterations_from(written: str) -> int | str:
+    return (
+        int(written) if written.isascii() and written.isdigit() and len(written) < 20 else written
+    )
+
+
+def _weights_from(written: str | None) -> list[str]:
+    """Caffe takes a list."""
+    if written and os.path.exists(written):
+        return [written]
+    return [name.strip() for name in (written or "").split(",") if name.strip()]
+
+
+def _warn_about_repeated_shapes(written: Sequence[str], console: Console) -> None:
+    blobs = [each.rpartition("=")[0] for each in written]
+    console.remark(
+        f"warning: -shape {blob} is given {blobs.count(blob)} times; only the last is used: "
+        f"{shape_text(shape)}."
+        for blob, shape in parse_shapes(written).items()
+        if blobs.count(blob) > 1
     )
 
 
@@ -249,72 +216,3 @@ def gpu_from(written: str | None, console: Console) -> int | None:
     if first != written:
         console.remark([f"note: of -gpu {written}, only GPU {first} is used, as in `caffe time`."])
     return int(first)
-
-
-def rivals_from(flags: Flags, console: Console, engines_by_default: bool) -> list[Rival]:
-    """Every combination of the lists in -devices, -conv, -precision, -layout and -fuse."""
-    base = device_options(flags | {"conv": None, "precision": None, "layout": None}, console)
-    gpus = [base.gpu]
-    if flags["devices"] is not None:
-        if base.gpu is not None:
-            raise InputError("Give -gpu or -devices, not both.")
-        gpus = [_device_from(name.strip()) for name in flags["devices"].split(",")]
-    engines: Sequence[str | None] = flags["conv"].split(",") if flags["conv"] else [None]
-    precisions = (flags["precision"] or "fp32").split(",")
-    layouts: Sequence[str | None] = flags["layout"].split(",") if flags["layout"] else [None]
-    nothing_else_varies = max(map(len, (gpus, precisions, layouts, fusions(flags)))) == 1
-    if engines_by_default and not flags["conv"] and nothing_else_varies:
-        engines = engine_names(device_kind(gpus[0]), precisions[0]) or [None]
-    return combine_rivals(base, gpus, engines, precisions, layouts, fusions(flags))
-
-
-def _device_from(name: str) -> int | None:
-    number = name.lower().removeprefix("gpu").strip(" :")
-    if name.lower() != "cpu" and not (number.isascii() and number.isdigit() and len(number) < 6):
-        raise InputError(
-            f"-devices has {name or 'an empty name'}.", remedy="Write cpu or a GPU's number: cpu,0."
-        )
-    return None if name.lower() == "cpu" else int(number)
-
-
-def schedule_from(flags: Flags) -> Schedule:
-    written = flags["iterations"]
-    iterations = (
-        int(written) if written.isascii() and written.isdigit() and len(written) < 20 else written
-    )
-    limits = (flags["warmup"], flags["time_limit"], flags.get("epoch_size"))
-    return Schedule(iterations, *limits, label=flags.get("label") or "")
-
-
-def spec_from(flags: Flags, options: NetOptions, output: Output) -> NetSpec:
-    if not flags["model"]:
-        raise InputError(
-            "-model is missing.", remedy="Give a prototxt or an ONNX model, or try -model caffenet."
-        )
-    spec, files = load_model(flags["model"], options)
-    output.protect(files)
-    if not flags["phase"] and options.phase == "TRAIN":
-        spec = replace(spec, notes=(*spec.notes, *about_test_only_layers(spec, options)))
-    return with_weights(spec, flags.get("weights"))
-
-
-def with_weights(spec: NetSpec, written: str | None) -> NetSpec:
-    """`caffe time` ignores -weights, so a command that it accepts must not fail on them."""
-    if not written:
-        return spec
-    files = [written] if os.path.exists(written) else list(map(str.strip, written.split(",")))
-    return with_caffemodels(spec, list(filter(None, files)), is_optional=True)
-
-
-def plan_from(flags: Flags, device: DeviceOptions, output: Output) -> Plan:
-    options = net_options(flags, output.console)
-    plan = make_plan(spec_from(flags, options, output), options)
-    output.console.remark(remarks_of(*plan.remarks(device.precision)))
-    return plan
-
-
-def integers_from(written: str, name: str) -> list[int]:
-    try:
-        return [int(value) for value in written.split(",")]
-    except ValueError:
-        raise InputError(f"-{name} {written} must be whole numbers with commas between.") from None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from layertime import extensions
@@ -19,8 +19,9 @@ from layertime.cli.destinations import (
 from layertime.cli.streams import STDOUT
 from layertime.engines import is_plugin
 from layertime.errors import InputError, Interrupted, RunError
+from layertime.functions.listeners import called_by
 from layertime.reports import rendering
-from layertime.reports.document import Document, printable
+from layertime.reports.document import Document, remarks_of
 from layertime.reports.formats import csv_table, terminal
 from layertime.reports.pages.wrong_results import wrong_lines
 from layertime.reports.view import DEEP, EVERY_ROW, View
@@ -35,6 +36,10 @@ Render = Callable[[Destination], str | bytes]
 
 
 class Output:
+    """It is also the `Listener` of the function that a command calls."""
+
+    is_command = True
+
     def __init__(
         self, flags: dict[str, Any], formats: Sequence[str], inputs: Sequence[str] = ()
     ) -> None:
@@ -52,6 +57,17 @@ class Output:
     def protect(self, inputs: Iterable[str]) -> None:
         refuse_overwriting(self._destinations, inputs)
 
+    def progress(self, task: str, done: int, total: int) -> None:
+        self.console.progress(task, done, total)
+
+    def remark(self, warnings: Sequence[str], notes: Sequence[str]) -> None:
+        self.console.remark(remarks_of(warnings, notes))
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with self.console, called_by(self):
+            yield
+
     def formats(self) -> set[str]:
         return {destination.format for destination in self._destinations}
 
@@ -59,7 +75,7 @@ class Output:
         """Measure and report. After Ctrl-C or SIGTERM, report what had finished."""
         self._holds_measurement = True
         try:
-            with self.console:
+            with self.listening():
                 record = measure()
         except Interrupted as stop:
             self.record(stop.partial)
@@ -119,8 +135,7 @@ class Output:
                 return render(destination)
             if destination.stream is STDOUT:
                 return _table_for_stdout(on_stdout)
-            remarks = "".join(f"{printable(line)}\n" for line in document.remarks)
-            return terminal.render(document) + remarks
+            return terminal.render_with_remarks(document)
 
         self._send(render_tables_too)
         if any(isinstance(failure, InputError) for failure in self._failures):

@@ -29,7 +29,8 @@ class Stream:
 
     @property
     def is_terminal(self) -> bool:
-        return self._file is not None and self._file.isatty()
+        """Not IDLE's window, or any other stand-in that takes no bytes."""
+        return self._file is not None and hasattr(self._file, "buffer") and self._file.isatty()
 
     @property
     def encoding(self) -> str:

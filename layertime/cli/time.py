@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from layertime import arguments
@@ -41,10 +42,13 @@ OWN = [
 def time(**flags: Any) -> None:
     """Time every layer forward and backward, and report images/s."""
     output = Output(flags, FORMATS)
-    console, schedule = output.console, f.schedule_from(flags)
-    options = f.device_options(flags, console)
+    console, request = output.console, f.request_from(flags, output.console)
+    schedule = replace(
+        request.schedule(), epoch_size=flags["epoch_size"], label=flags["label"] or ""
+    )
+    options = request.device_options()
     repeats = arguments.count("-repeats", flags["repeats"], 1, MOST_REPEATS)
-    plan = f.plan_from(flags, options, output)
+    plan = request.plan(options, output)
     if repeats == 1:
         output.run(lambda: time_plan(plan, options, schedule, console.progress))
         return

@@ -14,11 +14,13 @@ from layertime.reports.pages.comparison import comparison_document
 from layertime.reports.pages.comparison_tables import speedup_cells
 from layertime.reports.pages.layer_explanation import layer_document
 from layertime.reports.pages.net_explanation import net_document
+from layertime.reports.pages.overviews import inspection_document
 from layertime.reports.pages.sweep import sweep_document
 from layertime.reports.pages.timing import partial_mark, timing_document
 from layertime.reports.view import EVERY_ROW, View
 from layertime.results.comparison import Comparison
 from layertime.results.explanation import Explanation, NetExplanation
+from layertime.results.inspection import Inspection
 from layertime.results.json_form import Record, to_json, to_text
 from layertime.results.result import Result
 from layertime.results.sweep import Sweep, throughput
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 FORMATS = ("table", "markdown", "csv", "json", "caffe", "html", "trace")
 RIVAL_FORMATS = tuple(name for name in FORMATS if name != "caffe")  # a log holds one run
 MOST_TILES = 5
+AnyResult = Record | Inspection
 
 
 def require_report_extra(wanted_for: str) -> None:
@@ -41,7 +44,9 @@ def require_report_extra(wanted_for: str) -> None:
         )
 
 
-def document_of(record: Record, view: View = EVERY_ROW) -> Document:
+def document_of(record: AnyResult, view: View = EVERY_ROW) -> Document:
+    if isinstance(record, Inspection):
+        return inspection_document(record)
     if isinstance(record, Comparison):
         return comparison_document(record, view)
     if isinstance(record, Sweep):
@@ -68,22 +73,30 @@ def render(record: Record, name: str, encoding: str = "utf-8", view: View = EVER
             )
         return caffe_log.render(record, datetime.now(), os.getpid())
     if name == "html":
-        from layertime.reports.formats import html_page
-
-        return html_page.render(document_of(record, view), _tiles(record), plots_of(record))
+        return html_of(record, view)
     return render_document(document_of(record, view), name, encoding)
+
+
+def html_of(record: AnyResult, view: View = EVERY_ROW, in_notebook: bool = False) -> str:
+    from layertime.reports.formats import html_page
+
+    template = html_page.FRAGMENT if in_notebook else html_page.PAGE
+    return html_page.render(document_of(record, view), _tiles(record), plots_of(record), template)
 
 
 def render_document(document: Document, name: str, encoding: str = "utf-8") -> str:
     return markdown.render(document) if name == "markdown" else terminal.render(document, encoding)
 
 
-def plots_of(record: Record) -> list[Plot]:
+def plots_of(record: AnyResult) -> list[Plot]:
     """The main figure comes first."""
     from layertime.reports.figures.comparison import comparison_plots
+    from layertime.reports.figures.inspection import inspection_plots
     from layertime.reports.figures.sweep import sweep_plots
     from layertime.reports.figures.timing import timing_plots
 
+    if isinstance(record, Inspection):
+        return inspection_plots(record)
     if isinstance(record, Comparison):
         return comparison_plots(record)
     if isinstance(record, Sweep):
@@ -91,7 +104,7 @@ def plots_of(record: Record) -> list[Plot]:
     return timing_plots(record if isinstance(record, Result) else record.runs[0])
 
 
-def plot_named(record: Record, name: str | None = None) -> Plot:
+def plot_named(record: AnyResult, name: str | None = None) -> Plot:
     """Without a name, the main figure."""
     plots = {plot.name: plot for plot in plots_of(record)}
     if not plots:
@@ -115,7 +128,7 @@ def _labelled_runs(record: Record) -> tuple[list[str], list[Result]]:
     return [f"{run.net.name}, {run.settings.conv}" for run in runs], runs
 
 
-def _tiles(record: Record) -> list[tuple[str, str]]:
+def _tiles(record: AnyResult) -> list[tuple[str, str]]:
     """The headline figures of a page."""
     if isinstance(record, Result):
         tiles = [(number_text(record.forward_images_per_s), "images/s forward")]

@@ -13,6 +13,7 @@ from layertime.results.noise import Noise
 from layertime.results.regrouping import regrouped
 from layertime.results.result import LayerResult, Result
 from layertime.results.same_work import learns_alike, same_gradients, scope_of
+from layertime.results.shown import Shown
 from layertime.results.statistics import Speedup, added_up
 
 CHANGES = ("removed", "added", "changed", "none")
@@ -90,6 +91,26 @@ class RivalComparison:
             self.total = self._speedup(a.samples_ms, b.samples_ms)
         if self.scope != "none":
             self.forward = self._speedup(a.totals.forward_samples_ms, b.totals.forward_samples_ms)
+
+    def __repr__(self) -> str:
+        speedup = "" if self.speedup is None else f"{self.speedup:.2f}×, "
+        return f"<{self.rival!r} against {self.baseline!r}: {speedup}{self.verdict}>"
+
+    @property
+    def speedup(self) -> float | None:
+        return self.total.speedup
+
+    @property
+    def low(self) -> float | None:
+        return self.total.low
+
+    @property
+    def high(self) -> float | None:
+        return self.total.high
+
+    @property
+    def verdict(self) -> str:
+        return self.total.verdict
 
     def _counts_as_a_difference(self, pair: Pair) -> bool:
         """A log may have lost rows, and old logs have none for the input."""
@@ -211,8 +232,8 @@ def _mean_sum(layers: Sequence[LayerResult | None], scope: str) -> float:
     return sum(x.forward.mean_ms if scope == "forward" else x.mean_ms for x in layers if x)
 
 
-@dataclass(kw_only=True)
-class Comparison:
+@dataclass(kw_only=True, repr=False)
+class Comparison(Shown):
     """Runs to set against the first."""
 
     labels: list[str]

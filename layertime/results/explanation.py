@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from layertime.results.limits import judge
 from layertime.results.result import GemmShape, LayerResult, Result, StageWork
+from layertime.results.shown import Shown
 
 
-@dataclass(kw_only=True)
-class Explanation:
+@dataclass(kw_only=True, repr=False)
+class Explanation(Shown):
     """`runs` time the layer alone, one for each engine; the first is the one explained."""
 
     inputs: list[list[int]]
@@ -35,8 +36,8 @@ class Explanation:
         return judge([self.layer], self.runs[0]).limit
 
 
-@dataclass(kw_only=True)
-class NetExplanation:
+@dataclass(kw_only=True, repr=False)
+class NetExplanation(Shown):
     runs: list[Result]
 
     @property

@@ -26,10 +26,11 @@ _JSON_START = re.compile(r'\s*\{(?!"log":)')  # but not Docker's records of a lo
 _REMEDY = "Give a file saved with -format json, or a log of `caffe time`."
 
 
-def save_result(result: Result, path: str | os.PathLike[str]) -> None:
+def save_result(result: Record, path: str | os.PathLike[str]) -> None:
     """Write a result as JSON. An existing file is replaced only once the new one is complete."""
     if type(result) not in FORMATS:
-        raise arguments.wrong_type("result", "a Result, from time_net or load_result", result)
+        wanted = "a Result, or what explain, compare or sweep has returned"
+        raise arguments.wrong_type("result", wanted, result)
     file = arguments.path("path", path)
     try:
         text = to_text(to_json(result))
@@ -52,24 +53,33 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     record = load_record(arguments.path("path", path))
     if not isinstance(record, Result):
         raise InputError(
-            f"{path} holds a {FORMATS[type(record)]}.", remedy="Open it with `layertime report`."
+            f"{path} holds a {FORMATS[type(record)]}.",
+            remedy="Open it with `layertime report`, or in Python with layertime.report.",
         )
     return record
 
 
 def load_comparison(
-    files: Sequence[str], batch: int | None = None, every_run: bool = False, for_gate: bool = False
+    saved: Sequence[str | Result],
+    batch: int | None = None,
+    every_run: bool = False,
+    for_gate: bool = False,
 ) -> Comparison:
     """Saved runs as rivals of the first. A saved comparison brings all of its runs.
 
     `for_gate` refuses a log in which an older run would stand in for the newest.
     """
     labels, runs, notes = [], [], []
+    files = [file for file in saved if isinstance(file, str)]
     short = len({os.path.basename(file) for file in files}) == len(set(files))
-    for file in files:
+    for file in saved:
+        if isinstance(file, Result):
+            labels.append(file.label or file.net.name)
+            runs.append(file)
+            continue
         label = os.path.basename(file) if short else file
         content = _read(file, batch)
-        if isinstance(content, Log) and len(content.finished) > 1 and len(files) == 1:
+        if isinstance(content, Log) and len(content.finished) > 1 and len(saved) == 1:
             raise InputError(
                 f"{file} holds several runs, but `compare` takes only a log's last.",
                 remedy="Give a second file, or compare its runs with `layertime report`.",
@@ -80,7 +90,7 @@ def load_comparison(
                 remedy="Time the net again, or cut that run out of the log.",
             )
         record = _record_of(content, every_run)
-        if isinstance(record, Comparison) and len(files) == 1:
+        if isinstance(record, Comparison) and len(saved) == 1:
             return record
         if isinstance(record, Comparison):
             labels += [f"{label}: {name}" for name in record.labels]
@@ -93,6 +103,8 @@ def load_comparison(
             raise InputError(
                 f"{file} holds a {FORMATS[type(record)]}.", remedy="Open it alone with `report`."
             )
+    if len(runs) < 2 and not files:
+        raise InputError("There is only one result.", remedy="Give a second to compare it with.")
     if len(runs) < 2:
         raise InputError(
             f"{files[0]} holds one run.", remedy="Give a second file to compare it with."

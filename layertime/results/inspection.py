@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from layertime.results.shown import Shown
+
 
 @dataclass(kw_only=True)
 class PlannedLayer:
@@ -19,8 +21,8 @@ class PlannedLayer:
     members: list[str]  # the names of a fused step's layers
 
 
-@dataclass(kw_only=True)
-class Inspection:
+@dataclass(kw_only=True, repr=False)
+class Inspection(Shown):
     """MACs are for a batch. `parameters` counts a shared one once."""
 
     name: str

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from layertime.engines import DEFAULT_ENGINE, INT8
+from layertime.results.shown import Shown
 from layertime.results.statistics import percentile
 
 UNKNOWN = "unknown"  # a setting that a Caffe log does not state
@@ -211,8 +212,8 @@ class WrongLayer:
     tolerance: float
 
 
-@dataclass(kw_only=True)
-class Result:
+@dataclass(kw_only=True, repr=False)
+class Result(Shown):
     """The attributes are those of the JSON form, which `docs/result-format.md` describes."""
 
     net: NetInfo

@@ -7,6 +7,7 @@ from itertools import groupby
 
 from layertime.results.noise import Noise
 from layertime.results.result import Result
+from layertime.results.shown import Shown
 from layertime.units import number_text
 
 
@@ -28,8 +29,8 @@ class Lead:
     last: float
 
 
-@dataclass(kw_only=True)
-class Sweep:
+@dataclass(kw_only=True, repr=False)
+class Sweep(Shown):
     net: str
     over: str
     points: list[Point] = field(default_factory=list)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import importlib.util
+import os
+import re
+from dataclasses import replace
 from pathlib import Path
 
 from layertime.errors import InputError, RunError, did_you_mean
@@ -13,6 +16,7 @@ from layertime.spec.prototxt.reader import read_prototxt, spec_from_text
 from layertime.spec.source import MAX_FILE_BYTES, bundled_files, decode, opened
 
 MAX_ONNX_BYTES = 2**31  # protobuf's own limit
+TEXT = "<prototxt>"  # where a message places a line of a model that is in no file
 _HEAD = 2**16
 
 
@@ -43,6 +47,19 @@ def load_model(model: str, options: NetOptions) -> tuple[NetSpec, list[str]]:
     reader = OnnxReader(raw, model, Path(model))
     del raw
     return reader.spec_for(options), [model, *reader.data_files]
+
+
+def is_prototxt_text(model: object) -> bool:
+    """A string with a brace in it that names no file, and does not end as a file's name would."""
+    if not isinstance(model, str) or "{" not in model or os.path.exists(model):
+        return False
+    return not re.fullmatch(r"[^\n#]*\.[A-Za-z]\w*", model)
+
+
+def load_text(text: str, options: NetOptions) -> NetSpec:
+    raw = text.encode("utf-8", "replace")
+    spec, _ = read_prototxt(decode(raw, TEXT), TEXT, options.phase)
+    return replace(spec, name="net") if spec.name == TEXT else spec
 
 
 def require_onnx(what: str) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from layertime.engines import INT8
 from layertime.reports.document import output_text, printable
 from layertime.results.comparison import Comparison
+from layertime.results.inspection import Inspection
 from layertime.results.json_form import Record
 from layertime.results.result import Result
 from layertime.results.statistics import spread
@@ -22,16 +23,27 @@ Row = Mapping[str, Any]
 
 def render(rows: Sequence[Row]) -> str:
     text = io.StringIO()
-    columns = list(dict.fromkeys(column for row in rows for column in row))
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_cell, columns))
-    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    writer.writerow(map(_cell, _columns(rows)))
+    writer.writerows(map(_cell, row.values()) for row in rectangle(rows))
     return text.getvalue()
 
 
+def rectangle(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    """Every row with every column, and a shape as text."""
+    columns = _columns(rows)
+    return [{column: _flat(row.get(column)) for column in columns} for row in rows]
+
+
+def _columns(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(column for row in rows for column in row))
+
+
+def _flat(value: Any) -> Any:
+    return output_text(value).replace("×", "x") if isinstance(value, list) else value
+
+
 def _cell(value: Any) -> Any:
-    if isinstance(value, list):
-        return output_text(value).replace("×", "x")
     if not isinstance(value, str):
         return value
     # A spreadsheet would run a name that starts like a formula; an apostrophe keeps it text.
@@ -39,13 +51,22 @@ def _cell(value: Any) -> Any:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def rows_of(record: Record) -> list[Row]:
+def rows_of(record: Record | Inspection) -> list[Row]:
+    if isinstance(record, Inspection):
+        return list(_inspection_rows(record))
     if isinstance(record, Comparison):
         return list(_comparison_rows(record))
     if isinstance(record, Sweep):
         return list(_sweep_rows(record))
     runs = [record] if isinstance(record, Result) else record.runs
     return [row for run in runs for row in _layer_rows(run)]
+
+
+def _inspection_rows(net: Inspection) -> Iterator[Row]:
+    for layer in net.layers:
+        row = asdict(layer)
+        del row["members"]  # its name lists them
+        yield row | {"fuse": True} if net.fuse else row
 
 
 def _layer_rows(result: Result) -> Iterator[Row]:

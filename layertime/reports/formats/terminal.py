@@ -53,6 +53,12 @@ def render(document: Document, encoding: str = "utf-8", window: int | None = Non
     return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
 
 
+def render_with_remarks(document: Document, encoding: str = "utf-8") -> str:
+    """For a file or a string, which has no stderr beside it."""
+    remarks = "".join(f"{for_terminal(line, encoding)}\n" for line in document.remarks)
+    return render(document, encoding) + remarks
+
+
 def _wrapped(line: str, indent: int, window: int | None) -> str:
     length = min(window or WIDTH, WIDTH)
     while True:

@@ -1,0 +1,132 @@
+"""`layertime.compare`"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from layertime import arguments, extensions
+from layertime.errors import InputError, Kind
+from layertime.functions.keywords import RIVALS, Model, check_keywords, load_plugins, request_for
+from layertime.functions.listeners import Listener, attended
+from layertime.functions.request import Path, Request, one_or_more
+from layertime.functions.rivals import baseline_of, rivals_of
+from layertime.graph.plan import Plan
+from layertime.measure.rivals import Rival, time_rivals
+from layertime.options import DeviceOptions
+from layertime.results.comparison import Comparison
+from layertime.results.files import load_comparison
+from layertime.results.matching import distinct
+from layertime.results.result import Result
+from layertime.spec.loading import is_prototxt_text
+
+Key = Path | int  # of a model: its name or text, or else its identity
+
+
+def compare(*models: Model | Result | Sequence[Model | Result], **flags: Any) -> Comparison:
+    """Say which is faster, where, and whether that is real. The first rival is the baseline.
+
+    A model is a file, a bundled name, a prototxt's text or a `Net`. The keywords are the command's
+    flags. Several models, and the lists in `conv`, `devices`, `precision`, `layout` and `fuse`, run
+    interleaved; with none of them, the device's engines do. Results, and files that end in .json or
+    .log, are compared as they were timed.
+
+        compare("caffenet", conv=["im2col", "dft"], batch=16)
+        compare("old.onnx", "new.onnx", inference=True)
+        compare("old.json", time_net(net))
+    """
+    check_keywords("compare", flags, ["model", *RIVALS])
+    given = [each for model in (*models, flags.get("model")) for each in one_or_more(model)]
+    if not given:
+        raise InputError("There is nothing to compare.", remedy="Give a model, or several results.")
+    load_plugins(flags)
+
+    def work(listener: Listener) -> Comparison:
+        if not listener.is_command and any(map(_has_been_timed, given)):
+            return _of_results(given, flags)
+        plan, rivals = _rivals(given, flags, listener)
+        return time_rivals(plan, rivals, request_for(None, flags).schedule(), listener.progress)
+
+    return attended(work)
+
+
+def _has_been_timed(given: object) -> bool:
+    if isinstance(given, str | os.PathLike):
+        return extensions.extension_of(os.fsdecode(given)) in ("json", "log")
+    return isinstance(given, Result)
+
+
+def _of_results(given: list[Any], flags: Mapping[str, Any]) -> Comparison:
+    if not all(map(_has_been_timed, given)):
+        raise InputError(
+            "Give either models, to run now, or results and files that end in .json or .log.",
+            remedy="To set a model against a result, time it first, with time_net.",
+        )
+    if unused := [name for name in flags if name not in ("model", "batch", "plugin")]:
+        cause = f"Results are compared as they were timed, so {unused[0]} cannot change them."
+        raise InputError(cause, remedy="Leave it out, or give the models.")
+    saved = [each if isinstance(each, Result) else arguments.path("a file", each) for each in given]
+    return load_comparison(saved, flags.get("batch"))
+
+
+def _rivals(
+    models: list[Model], flags: Mapping[str, Any], listener: Listener
+) -> tuple[Plan, list[Rival]]:
+    """The baseline's plan, and every model under every combination of options."""
+    # A model that is given twice has one plan, so its rivals get the same weights, and are checked.
+    keys = [model if isinstance(model, str | os.PathLike) else id(model) for model in models]
+    requests = {key: request_for(model, flags) for key, model in zip(keys, models, strict=True)}
+    setups = {key: rivals_of(request, len(models) == 1) for key, request in requests.items()}
+    first = setups[keys[0]]
+    if len(models) == len(first) == 1:
+        remedy = "List more, as in -conv im2col,auto, or give another -model."
+        raise InputError("There is only one rival.", remedy=remedy)
+    plans = _plans(requests, first[0].options, listener)
+    if len(models) == 1:
+        return plans[keys[0]], first
+    names = _names(plans, listener)
+    setups_differ = len({setup.label for each in setups.values() for setup in each}) > 1
+    labels, rivals = [], []
+    for key in keys:
+        for setup in setups[key]:
+            labels.append(f"{names[key]} {setup.label}" if setups_differ else names[key])
+            rivals.append(replace(setup, plan=plans[key]))
+    pairs = zip(rivals, distinct(labels), strict=True)
+    return plans[keys[0]], [replace(rival, label=label) for rival, label in pairs]
+
+
+def _names(plans: Mapping[Key, Plan], listener: Listener) -> dict[Key, str]:
+    """A file goes by its name, with its folder if that is needed. Any other, by the net's name."""
+    paths: dict[Key, str] = {
+        key: os.fsdecode(key)
+        for key in plans
+        if isinstance(key, str | os.PathLike) and (listener.is_command or not is_prototxt_text(key))
+    }
+    if len(set(map(os.path.basename, paths.values()))) == len(paths):
+        paths = {key: os.path.basename(path) for key, path in paths.items()}
+    return {key: paths.get(key, plan.name) for key, plan in plans.items()}
+
+
+def _plans(
+    requests: Mapping[Key, Request], device: DeviceOptions, listener: Listener
+) -> dict[Key, Plan]:
+    """A -shape goes to the models that have that input, and must suit at least one."""
+    plans, refusals = {}, []
+    for key, request in requests.items():
+        baseline = baseline_of(request)
+        shapes = dict(baseline.net_options().shape)
+        while key not in plans:
+            try:
+                plans[key] = replace(baseline, shape=shapes).plan(device, listener)
+            except InputError as error:
+                problem = error.problems[0]
+                if problem.kind is not Kind.NO_SUCH_INPUT or len(requests) == 1:
+                    raise
+                refusals.append((problem.field, error))
+                del shapes[problem.field]
+    for blob, refusal in refusals:
+        if not any(blob in plan.options.shape for plan in plans.values()):
+            raise refusal
+    return plans

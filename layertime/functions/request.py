@@ -1,0 +1,181 @@
+"""What a caller has asked for, in the flags' names, and the options and the plan that it means."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from layertime import arguments
+from layertime.errors import InputError
+from layertime.functions.listeners import Listener
+from layertime.graph.plan import Plan
+from layertime.graph.planner import make_plan
+from layertime.graph.remarks import about_test_only_layers
+from layertime.measure.schedule import Schedule
+from layertime.options import PHASES, TEST, TRAIN, DeviceOptions, NetOptions, parse_shapes
+from layertime.spec.caffemodel import with_caffemodels
+from layertime.spec.loading import is_prototxt_text, load_model, load_text
+from layertime.spec.netspec import NetSpec, Source
+
+Path = str | os.PathLike[str]
+_ON, _OFF = ("on", "true", "t", "yes", "y", "1"), ("off", "false", "f", "no", "n", "0")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The values are as the caller gave them. The methods check them."""
+
+    model: Path | Source | NetSpec | None = None
+    weights: Path | Sequence[Path] | None = None
+    batch: int | None = None
+    shape: Mapping[str, Sequence[int]] | Sequence[str] = ()
+    width: float = 1.0
+    phase: int | str | None = None
+    stage: str | Sequence[str] = ()
+    level: int = 0
+    backward: str | None = None
+    inference: bool = False
+    skip_unsupported: bool = False
+    seed: int = 0
+    gpu: int | None = None
+    threads: int | None = None
+    memory: str | float | None = None
+    workspace: str | int | None = None
+    iterations: int | str = 50
+    warmup: int = 1
+    time_limit: float = 60
+    # `compare` and `sweep` take lists of these.
+    devices: Any = None
+    conv: Any = None
+    precision: Any = "fp32"
+    layout: Any = None
+    fuse: Any = None
+
+    def net_options(self, share_arrays: bool = True) -> NetOptions:
+        shape = self.shape
+        if not isinstance(shape, Mapping):
+            wanted = 'a mapping such as {"data": (1, 3, 64, 64)}'
+            shape = parse_shapes(arguments.names("-shape", shape, wanted))
+        stages = arguments.names("-stage", self.stage)
+        phase, backward = self._phase_and_backward()
+        return NetOptions(
+            phase=phase,
+            stage=[stage for item in stages for stage in item.split(",") if stage],
+            level=self.level,
+            batch=self.batch,
+            shape=shape,
+            width=self.width,
+            skip_unsupported=self.skip_unsupported,
+            backward=backward,
+            seed=self.seed,
+            fuse=bool(one_fusion(self.fuse)),
+            share_arrays=share_arrays,
+        )
+
+    def _phase_and_backward(self) -> tuple[str, str]:
+        phase = None if self.phase is None else phase_name(self.phase)
+        backward = self.backward
+        if not arguments.switch("-inference", self.inference):
+            return "TRAIN" if phase is None else phase, "full" if backward is None else backward
+        for name, given, implied in (("phase", phase, "TEST"), ("backward", backward, "none")):
+            if given and given != implied:
+                raise InputError(
+                    f"-inference means -phase TEST -backward none, but -{name} is {given}.",
+                    remedy="Give -phase and -backward without it.",
+                )
+        return "TEST", "none"
+
+    def device_options(self) -> DeviceOptions:
+        return DeviceOptions(
+            gpu=self.gpu,
+            conv=self.conv,
+            precision=self.precision,
+            threads=self.threads,
+            memory=self.memory,
+            workspace=self.workspace,
+            layout=self.layout,
+        )
+
+    def schedule(self) -> Schedule:
+        return Schedule(self.iterations, self.warmup, self.time_limit)
+
+    def spec(self, options: NetOptions, listener: Listener) -> NetSpec:
+        spec = self._read(options, listener)
+        if self.phase is None and options.phase == "TRAIN":
+            spec = replace(spec, notes=(*spec.notes, *about_test_only_layers(spec, options)))
+        return self.with_weights(spec, listener)
+
+    def _read(self, options: NetOptions, listener: Listener) -> NetSpec:
+        model = self.model
+        if model is None:
+            remedy = "Give a prototxt or an ONNX model, or try -model caffenet."
+            raise InputError("-model is missing.", remedy=remedy)
+        if isinstance(model, NetSpec):
+            return model
+        if isinstance(model, Source):
+            return model.spec_for(options)
+        if isinstance(model, str) and not listener.is_command and is_prototxt_text(model):
+            return load_text(model, options)
+        spec, files = load_model(arguments.path("model", model), options)
+        listener.protect(files)
+        return spec
+
+    def with_weights(self, spec: NetSpec, listener: Listener) -> NetSpec:
+        """`caffe time` ignores -weights, so a command that it accepts must not fail on them."""
+        files = [arguments.path("weights", file) for file in one_or_more(self.weights)]
+        return with_caffemodels(spec, files, is_optional=listener.is_command)
+
+    def plan(self, device: DeviceOptions, listener: Listener) -> Plan:
+        options = self.net_options()
+        plan = make_plan(self.spec(options, listener), options)
+        listener.remark(*plan.remarks(device.precision))
+        return plan
+
+
+def phase_name(phase: object) -> str:
+    if isinstance(phase, str):
+        return phase
+    wanted = "layertime.TRAIN or layertime.TEST"
+    if (number := arguments.number("phase", phase, wanted)) not in (TRAIN, TEST):
+        raise arguments.wrong_type("phase", wanted, phase)
+    return PHASES[int(number)]
+
+
+def one_or_more(value: Any) -> list[Any]:
+    """None is an empty list."""
+    if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1:
+        return list(value)
+    return [] if value is None else [value]
+
+
+def listed(value: Any) -> list[Any]:
+    """A list may also be written as on the command line, with commas."""
+    return value.split(",") if isinstance(value, str) else one_or_more(value)
+
+
+def fusions(fuse: Any) -> list[bool]:
+    """Empty if it is not given."""
+    switches = []
+    for each in listed(fuse):
+        if not isinstance(each, str):
+            switches.append(arguments.switch("-fuse", each))
+        elif (word := each.strip().lower()) in (*_ON, *_OFF):
+            switches.append(word in _ON)
+        else:
+            raise InputError(
+                f"-fuse {fuse or 'with an empty value'} is neither on nor off.",
+                remedy="Write -fuse, or -fuse off; compare and sweep also take -fuse off,on.",
+            )
+    return switches
+
+
+def one_fusion(fuse: Any) -> bool | None:
+    switches = fusions(fuse)
+    if len(switches) > 1:
+        raise InputError(
+            f"-fuse {fuse} is a list, which only compare and sweep take.",
+            remedy="Write -fuse, or -fuse off.",
+        )
+    return switches[0] if switches else None

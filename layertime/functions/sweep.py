@@ -1,0 +1,87 @@
+"""`layertime.sweep`"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from layertime import arguments
+from layertime.errors import InputError, did_you_mean
+from layertime.functions import lone_convolution as lone
+from layertime.functions.keywords import RIVALS, Model, check_keywords, load_plugins, request_for
+from layertime.functions.listeners import Listener, attended
+from layertime.functions.request import Request
+from layertime.functions.rivals import baseline_of, rivals_of
+from layertime.graph.plan import Plan
+from layertime.graph.planner import make_plan
+from layertime.measure.sweep import AXES, parse_axis, run_sweep, varying
+from layertime.results.sweep import Sweep
+
+
+def sweep(
+    model: Model | None = None,
+    over: Mapping[str, Iterable[float]] | str | None = None,
+    **flags: Any,
+) -> Sweep:
+    """Time a net, or one convolution, over a range of one setting; find the crossover.
+
+    `model` is a file, a bundled name, a prototxt's text or a `Net`. `over` varies batch, width,
+    size, threads, kernel or filters. The other keywords are the command's flags too, and `conv`,
+    `devices`, `precision`, `layout` and `fuse` take lists:
+
+        sweep("lenet", over={"batch": [1, 8, 64]}, conv=["im2col", "dft"], iterations=10)
+        sweep(input=(16, 64, 28, 28), filters=64, over={"kernel": [1, 3, 5]})
+    """
+    check_keywords("sweep", flags, [*RIVALS, *lone.KEYWORDS])
+    name, values = _axis(over)
+    load_plugins(flags)
+    request = request_for(model, flags)
+    schedule, rivals = request.schedule(), rivals_of(request, engines_by_default=False)
+
+    def work(listener: Listener) -> Sweep:
+        plan_at = _planner(baseline_of(request), lone.description_in(flags), name, listener)
+        return run_sweep(plan_at, rivals, name, values, schedule, listener.progress)
+
+    return attended(work)
+
+
+def _axis(over: object) -> tuple[str, list[float]]:
+    """The setting's name, and its values in rising order."""
+    if over is None:
+        raise InputError("-over is missing.", remedy="Say what to vary, as in -over batch=1,8,32.")
+    if isinstance(over, str):
+        return parse_axis(over)
+    if not isinstance(over, Mapping):
+        raise arguments.wrong_type("over", 'a mapping such as {"batch": [1, 8, 32]}', over)
+    if len(over) != 1:
+        cause = f"A sweep varies one setting, but over has {len(over)}."
+        raise InputError(cause, remedy='Give one, as in {"batch": [1, 8, 32]}.')
+    [(name, given)] = over.items()
+    if name not in AXES:
+        remedy = did_you_mean(str(name), AXES) or f"It can vary {', '.join(AXES)}."
+        raise InputError(f"A sweep cannot vary {name}.", remedy=remedy)
+    items = arguments.items(f'over["{name}"]', "a list of values", given)
+    if not items:
+        raise InputError(f'over["{name}"] is empty.', remedy="List the values to try.")
+    what = f"each {name} in over"
+    if AXES[name] is float:
+        return name, sorted({arguments.number(what, item, "a number") for item in items})
+    return name, sorted({arguments.count(what, item, 1) for item in items})
+
+
+def _planner(
+    request: Request, described: lone.Description, over: str, listener: Listener
+) -> Callable[[float], Plan]:
+    options = request.net_options()
+    if over in ("kernel", "filters"):
+        other = "filters" if over == "kernel" else "kernel"
+        if request.model is not None or not {"input", other} <= set(described):
+            remedy = f"Give -input N,C,H,W and -{other}, and no -model."
+            raise InputError(f"-over {over} is for a lone convolution.", remedy=remedy)
+        return lambda value: lone.lone_plan(
+            described | {over: [int(value)]}, request, listener, options
+        )
+    if described:
+        return varying(partial(lone.lone_plan, described, request, listener), options, over)
+    return varying(partial(make_plan, request.spec(options, listener)), options, over)
