@@ -12,10 +12,11 @@ from layertime.reports.document import Document, ms_text
 from layertime.reports.formats import caffe_log, csv_table, markdown, terminal, trace
 from layertime.reports.pages.comparison import comparison_document
 from layertime.reports.pages.comparison_tables import speedup_cells
+from layertime.reports.pages.header import partial_mark
 from layertime.reports.pages.layer_explanation import layer_document
 from layertime.reports.pages.net_explanation import net_document
 from layertime.reports.pages.sweep import sweep_document
-from layertime.reports.pages.timing import partial_mark, timing_document
+from layertime.reports.pages.timing import timing_document
 from layertime.reports.view import EVERY_ROW, View
 from layertime.results.comparison import Comparison
 from layertime.results.explanation import Explanation, NetExplanation

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from layertime.reports.pages.fusion import fused_mark
-from layertime.reports.pages.timing import partial_mark
+from layertime.reports.pages.header import partial_mark
 from layertime.results.result import Result
 
 Event = dict[str, Any]

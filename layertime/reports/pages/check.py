@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from layertime.reports.document import ABSENT, Document, Table, Text
-from layertime.reports.pages.timing import LIBRARY_NAMES, device_text
+from layertime.reports.pages.header import LIBRARY_NAMES, device_text
 from layertime.units import bytes_text, listing, plural
 
 Row = Mapping[str, Any]

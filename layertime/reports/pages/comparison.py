@@ -5,7 +5,7 @@ from __future__ import annotations
 from layertime.reports.document import Document, Table, Text, ms_text, remarks_of
 from layertime.reports.pages import comparison_tables as tables
 from layertime.reports.pages.comparison_tables import speedup_cells
-from layertime.reports.pages.timing import backward_text, device_texts, partial_mark
+from layertime.reports.pages.header import backward_text, device_texts, partial_mark
 from layertime.reports.pages.wrong_results import wrong_lines
 from layertime.reports.view import EVERY_ROW, View
 from layertime.results.comparison import Comparison, RivalComparison

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from layertime.reports.document import ABSENT, Table, ms_text
-from layertime.reports.pages.timing import partial_mark
+from layertime.reports.pages.header import partial_mark
 from layertime.reports.view import Row, Traits, View, shape_of
 from layertime.results.comparison import Comparison, LayerComparison, RivalComparison
 from layertime.results.result import LayerResult

@@ -16,6 +16,7 @@ from layertime.reports.document import (
 from layertime.reports.pages.comparison import remarks_of_runs
 from layertime.reports.pages.comparison_tables import speedup_cells
 from layertime.reports.pages.fusion import about_fixed_weights, about_members, fusion_facts
+from layertime.reports.pages.header import device_facts
 from layertime.reports.pages.int8 import DEFINITION, error_cell
 from layertime.reports.pages.limits import (
     about_stages,
@@ -24,7 +25,7 @@ from layertime.reports.pages.limits import (
     percent,
     what_is_known,
 )
-from layertime.reports.pages.timing import STAGE_NAMES, device_facts
+from layertime.reports.pages.timing import STAGE_NAMES
 from layertime.reports.pages.wrong_results import wrong_lines
 from layertime.results.explanation import Explanation
 from layertime.results.limits import IN_CACHE, Stage, judge, stages_of

@@ -18,9 +18,10 @@ from layertime.reports.document import (
     remarks_of,
     share_text,
 )
+from layertime.reports.pages.header import facts_of, title_of
 from layertime.reports.pages.int8 import error_text
 from layertime.reports.pages.limits import LIMIT_NAMES, break_even, percent
-from layertime.reports.pages.timing import by_type, facts_of, title_of
+from layertime.reports.pages.timing import by_type
 from layertime.results.limits import judge
 from layertime.results.matching import distinct
 from layertime.results.result import LayerResult, Result

@@ -9,7 +9,7 @@ from layertime.engines import INT8
 from layertime.graph.remarks import little_remains
 from layertime.reports.document import ABSENT, Document, Table, Text, output_text, remarks_of
 from layertime.reports.pages.fusion import fusion_facts
-from layertime.reports.pages.timing import LIBRARY_NAMES, left_out_facts
+from layertime.reports.pages.header import LIBRARY_NAMES, left_out_facts
 from layertime.results.inspection import Inspection
 from layertime.units import bytes_text, count_text, listing, number_text, plural
 

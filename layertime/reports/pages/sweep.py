@@ -12,7 +12,8 @@ from layertime.reports.document import (
     share_text,
 )
 from layertime.reports.pages.comparison import remarks_of_runs, shared_facts
-from layertime.reports.pages.timing import STAGE_NAMES, partial_mark, stages_in
+from layertime.reports.pages.header import partial_mark
+from layertime.reports.pages.timing import STAGE_NAMES, stages_in
 from layertime.reports.pages.wrong_results import wrong_lines, wrong_mark
 from layertime.results.result import LayerResult
 from layertime.results.statistics import spread

@@ -1,10 +1,10 @@
-"""What `time` says."""
+"""What `time` says below its header: the tables and the totals."""
 
 from __future__ import annotations
 
 from statistics import fmean, median
 
-from layertime.engines import DEFAULT_ENGINE, ENGINES
+from layertime.engines import DEFAULT_ENGINE
 from layertime.reports.document import (
     ABSENT,
     Document,
@@ -18,13 +18,12 @@ from layertime.reports.document import (
     remarks_of,
     share_text,
 )
-from layertime.reports.pages.fusion import fused_mark, fusion_facts
+from layertime.reports.pages.header import facts_of, partial_mark, title_of
 from layertime.reports.pages.int8 import error_text, int8_table
 from layertime.reports.view import EVERY_ROW, View
-from layertime.results.differences import GRADIENTS
-from layertime.results.result import UNKNOWN, Ceilings, LayerResult, Result
+from layertime.results.result import LayerResult, Result
 from layertime.results.statistics import estimate, spread, student_t
-from layertime.units import bytes_text, listing, number_text, plural
+from layertime.units import number_text
 
 # In the order in which they are shown.
 STAGE_NAMES = {
@@ -48,7 +47,6 @@ STAGE_NAMES = {
     "epilogue": "epilogue",
     "wait": "wait",
 }
-LIBRARY_NAMES = {"blas": "BLAS", "cuda": "CUDA", "cudnn": "cuDNN", "cupy": "CuPy", "numpy": "NumPy"}
 _NOT_ENGINES = ("", "none", "tuned", "plain", "plugin")
 
 
@@ -60,106 +58,6 @@ def timing_document(result: Result, view: View = EVERY_ROW) -> Document:
     blocks += [_accounting(result), *error_text(result), throughputs(result)]
     remarks = remarks_of(result.warnings, result.notes)
     return Document(title_of(result), facts_of(result), blocks, remarks)
-
-
-def partial_mark(result: Result) -> str:
-    return " (partial net)" if result.net.skipped else ""
-
-
-def title_of(result: Result) -> str:
-    count = plural(result.settings.iterations, "iteration")
-    if result.is_repeated:
-        count += f" in {len(result.processes)} processes"
-    width = f", width {result.settings.width:g}" if result.settings.width != 1 else ""
-    net = result.net.name + partial_mark(result) + width + fused_mark(result)
-    return f"{net}, batch {result.net.batch}, {count}"
-
-
-def device_text(machine: dict[str, object]) -> str:
-    parts = [str(machine[key]) for key in ("name",) if key in machine]
-    if "threads" in machine:
-        parts.append(f"{machine['threads']} thread{'' if machine['threads'] == 1 else 's'}")
-    parts += [f"{label} {machine[key]}" for key, label in LIBRARY_NAMES.items() if machine.get(key)]
-    return f"{machine.get('device', 'unknown')}: {', '.join(parts)}".removesuffix(": ")
-
-
-def device_texts(runs: list[Result]) -> list[str]:
-    """A run that never loaded cuDNN does not know its version, but is on the same card."""
-    with_cudnn = {
-        device_text(run.machine | {"cudnn": None}): device_text(run.machine)
-        for run in runs
-        if run.machine.get("cudnn")
-    }
-    return [with_cudnn.get(text, text) for text in (device_text(run.machine) for run in runs)]
-
-
-def device_facts(result: Result) -> list[tuple[str, str]]:
-    facts = [("device", device_text(result.machine))]
-    if result.ceilings:
-        facts.append(("ceilings", _ceilings_text(result.ceilings, result.ceiling_drift)))
-    return facts
-
-
-def _engine_text(result: Result) -> str:
-    precision = result.settings.precision
-    if precision in (UNKNOWN, "mixed"):
-        precision += " precision"
-    parts = [result.settings.conv, precision]
-    if result.settings.layout:
-        parts.append(result.settings.layout)
-    workspace = result.machine.get("workspace_bytes")
-    engines = [ENGINES[layer.engine] for layer in result.layers if layer.engine in ENGINES]
-    if isinstance(workspace, int) and any(engine.takes_workspace for engine in engines):
-        parts.append(f"cuDNN workspace up to {bytes_text(workspace)}")
-    if result.net.memory_bytes:
-        parts.append(f"about {bytes_text(result.net.memory_bytes)} of memory")
-    return ", ".join(parts)
-
-
-def left_out_facts(skipped: list[str]) -> list[tuple[str, str]]:
-    if not skipped:
-        return []
-    return [("left out", f"{plural(len(skipped), 'layer')}: {listing(skipped, most=8)}")]
-
-
-def facts_of(result: Result) -> list[tuple[str, str]]:
-    return [
-        *left_out_facts(result.net.skipped),
-        *device_facts(result),
-        ("engine", _engine_text(result)),
-        *fusion_facts(result.settings.fuse, [layer.members for layer in result.layers]),
-        ("backward", backward_text(result)),
-        *((name, text) for name, text in (("label", result.label), ("date", result.date)) if text),
-    ]
-
-
-def _ceilings_text(ceilings: Ceilings, drift: dict[str, float] | None) -> str:
-    gemm = f"GEMM {number_text(ceilings.gemm_flops_per_s / 1e9)} GFLOP/s"
-    memory = f"memory {number_text(ceilings.memory_bytes_per_s / 1e9)} GB/s"
-    in_fp32 = ""
-    if ceilings.fp32_gemm_flops_per_s:
-        gemm = f"int8 {gemm}"
-        in_fp32 = f"; fp32 GEMM {number_text(ceilings.fp32_gemm_flops_per_s / 1e9)} GFLOP/s"
-    if drift is None:
-        return f"{gemm} and {memory}, measured before the run{in_fp32}"
-    return (
-        f"{gemm} and {memory}, the best of before and after the run "
-        f"(drift {round(100 * drift['gemm']):+}% and {round(100 * drift['memory']):+}%){in_fp32}"
-    )
-
-
-def backward_text(result: Result) -> str:
-    settings = result.settings
-    meaning = GRADIENTS.get(settings.gradients, settings.gradients)
-    if settings.gradients == "all":
-        meaning = "all the gradients that training needs"
-    if settings.gradients == UNKNOWN:
-        meaning += " (the log does not say)"
-    if result.backward_s is None:
-        meaning += ", so backward did not run"
-    if settings.gradients == "parameters":
-        meaning += ", as in `caffe time` on a net without a loss"
-    return f"{settings.backward}: {meaning}; phase {settings.phase}"
 
 
 def _times(layers: list[LayerResult]) -> list[str]:
