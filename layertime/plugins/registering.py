@@ -14,6 +14,7 @@ from layertime.layers.base import Layer, find_type
 from layertime.plugins.calling import UserFunction
 from layertime.plugins.kernels import EngineFunctions, PluginConvolution, PluginLayerKernel
 from layertime.plugins.layers import PluginLayer
+from layertime.runtime.verification import WIDE_TOLERANCES
 
 Function = Callable[..., Any]
 # Results use these for other kernels, and a prototxt's `engine:` may say the last two.
@@ -54,11 +55,8 @@ def register_engine(
         flops=_optional(flops, owner, "flops", "conv"),
     )
     kernel = type(PluginConvolution.__name__, (PluginConvolution,), {"user": user})
-    # It may sum in any order, or go through a transform.
-    tolerances = {"fp32": 1e-4, "fp64": 1e-9}
-    register(
-        Engine(name, {"cpu": [kernel], "gpu": [kernel]}, tolerances=tolerances, is_plugin=True)
-    )
+    kernels = {"cpu": [kernel], "gpu": [kernel]}
+    register(Engine(name, kernels, tolerances=WIDE_TOLERANCES, is_plugin=True))
 
 
 def register_layer(name: str, forward: Function, backward: Function | None = None) -> None:

@@ -27,7 +27,9 @@ from layertime.runtime.fold_check import fold_errors
 from layertime.runtime.synthetic import fill
 
 TOLERANCES = {"fp64": 1e-10, "fp32": 2e-5, "tf32": 5e-3, "fp16": 1e-2, "int8": 1e-5}
-FOLD_TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
+# Those were set for our own kernels on even values. These allow for a net's own values, which can
+# cancel more, and for a plug-in's unknown order of sums.
+WIDE_TOLERANCES = {"fp32": 1e-4, "fp64": 1e-9}
 IMAGES = 2
 MOST_MACS = 10**10  # for all layers together: a few seconds of NumPy
 
@@ -140,7 +142,8 @@ def convolution_of(kernel: AnyKernel, t: Tensors) -> tuple[AnyKernel, Tensors]:
 def with_fold(kernel: AnyKernel, t: Tensors, products: Agreement | None) -> Agreement | None:
     """What was found of a convolution's products, unless its fold or its epilogue is wrong."""
     if isinstance(kernel, Folded) and products and products.passed:
-        allowed = max(products.tolerance, FOLD_TOLERANCES.get(kernel.dtype.name, 0))
+        precision = kernel.device.options.float_precision  # int8 folds in fp32
+        allowed = max(products.tolerance, WIDE_TOLERANCES.get(precision, 0))
         for array, error in fold_errors(kernel, t):
             if error > allowed:
                 return replace(products, error=error, tolerance=allowed, array=array, algorithm="")

@@ -26,6 +26,7 @@ from layertime.runtime.devices import open_device
 from layertime.runtime.kernels import choose_kernels
 from layertime.runtime.synthetic import SLAB
 from layertime.runtime.verification import (
+    WIDE_TOLERANCES,
     Agreement,
     agreement_in,
     on_first_images,
@@ -34,8 +35,6 @@ from layertime.runtime.verification import (
     worst_of,
 )
 
-# A net's own values can cancel more than the even ones for which the usual tolerances were set.
-LEAST_TOLERANCES = {"fp32": 1e-4, "fp64": 1e-9}
 MOST_PLAIN_VALUES = 2**25
 LEAST_INPUT = 1e-20  # near the denormal numbers, precision is lost anyway
 
@@ -76,7 +75,7 @@ def check_convolution(plan: Plan, kernel: AnyKernel, t: Tensors) -> Agreement | 
 
 
 def with_margin(found: Agreement) -> Agreement:
-    return replace(found, tolerance=max(found.tolerance, LEAST_TOLERANCES.get(found.precision, 0)))
+    return replace(found, tolerance=max(found.tolerance, WIDE_TOLERANCES.get(found.precision, 0)))
 
 
 def _reference(alone: Plan) -> BoundNet:

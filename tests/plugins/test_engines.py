@@ -1,5 +1,6 @@
 """A user's convolution: how it is loaded, timed and checked, and what its faults say."""
 
+import json
 import re
 import sys
 
@@ -282,3 +283,13 @@ def test_a_stages_name_stays_text(plugin, cli, tmp_path):
     assert cli(f"time {RUN} -conv mine -output report.html").status == 0
     page = (tmp_path / "report.html").read_text("utf-8")
     assert "<b>$" not in page and "&lt;b&gt;$x_$" in page
+
+
+@pytest.mark.parametrize(("precision", "allowed"), [("fp32", 1e-4), ("fp64", 1e-9)])
+def test_check_allows_what_a_race_allows(plugin, cli, precision, allowed):
+    plugin("    return y", "    return y * 1.01")
+    flags = f"-conv mine -precision {precision} -format json"
+    [wrong] = cli(f"time {RUN} {flags}").json["wrong_layers"]
+    checks = json.loads(cli(f"check -plugin mine.py -fuse on {flags}").out)["checks"]
+    in_check = {check["tolerance"] for check in checks if check["engine"] == "mine"}
+    assert wrong["tolerance"] == allowed and in_check == {allowed}
