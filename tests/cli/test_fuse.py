@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 from unittest import mock
 
 import pytest
@@ -17,6 +18,7 @@ from layertime.measure.agreement import layer_agreement
 from layertime.measure.recording import to_result
 from layertime.measure.sampler import Sampler
 from layertime.options import DeviceOptions
+from layertime.reports.formats import trace
 from layertime.reports.shortening import shortened
 from layertime.results.comparison import Comparison
 from layertime.runtime.setup import set_up
@@ -64,13 +66,29 @@ def test_every_format_says_so(cli):
     assert result["layers"][2]["members"] == ["a", "bn", "scale", "relu"]
     for name in ("table", "markdown"):
         assert "on: 8 layers run as 2 steps" in cli(f"report f.json -format {name}").out
-    assert ', fused"' in cli("report f.json -format trace").out
+    assert ', 8 layers fused"' in cli("report f.json -format trace").out
     rows = csv.DictReader(io.StringIO(cli("report f.json -format csv").out))
     assert {row["fuse"] for row in rows} == {"True"}
     cli("report f.json -output f.log")
     from_log = layertime.load_result("f.log")
     assert from_log.settings.fuse and from_log.layers[2].members == ["a", "bn", "scale", "relu"]
     assert from_log.layers[2].type == "Convolution+BatchNorm+Scale+ReLU"
+
+
+@pytest.mark.parametrize("command", ["time", "sweep -over batch=1,2", "compare -conv im2col,dft"])
+def test_with_nothing_to_fuse_nothing_is_called_fused(cli, write, command):
+    write(inputs(x=(2, 3, 6, 6)) + conv("x", "y"))
+    shown = cli(f"{command} -model net.prototxt -iterations 1 -fuse -output r.json -output -").out
+    assert "on, but no layers are fused" in shown and shown.count("fused") == 1
+    assert "fused" not in cli("report r.json -format trace").out
+
+
+def test_a_trace_marks_fusion_whatever_the_labels_say():
+    plain, fused = result_of({"a": [1.0]}), result_of({"a+b+c": [1.0]}, fuse=True)
+    fused.layers[0].members = ["a", "b", "c"]
+    events = json.loads(trace.render(["old", "not fused"], [plain, fused]))["traceEvents"]
+    names = [event["args"]["name"] for event in events if event["ph"] == "M"]
+    assert names == ["old", "not fused, 3 layers fused"]
 
 
 @pytest.mark.parametrize("mode", ["", "-inference"])

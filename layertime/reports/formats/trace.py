@@ -10,7 +10,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from layertime.reports.pages.fusion import fused_mark
+from layertime.reports.pages.fusion import fused_layers
 from layertime.reports.pages.header import partial_mark
 from layertime.results.result import Result
 
@@ -23,14 +23,15 @@ def render(labels: Sequence[str], runs: Sequence[Result]) -> str:
         title: Event = {
             "ph": "M",
             "name": "process_name",
-            "args": {"name": label + partial_mark(run) + _fusion(label, run)},
+            "args": {"name": label + partial_mark(run) + _fusion(run)},
         }
         events += [event | {"pid": process, "tid": 1} for event in (title, *_events(run))]
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, allow_nan=False) + "\n"
 
 
-def _fusion(label: str, run: Result) -> str:
-    return "" if "fused" in label.replace(",", " ").split() else fused_mark(run)
+def _fusion(run: Result) -> str:
+    count = fused_layers(run)
+    return f", {count:,} layers fused" if count else ""
 
 
 def _span(name: str, category: str, start: int, length: int, **details: Any) -> Event:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from layertime.reports.document import Document, Table, Text, ms_text, remarks_of
 from layertime.reports.pages import comparison_tables as tables
 from layertime.reports.pages.comparison_tables import speedup_cells
+from layertime.reports.pages.fusion import shared_fusion_facts
 from layertime.reports.pages.header import backward_text, device_texts, partial_mark
 from layertime.reports.pages.wrong_results import wrong_lines
 from layertime.reports.view import EVERY_ROW, View
@@ -109,10 +110,7 @@ def shared_facts(labels: list[str], runs: list[Result]) -> list[tuple[str, str]]
         values = {getattr(run.settings, name) for run in runs}
         if len(values) == 1 and values.isdisjoint(unremarkable):
             facts.append((name, values.pop()))
-    states = dict(zip(labels, (run.settings.fuse for run in runs), strict=True))
-    on, off = ([label for label in states if states[label] is state] for state in (True, False))
-    if on:
-        facts.append(("fusion", f"on in {listing(on)}; off in {listing(off)}" if off else "on"))
+    facts += shared_fusion_facts(labels, runs)
     return list(dict.fromkeys(facts + [("backward", backward_text(run)) for run in runs]))
 
 

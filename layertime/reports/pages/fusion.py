@@ -21,8 +21,26 @@ def fusion_facts(is_on: bool, members: Sequence[Sequence[str]]) -> list[tuple[st
     return [("fusion", f"on: {layers} run as {steps}, named with +")]
 
 
+def fused_layers(run: Result) -> int:
+    """0 also under `-fuse`, if the net has nothing to fuse."""
+    return sum(len(layer.members) for layer in run.layers)
+
+
 def fused_mark(run: Result) -> str:
-    return ", fused" if run.settings.fuse else ""
+    return ", fused" if fused_layers(run) else ""
+
+
+def shared_fusion_facts(labels: Sequence[str], runs: Sequence[Result]) -> list[tuple[str, str]]:
+    """For the header of several runs. A sweep's labels repeat."""
+    pairs = list(zip(labels, runs, strict=True))
+    on = list(dict.fromkeys(label for label, run in pairs if run.settings.fuse))
+    off = list(dict.fromkeys(label for label, run in pairs if not run.settings.fuse))
+    if not on:
+        return []
+    text = f"on in {listing(on)}" if off else "on"
+    if not any(map(fused_layers, runs)):
+        text += ", but no layers are fused"
+    return [("fusion", f"{text}; off in {listing(off)}" if off else text)]
 
 
 def about_fixed_weights(layer: LayerResult, run: Result) -> list[str]:

@@ -12,6 +12,7 @@ from layertime.reports.document import (
     share_text,
 )
 from layertime.reports.pages.comparison import remarks_of_runs, shared_facts
+from layertime.reports.pages.fusion import fused_layers
 from layertime.reports.pages.header import partial_mark
 from layertime.reports.pages.timing import STAGE_NAMES, stages_in
 from layertime.reports.pages.wrong_results import wrong_lines, wrong_mark
@@ -52,7 +53,7 @@ def sweep_document(sweep: Sweep) -> Document:
     blocks.append(Text([*wrong_lines(labels, sweep.runs), sweep.crossover() + mark], headline=True))
     remarks = remarks_of_runs(labels, sweep.runs, [])
     facts = shared_facts([point.label for point, _ in sweep.measured()], sweep.runs)
-    fusion = ", fused," if {run.settings.fuse for run in sweep.runs} == {True} else ""
+    fusion = ", fused," if sweep.runs and all(map(fused_layers, sweep.runs)) else ""
     return Document(f"{sweep.net}{mark}{fusion} over {sweep.over}", facts, blocks, remarks)
 
 
