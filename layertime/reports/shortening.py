@@ -11,6 +11,7 @@ MOST_MEMBERS = 5
 _ABBREVIATIONS = {"Convolution": "Conv", "BatchNorm": "BN", "Eltwise": "Sum"}
 _BEFORE = re.compile(r"(\d+ (other )?)?")  # a count of rows
 _AFTER = re.compile(r"( \([^()]*\))?$")  # a count or a mark
+_NUMBER = re.compile(r"(?<=[ (])\d[\d.,×xe+%-]*|^\d[\d.,×x]*(?= )")  # one that stands among words
 
 
 def shortened(text: str, width: int) -> str:
@@ -21,7 +22,13 @@ def shortened(text: str, width: int) -> str:
         if len(text := form) <= width:
             return text
     tail = (width - 1) // 2
-    return f"{text[: width - 1 - tail]}…{text[-tail:]}"
+    head_end, tail_start = width - 1 - tail, len(text) - tail
+    for number in _NUMBER.finditer(text):  # a part of one would read as another number
+        if number.start() < head_end < number.end():
+            head_end = number.start()
+        if number.start() < tail_start < number.end():
+            tail_start = number.end()
+    return f"{text[:head_end]}…{text[tail_start:]}"
 
 
 def _fused_forms(text: str) -> Iterator[str]:

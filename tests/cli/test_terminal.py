@@ -15,6 +15,7 @@ from layertime.cli.progress_bar import bar_line
 from layertime.reports.document import Document, Table
 from layertime.reports.formats import terminal
 from layertime.reports.rendering import document_of
+from layertime.reports.shortening import shortened
 from layertime.results.comparison import Comparison
 from tests.helpers import result_of
 
@@ -132,3 +133,20 @@ def test_a_column_of_dashes_goes_first():
     text = terminal.render(Document("", [], [table]), "utf-8", 28)
     assert "128×96×55×55" in text.splitlines()[-2] + text.splitlines()[-1]
     assert "GFLOP/s" not in text.split("conv1")[0]
+
+
+@pytest.mark.parametrize("window", [None, 40, 80, 200])
+def test_numbers_and_shapes_are_whole_or_absent(window):
+    rivals = [f"a_rival_with_a_long_name_{number}" for number in range(8)]
+    row = ["inception_4e/5x5_reduce", "128×1024×112×112", *["0.088 (12.06×)"] * 8]
+    table = Table("", ["layer", "output", *rivals], [row], (0, 1))
+    shown = terminal.render(Document("t", [], [table]), window=window).splitlines()[4]
+    _, *cells = re.split("  +", shown)
+    assert set(cells) <= set(row) and (window or cells == row[1:])
+
+
+def test_a_number_among_words_is_whole_or_absent():
+    for width in range(3, 40):
+        short = shortened("1,024 rows: 1.2e-05, with 16×16 (x 250)", width)
+        numbers = re.findall(r"[\d.,×e-]*\d[\d.,×e-]*", short)
+        assert len(short) <= width and set(numbers) <= {"1,024", "1.2e-05,", "16×16", "250"}

@@ -1,7 +1,8 @@
-"""Chooses the columns of a table that a terminal has room for. Numbers are never shortened."""
+"""Chooses a table's columns and their widths. Numbers are never shortened."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from wcwidth import wcswidth
@@ -13,16 +14,14 @@ READABLE = 20  # longer words are shortened before any column goes
 RECOGNISABLE = 12  # and to this before a column goes that the table did not offer
 MOST_NAMING_COLUMNS = 3
 _NOTHING = {"", ABSENT, "-"}  # the last stands for ABSENT in ASCII
+_SHAPE = re.compile(r"\d+([×x]\d+)+")
 
 
 def fit_columns(table: Table, cells: Sequence[Sequence[str]], window: int) -> dict[int, int]:
     """The width of each column that stays, by index. `cells` begins with the headers."""
     columns = list(zip(*cells, strict=True))
     full = [max(map(wcswidth, column)) for column in columns]
-    uncuttable = [
-        0 if index in table.left else max(map(wcswidth, column[1:]), default=0)
-        for index, column in enumerate(columns)
-    ]
+    uncuttable = _number_widths(table, cells)
     kept = list(range(len(columns)))
 
     def widths(word_limit: int) -> dict[int, int]:
@@ -40,6 +39,26 @@ def fit_columns(table: Table, cells: Sequence[Sequence[str]], window: int) -> di
         if len(kept) > 2 or not fits(3):  # a name and one value are worth cutting short
             kept.remove(index)
     return widths(next((limit for limit in range(window, 1, -1) if fits(limit)), 1))
+
+
+def fit_every_column(table: Table, cells: Sequence[Sequence[str]], room: int) -> dict[int, int]:
+    """The widest names give way, a character at a time. The table may still exceed `room`."""
+    full = [max(map(wcswidth, column)) for column in zip(*cells, strict=True)]
+    least = [max(width, RECOGNISABLE) for width in _number_widths(table, cells)]
+    widths = {index: min(width, max(room, least[index])) for index, width in enumerate(full)}
+    for _ in range(sum(widths.values()) + GAP * (len(widths) - 1) - room):
+        if yielding := [index for index in widths if widths[index] > least[index]]:
+            widths[max(yielding, key=lambda index: widths[index])] -= 1
+    return widths
+
+
+def _number_widths(table: Table, cells: Sequence[Sequence[str]]) -> list[int]:
+    """What each column needs for its numbers. Shapes count, though they stand among the words."""
+    widths = []
+    for index, (_, *body) in enumerate(zip(*cells, strict=True)):
+        numbers = [cell for cell in body if index not in table.left or _SHAPE.fullmatch(cell)]
+        widths.append(max(map(wcswidth, numbers), default=0))
+    return widths
 
 
 def _general_drop_order(table: Table) -> list[int]:

@@ -9,12 +9,11 @@ from tabulate import tabulate
 from wcwidth import wcswidth
 
 from layertime.reports.document import Document, Table, printable
-from layertime.reports.formats.column_fitting import GAP, fit_columns
+from layertime.reports.formats.column_fitting import fit_columns, fit_every_column
 from layertime.reports.shortening import shortened
 from layertime.units import listing
 
 WIDTH = 120  # for files and pipes, and the most that sentences take
-NARROWEST = 12
 _LOOKALIKES = {"×": "x", "–": "-", "…": "~", "±": "+/-", "→": "->", "·": "*", "µ": "u", "█": "#"}
 _LOOKALIKES |= dict.fromkeys("▏▎▍", "") | dict.fromkeys("▌▋▊▉", "#")
 
@@ -67,7 +66,10 @@ def _wrapped(line: str, indent: int, window: int | None) -> str:
 def _table(table: Table, encoding: str, window: int | None) -> list[str]:
     rows = [table.headers, *table.rows, *table.footer]
     cells = [[for_terminal(cell, encoding) for cell in row] for row in rows]
-    limits = _limits_keeping_all(cells) if window is None else fit_columns(table, cells, window)
+    if window is None:
+        limits = fit_every_column(table, cells, WIDTH)
+    else:
+        limits = fit_columns(table, cells, window)
     cells = [[_fitted(row[i], limit, encoding) for i, limit in limits.items()] for row in cells]
     align = ["left" if index in table.left else "right" for index in limits]
     text = tabulate(cells, tablefmt="plain", colalign=align, disable_numparse=True)
@@ -79,15 +81,6 @@ def _table(table: Table, encoding: str, window: int | None) -> list[str]:
         note = f"(No room for {listing(dropped, most=len(dropped))}.)"
         lines.append(_wrapped(for_terminal(note, encoding), 1, window))
     return lines
-
-
-def _limits_keeping_all(cells: list[list[str]]) -> dict[int, int]:
-    """The widest column gives way, one character at a time."""
-    limits = [min(max(map(wcswidth, column)), WIDTH) for column in zip(*cells, strict=True)]
-    for _ in range(sum(limits) + GAP * (len(limits) - 1) - WIDTH):
-        widest = limits.index(max(limits))
-        limits[widest] = max(limits[widest] - 1, NARROWEST)
-    return dict(enumerate(limits))
 
 
 def _fitted(cell: str, width: int, encoding: str) -> str:
