@@ -107,11 +107,13 @@ def time_rivals(
         return _time_in_blocks(nets, schedule)
 
     def comparison(runs: list[Result]) -> Comparison:
+        errors = [nets.differences[index] for index in range(len(runs))]
         return Comparison(
             labels=[rival.label for rival in rivals],
             runs=runs,
             interleaved=together,
-            output_differences=[nets.differences[index] for index in range(len(runs))],
+            output_differences=[[None if e == math.inf else e for e in own] for own in errors],
+            not_finite=[[place for place, e in enumerate(own) if e == math.inf] for own in errors],
             warnings=nets.warnings,
         )
 
@@ -194,7 +196,7 @@ class _RivalNets:
         if math.inf in errors:
             self._blame(net, index, errors.index(math.inf), outputs, firsts)
         if peers[0] == 0:  # the others are no rivals of the baseline's model
-            self.differences[index] = [None if error == math.inf else error for error in errors]
+            self.differences[index] = errors
 
     def _blame(
         self, net: BoundNet, index: int, layer: int, outputs: list[Array], firsts: list[Array]

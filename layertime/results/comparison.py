@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -29,7 +30,12 @@ class LayerComparison:
     baseline_ms: float | None = None
     ms: float = 0  # for as many images as the baseline's batch
     speedup: Speedup = field(default_factory=Speedup)
-    difference: float | None = None
+    error: float | None = None  # of its output against the baseline's; it may be infinite
+
+    @property
+    def difference(self) -> float | None:
+        """The error as JSON and CSV hold it."""
+        return _if_finite(self.error)
 
     @property
     def layer_count(self) -> int:
@@ -83,8 +89,8 @@ class RivalComparison:
             self.other_work = ", and ".join(filter(None, [self.other_work, self.obstacle]))
         self._tests = max(sum(1 for old, new in pairs if old and new), 1)
         self.layers = [self._layer(pair, scope) for pair, scope in zip(pairs, alike, strict=True)]
-        for index, difference in enumerate(numerical[: len(b.layers)]):
-            self.layers[index] = replace(self.layers[index], difference=difference)
+        for index, error in enumerate(numerical[: len(b.layers)]):
+            self.layers[index] = replace(self.layers[index], error=error)
         self.total = self.forward = Speedup()
         if self.scope == "both":
             self.total = self._speedup(a.samples_ms, b.samples_ms)
@@ -134,7 +140,6 @@ class RivalComparison:
         new = added_up([self._samples(layer.new, layer.scope) for layer in layers])
         first, scopes = layers[0], {layer.scope for layer in layers}
         is_comparable = old and new and scopes in ({"both"}, {"forward"})
-        errors = [layer.difference for layer in layers if layer.difference is not None]
         return replace(
             first,
             name=name,
@@ -142,7 +147,7 @@ class RivalComparison:
             baseline_ms=fmean(old) if old else None,
             ms=fmean(self.noise.per_batch(new)) if new else 0.0,
             speedup=self._speedup(old, new, tests or self._tests) if is_comparable else Speedup(),
-            difference=max(errors, default=None),
+            error=_largest_error(layers),
         )
 
     def _samples(self, layer: LayerResult | None, scope: str) -> list[float]:
@@ -179,8 +184,13 @@ class RivalComparison:
         return accounts | {"outside": Account(0, old, new)}
 
     @property
+    def largest_error(self) -> float | None:
+        return _largest_error(self.layers)
+
+    @property
     def largest_difference(self) -> float | None:
-        return max((x.difference for x in self.layers if x.difference is not None), default=None)
+        """The largest error as JSON and CSV hold it."""
+        return _if_finite(self.largest_error)
 
     def main_layers(
         self, most: int = 5, enough: float = 0.8
@@ -207,6 +217,14 @@ class RivalComparison:
         return total.high < 1 and 1 / total.speedup > 1 + percent / 100
 
 
+def _largest_error(layers: Sequence[LayerComparison]) -> float | None:
+    return max((layer.error for layer in layers if layer.error is not None), default=None)
+
+
+def _if_finite(error: float | None) -> float | None:
+    return None if error == math.inf else error
+
+
 def _mean_sum(layers: Sequence[LayerResult | None], scope: str) -> float:
     return sum(x.forward.mean_ms if scope == "forward" else x.mean_ms for x in layers if x)
 
@@ -220,17 +238,33 @@ class Comparison:
     interleaved: bool = False
     # For each run and layer: its output's largest error over the baseline's largest value.
     output_differences: list[list[float | None]] = field(default_factory=list)
+    # For each run: the places in that list of the errors that are None because they are not finite.
+    not_finite: list[list[int]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @cached_property
     def comparisons(self) -> list[RivalComparison]:
         """Layers that any run has fused make one row in all of them."""
-        runs = list(zip(self.runs, self.output_differences or [[]] * len(self.runs), strict=True))
+        runs = [(run, self._errors(index)) for index, run in enumerate(self.runs)]
         for fused in (run for run in self.runs if run.settings.fuse):
             runs = [regrouped(*each, like=fused) for each in runs]
         baseline, _ = runs[0]
         return [
             RivalComparison(Noise(baseline, run, (self.labels[0], label), self.interleaved), errors)
             for label, (run, errors) in zip(self.labels[1:], runs[1:], strict=True)
+        ]
+
+    def _errors(self, index: int) -> list[float | None]:
+        """A run's `output_differences`, with infinity for those that are not finite."""
+        if not self.output_differences:
+            return []
+        run, differences = self.runs[index], self.output_differences[index]
+        places = self.not_finite[index] if index < len(self.not_finite) else []
+        # The differences are of the first images, but the checks have seen them all.
+        wrong = (*self.runs[0].wrong_layers, *run.wrong_layers)
+        names = {each.layer for each in wrong if each.array == "output" and each.error is None}
+        return [
+            math.inf if place in places or layer.name in names else difference
+            for place, (layer, difference) in enumerate(zip(run.layers, differences, strict=False))
         ]

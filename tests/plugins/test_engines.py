@@ -1,5 +1,6 @@
 """A user's convolution: how it is loaded, timed and checked, and what its faults say."""
 
+import csv
 import json
 import re
 import sys
@@ -293,3 +294,17 @@ def test_check_allows_what_a_race_allows(plugin, cli, precision, allowed):
     checks = json.loads(cli(f"check -plugin mine.py -fuse on {flags}").out)["checks"]
     in_check = {check["tolerance"] for check in checks if check["engine"] == "mine"}
     assert wrong["tolerance"] == allowed and in_check == {allowed}
+
+
+@pytest.mark.parametrize("rivals", ["im2col,mine", "mine,im2col", "mine,im2col,dft"])
+@pytest.mark.parametrize("spoilt", ["y[:]", "y[-1]"])
+def test_outputs_that_are_not_finite_never_look_alike(plugin, cli, monkeypatch, rivals, spoilt):
+    monkeypatch.setattr("layertime.measure.rivals.SNAPSHOT_ELEMENTS", 1)  # the first image
+    plugin("    return y", f"    {spoilt} = np.nan\n    return y")
+    cli(f"compare {RUN} -conv {rivals} -output saved.json")
+    pair = cli("report saved.json -format json").json["comparisons"][0]
+    assert pair["largest_difference"] is pair["layers"][-1]["difference"] is None
+    total = list(csv.DictReader(cli("report saved.json -format csv").out.splitlines()))[-1]
+    assert (total["type"], total["difference"], total["agrees"]) == ("total", "", "False")
+    said = r"^total .* not finite$|output: im2col not finite, dft not finite\.$"
+    assert re.search(said, cli("report saved.json").out, re.M)

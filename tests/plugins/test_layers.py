@@ -87,3 +87,12 @@ def test_a_model_imports_nothing(cli, write, tmp_path):
     settings = 'python_param { module: "mine" layer: "Mine" }'
     write(inputs(x=(2, 3)) + layer("Python", "x", "y", settings))
     assert cli("time -model net.prototxt").status == 2 and not (tmp_path / "imported").exists()
+
+
+def test_rivals_that_share_a_layer_which_overflows_do_not_look_alike(cli, write):
+    write("import layertime\nlayertime.register_layer('Mine', lambda x: x / 0)", "mine.py")
+    write(NET)
+    cli("compare -model net.prototxt -plugin mine.py -conv im2col,dft -iterations 1 -output c.json")
+    report = cli("report c.json -format json").json
+    assert report["not_finite"] == [[2], [2]]
+    assert report["comparisons"][0]["largest_difference"] is None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from layertime.reports.document import Document, Table, Text, ms_text, remarks_of
 from layertime.reports.pages import comparison_tables as tables
-from layertime.reports.pages.comparison_tables import speedup_cells
+from layertime.reports.pages.comparison_tables import difference_text, speedup_cells
 from layertime.reports.pages.fusion import shared_fusion_facts
 from layertime.reports.pages.header import backward_text, device_texts, partial_mark
 from layertime.reports.pages.wrong_results import wrong_lines
@@ -78,11 +78,12 @@ def _in_fused_rows(pair: RivalComparison) -> list[str]:
 
 def _about_outputs(comparison: Comparison) -> list[str]:
     """The table of two runs has a column for this."""
-    known = [pair for pair in comparison.comparisons if pair.largest_difference is not None]
+    known = [pair for pair in comparison.comparisons if pair.largest_error is not None]
     if len(comparison.runs) == 2 or not known:
         return []
-    each = ", ".join(f"{pair.rival} {pair.largest_difference:.0e}" for pair in known)
-    return [f"The largest difference from {comparison.labels[0]} in a layer's output: {each}."]
+    each = ", ".join(f"{pair.rival} {difference_text(pair.largest_error)}" for pair in known)
+    baseline = comparison.labels[0]
+    return [f"The largest difference from {baseline} in a sample of a layer's output: {each}."]
 
 
 def _about_intervals(comparison: Comparison) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from layertime.reports.document import ABSENT, Table, ms_text
@@ -105,13 +106,13 @@ def pair_table(comparison: Comparison, view: View) -> Table:
     headers = ["layer", "type", *["change"] * has_changes, pair.baseline, pair.rival]
     headers += ["speed-up", "95% interval", "verdict"]
     words = (0, 1, *[2] * has_changes, len(headers) - 1)
-    has_errors = pair.largest_difference is not None
+    has_errors = pair.largest_error is not None
 
     def cells(
         start: list[str], times: Sequence[float | None], verdict: list[str], error: float | None
     ) -> list[str]:
         shown = [ms_text(None if time is None else time * scale) for time in times]
-        return [*start[: 2 + has_changes], *shown, *verdict, *[_error_text(error)] * has_errors]
+        return [*start[: 2 + has_changes], *shown, *verdict, *[difference_text(error)] * has_errors]
 
     rows = []
     for row in view.rows(in_net_order(pair), _traits):
@@ -120,14 +121,14 @@ def pair_table(comparison: Comparison, view: View) -> Table:
         times = (layer.baseline_ms, layer.ms if any(each.new for each in row.items) else None)
         verdict = _verdict_cells(layer, row.is_rest)
         rows.append(
-            cells([row.name, "", ""] if row.is_rest else start, times, verdict, layer.difference)
+            cells([row.name, "", ""] if row.is_rest else start, times, verdict, layer.error)
         )
     mark = "".join({partial_mark(run) for run in comparison.runs})
     footer = [
         cells([f"{name}{mark}", "", ""], pair.whole_ms(scope), speedup_cells(speedup), error)
         for name, scope, speedup, error in (
             ("forward", "forward", pair.forward, None),
-            ("total", "both", pair.total, pair.largest_difference),
+            ("total", "both", pair.total, pair.largest_error),
         )
     ]
     title = f"{pair.rival} against {pair.baseline}, in {unit}"
@@ -135,9 +136,11 @@ def pair_table(comparison: Comparison, view: View) -> Table:
     return Table(title, headers + ["difference"] * has_errors, rows, words, footer, drop_order)
 
 
-def _error_text(error: float | None) -> str:
+def difference_text(error: float | None) -> str:
     if error is None:
         return ABSENT
+    if error == math.inf:
+        return "not finite"
     return f"{error:.0e}" if error else "0"
 
 
