@@ -36,26 +36,41 @@ def check(**flags: Any) -> None:
     precision = options.precision if flags["precision"] else None
     fuse = f.one_fusion(flags)
     with output.console as console:
-        report = _json_form(check_device(options, precision, console.progress, fuse))
+        findings = check_device(options, precision, console.progress, fuse)
+    report = _json_form(findings)
     content = report | {"bug_report": bug_report(report)}
     output.overview(check_document(report), content, report["checks"])
     if causes := _failures(report):
-        raise RunError(" ".join(causes), remedy=_remedy(report))
+        raise RunError(" ".join(causes), remedy=_remedy(findings))
 
 
-def _remedy(report: dict[str, Any]) -> str:
-    failed = [row for row in report["checks"] if not row["passed"]]
-    engines = dict.fromkeys(row["engine"] for row in failed)
-    are_plugins = all(map(is_plugin, engines))
-    if failed and are_plugins and all(timer["passed"] for timer in report["timers"]):
-        cases = listing(list(dict.fromkeys(f'"{row["case"]}"' for row in failed)), most=4)
-        return (
-            f"Fix {listing(list(engines))} for {cases}, or have `supports` turn such layers down."
+def _remedy(findings: Findings) -> str:
+    """What each plug-in's author can do, and then what to do about everything else."""
+    failed: dict[str, list[str]] = {}
+    for case, found in findings.checks:
+        if not found.passed:
+            failed.setdefault(found.engine, []).append(f'"{case.title}"')
+    culprits = dict.fromkeys([*failed, *(engine for engine, _ in findings.never_ran)])
+    tried = {found.engine for _, found in findings.checks}
+    refusing = {refusal.engine for refusal in findings.refusals}
+    remedies = []
+    for engine in filter(is_plugin, culprits):
+        if engine in failed:
+            cases = listing(list(dict.fromkeys(failed[engine])), most=4)
+            remedies.append(f"Fix {engine} for {cases}, or have `supports` turn such layers down.")
+        elif engine in refusing - tried:
+            remedies.append(
+                f"{engine} turned down every case, so it was not tested. Let its `supports` take "
+                f"more layers, or run `layertime time -conv {engine}` with the same -plugin on a "
+                "model that it takes, which checks it on that model's layers."
+            )
+    timers_are_right = all(timer.passed for timer in findings.timers)
+    if findings.problems or not timers_are_right or len(remedies) < len(culprits):
+        remedies.append(
+            "Do not trust times from what failed. Follow the report's advice, if any, or update "
+            "the device's driver and libraries; if it persists, report it."
         )
-    return (
-        "Do not trust times from what failed. Follow the report's advice, if any, or update the "
-        "device's driver and libraries; if it persists, report it."
-    )
+    return " ".join(remedies)
 
 
 def _json_form(findings: Findings) -> dict[str, Any]:
@@ -90,7 +105,7 @@ def _json_form(findings: Findings) -> dict[str, Any]:
         "checks": checks,
         "timers": timers,
         "refusals": [asdict(refusal) for refusal in findings.refusals],
-        "problems": findings.problems,
+        "problems": findings.problems + [sentence for _, sentence in findings.never_ran],
     }
 
 

@@ -61,6 +61,7 @@ class Findings:
     timers: list[TimerCheck] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # what could not be tested at all
+    never_ran: list[tuple[str, str]] = field(default_factory=list)  # an engine, and a sentence
 
 
 def check_device(
@@ -88,7 +89,7 @@ def check_device(
         findings.problems.append(f"The checks stopped early: {_reason(error)}")
     if fuse:  # none of those cases is in int8
         precisions = [each for each in precisions if each != INT8]
-    findings.problems += _engines_that_never_ran(options, precisions, findings)
+    findings.never_ran = _engines_that_never_ran(options, precisions, findings)
     return findings
 
 
@@ -166,7 +167,7 @@ def _engines(options: DeviceOptions, precision: str) -> list[str]:
 
 def _engines_that_never_ran(
     options: DeviceOptions, precisions: list[str], findings: Findings
-) -> list[str]:
+) -> list[tuple[str, str]]:
     settled = {
         (found.engine, found.precision, found.layout)
         for _, found in findings.checks
@@ -186,7 +187,7 @@ def _engines_that_never_ran(
                 where = "" if len(absent) == len(layouts) else f" under {absent[0]}"
                 missing.setdefault((engine, where), []).append(precision)
     return [
-        f"{engine} never ran in {listing(names, conjunction='or')}{where}."
+        (engine, f"{engine} never ran in {listing(names, conjunction='or')}{where}.")
         for (engine, where), names in missing.items()
     ]
 

@@ -228,6 +228,16 @@ def test_check_blames_the_plug_in_and_no_driver(plugin, cli):
     assert "driver" not in done.err and "mine.py:6" in done.out
 
 
+@pytest.mark.parametrize("im2col_is_wrong", [False, True])
+def test_check_says_that_it_took_no_case(plugin, cli, monkeypatch, im2col_is_wrong):
+    plugin("== (1, 1)", "== (99, 99)")
+    if im2col_is_wrong:
+        monkeypatch.setattr("layertime.backends.cpu.im2col.add_bias", lambda *_: None)
+    done = cli("check -plugin mine.py -conv mine -fuse on -precision fp32")
+    assert done.status == 1 and "mine turned down every case, so it was not tested" in done.err
+    assert ("driver" in done.err) == im2col_is_wrong
+
+
 def test_a_layer_that_it_turns_down_is_named(plugin, cli):
     plugin("== (1, 1)", "== (3, 3)")
     result = cli(f"time {RUN} -conv mine -format json").json
