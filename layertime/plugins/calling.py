@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import linecache
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from types import CodeType, FrameType
@@ -16,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from layertime.errors import Place, RunError
-from layertime.layers.base import Arrays, Shape
+from layertime.layers.base import Array, Arrays, Shape
+from layertime.plugins.lines import Line, innermost_line
 from layertime.units import listing, plural, shape_text
 
 Results = dict[str, Shape | None]  # by name, in the order in which they are returned; None: any
@@ -37,7 +36,8 @@ class UserFunction:
     def __init__(self, function: Callable[..., Any], owner: str, role: str) -> None:
         """`owner` is such as "engine mine", and `role` such as "forward"."""
         self.function, self.title = function, f"the {role} of {owner}"
-        self._code = _code_of(function)
+        self._code = code = _code_of(function)
+        self._start = Line(code.co_filename, code.co_firstlineno) if code else None
 
     def call(self, layer: str, *arguments: Any) -> Any:
         try:
@@ -64,7 +64,7 @@ class UserFunction:
 
     @property
     def place(self) -> Place | None:
-        return self._code and Place(self._code.co_filename, self._code.co_firstlineno)
+        return self._start.place if self._start else None
 
     def arrays(
         self, layer: str, returned: Any, expected: Results, xp: Any, arguments: Sequence[Any]
@@ -75,12 +75,13 @@ class UserFunction:
             raise self.error(layer, f"{self.title} {fault}", self._return_line(arguments))
         return found
 
-    def changed_input(self, layer: str, name: str, arguments: Sequence[Any]) -> RunError:
+    def changed_input(
+        self, layer: str, name: str, array: Array, arguments: Sequence[Any]
+    ) -> RunError:
         """It runs once more with that argument locked, which makes NumPy stop at the very line."""
-        line = 0
-        for argument in arguments:
-            if isinstance(argument, np.ndarray):
-                argument.flags.writeable = False
+        line = None
+        if isinstance(array, np.ndarray):
+            array.flags.writeable = False
         try:
             self._run(arguments)
         except Exception as error:
@@ -88,23 +89,23 @@ class UserFunction:
         cause = f"{self.title} changed its input {name}, which other layers may need."
         return self.error(layer, cause, line, remedy="Work on a copy.")
 
-    def error(self, layer: str, cause: str, line: int = 0, remedy: str = "") -> RunError:
-        """At that line of the function's file, or else where the function starts."""
-        if self._code is None:
+    def error(self, layer: str, cause: str, line: Line | None = None, remedy: str = "") -> RunError:
+        """At that line, or else where the function starts."""
+        line = line or self._start
+        if line is None:
             return RunError(cause, remedy=remedy, layer=layer)
-        place = Place(self._code.co_filename, line or self._code.co_firstlineno)
-        return RunError(cause, place, remedy=f"{remedy} {quoted(place)}".strip(), layer=layer)
+        return RunError(cause, line.place, remedy=f"{remedy} {line.quoted}".strip(), layer=layer)
 
-    def _line_of(self, error: BaseException) -> int:
-        return last_line_in(self._code.co_filename, error) if self._code else 0
+    def _line_of(self, error: BaseException) -> Line | None:
+        return innermost_line(error, self._start.file if self._start else "")
 
-    def _return_line(self, arguments: Sequence[Any]) -> int:
+    def _return_line(self, arguments: Sequence[Any]) -> Line | None:
         """Found by running it once more, under a profiler."""
-        lines = [0]
+        lines: list[Line | None] = [None]
 
         def note(frame: FrameType, event: str, _: object) -> None:
             if event == "return" and frame.f_code is self._code:
-                lines.append(frame.f_lineno)
+                lines.append(Line(frame.f_code.co_filename, frame.f_lineno))
 
         before = sys.getprofile()
         sys.setprofile(note)
@@ -119,19 +120,6 @@ class UserFunction:
 def describe(error: BaseException) -> str:
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text.rstrip('.')}." if text else f"{type(error).__name__}."
-
-
-def last_line_in(file: str, error: BaseException) -> int:
-    """The innermost line of this file that led to the error, or 0."""
-    frames = traceback.walk_tb(error.__traceback__)
-    return [0, *(line for frame, line in frames if frame.f_code.co_filename == file)][-1]
-
-
-def quoted(place: Place) -> str:
-    """The line itself, to end a message. A notebook's cells are known to `linecache` too."""
-    linecache.checkcache(place.file)
-    text = linecache.getline(place.file, place.line).strip()
-    return f"The line is `{text}`" if text else ""
 
 
 def _code_of(function: Any) -> CodeType | None:

@@ -85,8 +85,9 @@ class Calling(Kernel[Device, LayerT]):
             self._has_run.add(function)
             for (label, array), copy in zip(inputs.items(), arguments, strict=False):
                 if not self._are_equal(array, copy):
-                    fresh = [each.copy("C") for each in inputs.values()]
-                    raise function.changed_input(name, label, [*fresh, *settings])
+                    fresh = {key: each.copy("C") for key, each in inputs.items()}
+                    again = [*fresh.values(), *settings]
+                    raise function.changed_input(name, label, fresh[label], again)
         expected: Results = {label: shape for label, (shape, _) in targets.items()}
         results = function.arrays(name, returned, expected, xp, arguments)
         for (_, target), result in zip(targets.values(), results, strict=True):

@@ -11,10 +11,10 @@ from pathlib import Path
 from types import ModuleType
 
 from layertime.errors import InputError, Place
-from layertime.plugins.calling import describe, last_line_in, quoted
+from layertime.plugins.calling import describe
+from layertime.plugins.lines import ENTRY_POINTS, innermost_line
 from layertime.plugins.registering import registered
 
-ENTRY_POINTS = "layertime.plugins"
 _tried: set[str] = set()  # groups of entry points
 
 
@@ -31,8 +31,9 @@ def load_installed() -> list[str]:
                 if callable(loaded):
                     loaded()
         except (Exception, SystemExit) as error:
+            where = f" at {line.place}" if (line := innermost_line(error)) else ""
             warnings.append(
-                f"The installed plug-in {entry.name} ({entry.value}) failed to load: "
+                f"The installed plug-in {entry.name} ({entry.value}) failed to load{where}: "
                 f"{describe(error)} Repair or uninstall it."
             )
     return warnings
@@ -66,10 +67,11 @@ def _run(path: str) -> None:
         with contextlib.redirect_stdout(sys.stderr):
             exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
-        line, cause = last_line_in(path, error), describe(error)
-        if isinstance(error, SyntaxError) and error.filename == path:
-            line, cause = error.lineno or 0, f"SyntaxError: {error.msg}."
+        line, cause = innermost_line(error, path), describe(error)
+        if line is None:
+            raise InputError(cause, Place(path)) from None
+        if isinstance(error, SyntaxError) and error.filename == line.file:
+            cause = f"{type(error).__name__}: {error.msg}."  # without its place
         elif isinstance(error, InputError):
             cause = str(error)
-        place = Place(path, line)
-        raise InputError(cause, place, remedy=quoted(place)) from None
+        raise InputError(cause, line.place, remedy=line.quoted) from None
