@@ -6,7 +6,7 @@ and storing the results is our work and not its own, so that time is billed to n
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import pkgutil
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -25,7 +25,11 @@ from layertime.plugins.stages import REST, timing_stages
 if TYPE_CHECKING:
     from layertime.plugins.layers import PluginLayer  # noqa: F401
 
-Lap = Callable[[str], None]
+# By name, so that a CPU run never loads CuPy.
+_BIAS_KERNELS = {
+    "cpu": "layertime.backends.cpu.bias:ConvolutionBias",
+    "gpu": "layertime.backends.cuda.bias:ConvolutionBias",
+}
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,7 @@ class Calling(Kernel[Device, LayerT]):
         targets: dict[str, tuple[Shape, Array]],
         whole: str,
         *settings: Any,
-    ) -> Lap:
+    ) -> None:
         """`targets` has each result's shape, and the array for it if it is wanted."""
         xp, name, lap = t.xp, self.step.name, self.device.stopwatch()
         arguments = [*(array.copy("C") for array in inputs.values()), *settings]
@@ -95,7 +99,6 @@ class Calling(Kernel[Device, LayerT]):
                 target[...] = result
         del arguments, returned, results  # freeing them is not the plug-in's time either
         lap(UNBILLED)
-        return lap
 
     def _are_equal(self, first: Array, second: Array) -> bool:
         download = self.device.download
@@ -126,6 +129,9 @@ class PluginConvolution(Calling[Convolution]):
         self.conv, wanted = Conv.of(self.layer.conv), self.step.wanted
         self.knows_its_flops = self.user.flops is not None
         self.product_flops = self._product_flops()
+        bias_kernel = pkgutil.resolve_name(_BIAS_KERNELS[self.device.options.kind])
+        self.bias: AnyKernel = bias_kernel(self.step, self.device)
+        self.buffers += self.bias.buffers
         self.stand_in: AnyKernel | None = None
         if self.step.runs_backward and self.user.backward is None:
             self.stand_in = other = self.device.kernel(self.step, DEFAULT_ENGINE)
@@ -146,15 +152,15 @@ class PluginConvolution(Calling[Convolution]):
         return round(count)
 
     def prepare(self, t: Tensors) -> None:
+        self.bias.prepare(t)
         if self.stand_in:
             self.stand_in.prepare(t)
 
     def forward(self, t: Tensors) -> None:
         inputs, targets = {"x": t.x, "w": t.w}, {"y": (t.y.shape, t.y)}
-        lap = self.call(t, self.user.forward, inputs, targets, "convolution", self.conv)
+        self.call(t, self.user.forward, inputs, targets, "convolution", self.conv)
         if t.b is not None:
-            t.y += t.b[:, None, None]
-            lap("bias")
+            self.bias.forward(t)
 
     def backward(self, t: Tensors) -> None:
         if self.stand_in:
@@ -164,9 +170,7 @@ class PluginConvolution(Calling[Convolution]):
         if self.is_being_checked:  # in a net, other layers' forwards come in between
             self.user.forward.call(self.step.name, (t.x + 1).copy("C"), -t.w.copy("C"), self.conv)
         if t.db is not None:
-            lap = self.device.stopwatch()
-            t.db[...] = t.dy.sum((0, 2, 3), dtype=np.promote_types(self.dtype, np.float32))
-            lap("bias")
+            self.bias.backward(t)
         if t.dx is not None or t.dw is not None:
             inputs = {"x": t.x, "w": t.w, "dy": t.dy}
             targets = {"dx": (t.x.shape, t.dx), "dw": (t.w.shape, t.dw)}

@@ -81,6 +81,21 @@ def test_it_gets_contiguous_arrays_and_gives_im2cols_results(make_net):
         assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_its_bias_is_added_in_pieces_with_no_wait_billed(make_net, monkeypatch, threads):
+    monkeypatch.setattr("layertime.backends.cpu.bias.PIECE", 40)  # 3 of the 20 rows
+    forward, _ = functions()
+    net = make_net(NET, conv="mine", threads=threads)
+    w, b = (param.data for param in net.params["y"])
+    b[...] = 3, -7
+    products = forward(net.blobs["x"].data, w, None)
+    assert_close(net.forward()["y"], products + np.reshape([3, -7], (2, 1, 1)))
+    net.backward(y=products)
+    assert_close(net.params["y"][1].diff, products.sum((0, 2, 3)))
+    for timing in layertime.time_net(net, iterations=1).layers[-1].timings:
+        assert set(timing.stages_ms) == {"convolution", "bias"}
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """It moves only when told to, and by 1,000 s whenever a plug-in's results are examined."""
