@@ -33,6 +33,8 @@ def printing_to_stderr() -> Iterator[None]:
 
 
 class UserFunction:
+    may_give_none = False  # for some of its results
+
     def __init__(self, function: Callable[..., Any], owner: str, role: str) -> None:
         """`owner` is such as "engine mine", and `role` such as "forward"."""
         self.function, self.title = function, f"the {role} of {owner}"
@@ -71,7 +73,7 @@ class UserFunction:
     ) -> Arrays:
         """What a call returned, as a list, if it is what was expected."""
         found = list(returned) if isinstance(returned, tuple | list) else [returned]
-        if fault := _fault_in(found, expected, xp):
+        if fault := _fault_in(found, expected, xp, self.may_give_none):
             raise self.error(layer, f"{self.title} {fault}", self._return_line(arguments))
         return found
 
@@ -117,6 +119,10 @@ class UserFunction:
         return lines[-1]
 
 
+class LayerBackward(UserFunction):
+    may_give_none = True  # for a bottom that takes no gradient, such as a label
+
+
 def describe(error: BaseException) -> str:
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text.rstrip('.')}." if text else f"{type(error).__name__}."
@@ -132,16 +138,19 @@ def _code_of(function: Any) -> CodeType | None:
     return code
 
 
-def _fault_in(found: list[Any], expected: Results, xp: Any) -> str:
+def _fault_in(found: list[Any], expected: Results, xp: Any, may_give_none: bool) -> str:
     if len(found) == 1 and found[0] is None:
         return f"returned nothing. It must return {listing(list(expected))}."
     if len(found) != len(expected):
         return f"returned {plural(len(found), 'value')}. It must return {listing(list(expected))}."
     for array, (name, shape) in zip(found, expected.items(), strict=True):
+        if array is None and may_give_none:
+            continue
         if not isinstance(array, xp.ndarray | np.generic):
             kind = "NumPy" if xp is np else "CuPy"
             given = f"{type(array).__module__}.{type(array).__name__}".removeprefix("builtins.")
-            return f"returned a {given} as {name}. It must be a {kind} array, as its inputs are."
+            given = "None" if array is None else f"a {given}"
+            return f"returned {given} as {name}. It must be a {kind} array, as its inputs are."
         if array.dtype.kind not in "fiub":
             return f"returned {name} as {array.dtype}. It must hold real numbers."
         if shape is not None and array.shape != shape:

@@ -96,7 +96,7 @@ class Calling(Kernel[Device, LayerT]):
         results = function.arrays(name, returned, expected, xp, arguments)
         for (_, target), result in zip(targets.values(), results, strict=True):
             if target is not None:
-                target[...] = result
+                target[...] = 0 if result is None else result
         del arguments, returned, results  # freeing them is not the plug-in's time either
         lap(UNBILLED)
 

@@ -11,7 +11,7 @@ from layertime import arguments
 from layertime.engines import AUTO, ENGINES, Engine, register
 from layertime.errors import InputError
 from layertime.layers.base import Layer, find_type
-from layertime.plugins.calling import UserFunction
+from layertime.plugins.calling import LayerBackward, UserFunction
 from layertime.plugins.kernels import EngineFunctions, PluginConvolution, PluginLayerKernel
 from layertime.plugins.layers import PluginLayer
 from layertime.runtime.verification import WIDE_TOLERANCES
@@ -65,11 +65,15 @@ def register_layer(name: str, forward: Function, backward: Function | None = Non
     if (found := find_type(name)) and not issubclass(found[1], PluginLayer):
         remedy = "Give yours another type name, here and in the model."
         raise InputError(f"{found[0]} is a built-in layer type.", remedy=remedy)
+    owner = f"layer type {name}"
+    user_forward, user_backward = _function(forward, owner, "forward"), None
+    if backward is not None:
+        user_backward = _function(backward, owner, "backward", kind=LayerBackward)
     members = {
         "types": (name,),  # which registers it
         "own_kernel": PluginLayerKernel,
-        "user_forward": _function(forward, f"layer type {name}", "forward"),
-        "user_backward": _optional(backward, f"layer type {name}", "backward"),
+        "user_forward": user_forward,
+        "user_backward": user_backward,
     }
     type(PluginLayer.__name__, (PluginLayer,), members)
 
@@ -92,7 +96,13 @@ def _optional(function: object, owner: str, role: str, takes: str = "") -> UserF
     return None if function is None else _function(function, owner, role, takes)
 
 
-def _function(function: object, owner: str, role: str, takes: str = "") -> UserFunction:
+def _function(
+    function: object,
+    owner: str,
+    role: str,
+    takes: str = "",
+    kind: type[UserFunction] = UserFunction,
+) -> UserFunction:
     if not callable(function):
         raise arguments.wrong_type(role, f"a function of ({takes or 'arrays'})", function)
     if takes and not _accepts(function, takes.count(",") + 1):
@@ -100,7 +110,7 @@ def _function(function: object, owner: str, role: str, takes: str = "") -> UserF
             f"The {role} of {owner} takes {inspect.signature(function)}.",
             remedy=f"It must take ({takes}).",
         )
-    return UserFunction(function, owner, role)
+    return kind(function, owner, role)
 
 
 def _accepts(function: Function, count: int) -> bool:

@@ -172,6 +172,7 @@ def test_a_wrong_one_gets_no_verdict(plugin, cli, old, new, array):
         ("    return y", "    x *= 2\n    return y", r"mine.py:6: .* changed its input x"),
         ("    return y", "    raise SystemExit", r"mine.py:6: .* raised SystemExit"),
         ("    return dx,", "    dy[0] = 0\n    return dx,", r"mine.py:11: .* its input dy"),
+        ("return dx, dw", "return None, dw", r"mine.py:11: .* returned None as dx"),
         ("return dx, dw", "return dx", r"mine.py:11: .* 1 value. It must return dx and dw"),
         ("is_1x1(c.kernel, c))", "None)", r"mine.py:13: .* must return True or False"),
         ("c.kernel", "c.size", r"mine.py:13: .* supports of engine mine raised Attr"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import layertime
-from tests.helpers import FORCE, assert_close, conv, inputs, layer
+from tests.helpers import FORCE, assert_close, conv, dense, inputs, layer
 
 NET = inputs(x=(2, 3, 4, 5)) + conv("x", "a") + layer("Mine", "a", "y")
 
@@ -55,6 +55,51 @@ def test_its_backward_must_be_its_forwards_slope(make_net, forward, backward, is
     result = layertime.time_net(make_net(NET), iterations=1)
     assert any("is wrong in y" in warning for warning in result.warnings) != is_right
     assert not result.wrong_layers  # every rival would share it, so none is to blame
+
+
+def picked(x, label):
+    return x[np.arange(len(x)), label.astype(int)]
+
+
+def one_hot(x, label, dy):
+    return dy[:, None] * (np.arange(x.shape[1]) == label[:, None])
+
+
+LABELLED = inputs(a=(40, 5), label=(40,)) + dense("a", "x", 3) + layer("Mine", "x label", "y")
+
+
+@pytest.mark.parametrize("force", ["", FORCE])
+def test_a_label_takes_no_gradient(make_net, force):
+    layertime.register_layer("Mine", picked, lambda *arrays: (one_hot(*arrays), None))
+    net = make_net(force + LABELLED)
+    assert not net._bound.warnings
+    net.forward(label=np.full(40, 2))
+    if force:
+        net.blobs["label"].diff[...] = 5
+    net.backward(y=np.full(40, 7))
+    assert net.blobs["x"].diff.tolist() == [[0, 0, 7]] * 40
+    assert not force or not net.blobs["label"].diff.any()
+
+
+def test_a_label_may_get_zeros_and_the_other_gradient_is_still_checked(make_net):
+    layertime.register_layer("Mine", picked, lambda x, k, dy: (2 * one_hot(x, k, dy), 0 * k))
+    with pytest.warns(UserWarning, match="the data gradient of y is off by"):
+        make_net(LABELLED)
+
+
+@pytest.mark.parametrize("term", [lambda b: b, lambda b: np.maximum(b, 3), np.sqrt])
+def test_none_is_wrong_where_a_slope_is_needed(make_net, term):
+    layertime.register_layer("Mine", lambda a, b: a + term(b), lambda a, b, dy: (dy, None))
+    text = inputs(x=(8, 4), b=(8, 4)) + dense("x", "a") + layer("Mine", "a b", "y")
+    assert not make_net(text)._bound.warnings
+    with pytest.warns(UserWarning, match="the gradient dx2 of y is None, but its slope is not 0"):
+        make_net(FORCE + text)
+
+
+def test_a_backward_that_forgets_to_return_is_still_told(make_net):
+    layertime.register_layer("Mine", lambda x: x, lambda x, dy: None)
+    with pytest.raises(layertime.RunError, match=r"returned nothing\. It must return dx"):
+        make_net(NET)
 
 
 @pytest.mark.parametrize("forward", [lambda x: x * np.random.rand(), lambda x: x.astype("e")])
