@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from layertime.errors import Place, RunError
+from layertime.errors import OutOfMemoryError, Place, RunError
 from layertime.layers.base import Array, Arrays, Shape
 from layertime.plugins.lines import Line, innermost_line
 from layertime.units import listing, plural, shape_text
@@ -44,8 +44,11 @@ class UserFunction:
     def call(self, layer: str, *arguments: Any) -> Any:
         try:
             return self._run(arguments)
-        except MemoryError:
-            raise
+        except MemoryError as error:
+            cause = f"{self.title} ran out of memory. {describe(error)}"
+            remedy = "Allocate less at a time, or try a smaller batch."
+            line = self._line_of(error)
+            raise self.error(layer, cause, line, remedy, OutOfMemoryError) from None
         except (Exception, SystemExit) as error:
             cause = f"{self.title} raised {describe(error)}"
             raise self.error(layer, cause, self._line_of(error)) from error
@@ -72,7 +75,11 @@ class UserFunction:
         self, layer: str, returned: Any, expected: Results, xp: Any, arguments: Sequence[Any]
     ) -> Arrays:
         """What a call returned, as a list, if it is what was expected."""
-        found = list(returned) if isinstance(returned, tuple | list) else [returned]
+        # Where one array is due, a list is more likely its rows than several results.
+        is_list_of_results = isinstance(returned, list) and (
+            len(expected) > 1 or len(returned) == 1
+        )
+        found = list(returned) if isinstance(returned, tuple) or is_list_of_results else [returned]
         if fault := _fault_in(found, expected, xp, self.may_give_none):
             raise self.error(layer, f"{self.title} {fault}", self._return_line(arguments))
         return found
@@ -91,12 +98,19 @@ class UserFunction:
         cause = f"{self.title} changed its input {name}, which other layers may need."
         return self.error(layer, cause, line, remedy="Work on a copy.")
 
-    def error(self, layer: str, cause: str, line: Line | None = None, remedy: str = "") -> RunError:
+    def error(
+        self,
+        layer: str,
+        cause: str,
+        line: Line | None = None,
+        remedy: str = "",
+        kind: type[RunError] = RunError,
+    ) -> RunError:
         """At that line, or else where the function starts."""
         line = line or self._start
         if line is None:
-            return RunError(cause, remedy=remedy, layer=layer)
-        return RunError(cause, line.place, remedy=f"{remedy} {line.quoted}".strip(), layer=layer)
+            return kind(cause, remedy=remedy, layer=layer)
+        return kind(cause, line.place, remedy=f"{remedy} {line.quoted}".strip(), layer=layer)
 
     def _line_of(self, error: BaseException) -> Line | None:
         return innermost_line(error, self._start.file if self._start else "")

@@ -169,6 +169,8 @@ def test_a_wrong_one_gets_no_verdict(plugin, cli, old, new, array):
         ("    return y", "    y", r"mine.py:6: .* returned nothing. It must return y"),
         ("    return y", "    return y + 0j", r"mine.py:6: .* must hold real numbers"),
         ("    return y", "    return 1.0", r"mine.py:6: .* a float as y. It must be a NumPy"),
+        ("    return y", "    return y.tolist()", r"mine.py:6: .* a list as y. It must be a NumPy"),
+        ("    return y", "    np.empty(2**58)", r"mine.py:6: .* engine mine ran out of memory"),
         ("    return y", "    x *= 2\n    return y", r"mine.py:6: .* changed its input x"),
         ("    return y", "    raise SystemExit", r"mine.py:6: .* raised SystemExit"),
         ("    return dx,", "    dy[0] = 0\n    return dx,", r"mine.py:11: .* its input dy"),
@@ -229,6 +231,12 @@ def test_one_that_keeps_what_it_has_seen_is_wrong(make_net, keeps):
     wrong = make_net(text, conv="mine")._bound.wrong
     found = next(found for step, found in wrong.items() if step.name == "b")
     assert keeps == "weights" or found.array == "parameter gradient"
+
+
+def test_a_sweep_goes_on_where_it_runs_out_of_memory(plugin, cli):
+    plugin("    return y", "    np.empty(2**58 if len(x) == 7 else 0)\n    return y")
+    fits, too_large = cli(f"sweep {RUN} -conv mine -over batch=2,7 -format json").json["points"]
+    assert fits["problem"] is None and "mine.py:6" in too_large["problem"]
 
 
 def test_what_it_prints_stays_out_of_the_json(plugin, cli):
