@@ -1,5 +1,7 @@
 """A user's convolution: how it is loaded, timed and checked, and what its faults say."""
 
+import csv
+import json
 import re
 import sys
 
@@ -79,6 +81,21 @@ def test_it_gets_contiguous_arrays_and_gives_im2cols_results(make_net):
         assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_its_bias_is_added_in_pieces_with_no_wait_billed(make_net, monkeypatch, threads):
+    monkeypatch.setattr("layertime.backends.cpu.bias.PIECE", 40)  # 3 of the 20 rows
+    forward, _ = functions()
+    net = make_net(NET, conv="mine", threads=threads)
+    w, b = (param.data for param in net.params["y"])
+    b[...] = 3, -7
+    products = forward(net.blobs["x"].data, w, None)
+    assert_close(net.forward()["y"], products + np.reshape([3, -7], (2, 1, 1)))
+    net.backward(y=products)
+    assert_close(net.params["y"][1].diff, products.sum((0, 2, 3)))
+    for timing in layertime.time_net(net, iterations=1).layers[-1].timings:
+        assert set(timing.stages_ms) == {"convolution", "bias"}
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """It moves only when told to, and by 1,000 s whenever a plug-in's results are examined."""
@@ -152,9 +169,12 @@ def test_a_wrong_one_gets_no_verdict(plugin, cli, old, new, array):
         ("    return y", "    y", r"mine.py:6: .* returned nothing. It must return y"),
         ("    return y", "    return y + 0j", r"mine.py:6: .* must hold real numbers"),
         ("    return y", "    return 1.0", r"mine.py:6: .* a float as y. It must be a NumPy"),
+        ("    return y", "    return y.tolist()", r"mine.py:6: .* a list as y. It must be a NumPy"),
+        ("    return y", "    np.empty(2**58)", r"mine.py:6: .* engine mine ran out of memory"),
         ("    return y", "    x *= 2\n    return y", r"mine.py:6: .* changed its input x"),
         ("    return y", "    raise SystemExit", r"mine.py:6: .* raised SystemExit"),
         ("    return dx,", "    dy[0] = 0\n    return dx,", r"mine.py:11: .* its input dy"),
+        ("return dx, dw", "return None, dw", r"mine.py:11: .* returned None as dx"),
         ("return dx, dw", "return dx", r"mine.py:11: .* 1 value. It must return dx and dw"),
         ("is_1x1(c.kernel, c))", "None)", r"mine.py:13: .* must return True or False"),
         ("c.kernel", "c.size", r"mine.py:13: .* supports of engine mine raised Attr"),
@@ -213,6 +233,12 @@ def test_one_that_keeps_what_it_has_seen_is_wrong(make_net, keeps):
     assert keeps == "weights" or found.array == "parameter gradient"
 
 
+def test_a_sweep_goes_on_where_it_runs_out_of_memory(plugin, cli):
+    plugin("    return y", "    np.empty(2**58 if len(x) == 7 else 0)\n    return y")
+    fits, too_large = cli(f"sweep {RUN} -conv mine -over batch=2,7 -format json").json["points"]
+    assert fits["problem"] is None and "mine.py:6" in too_large["problem"]
+
+
 def test_what_it_prints_stays_out_of_the_json(plugin, cli):
     plugin("    return y", "    print('debugging')\n    return y")
     done = cli(f"time {RUN} -conv mine -format json")
@@ -224,6 +250,16 @@ def test_check_blames_the_plug_in_and_no_driver(plugin, cli):
     done = cli("check -plugin mine.py -conv mine -fuse off -precision fp32")
     assert done.status == 1 and 'Fix mine for "1×1, stride 2"' in done.err
     assert "driver" not in done.err and "mine.py:6" in done.out
+
+
+@pytest.mark.parametrize("im2col_is_wrong", [False, True])
+def test_check_says_that_it_took_no_case(plugin, cli, monkeypatch, im2col_is_wrong):
+    plugin("== (1, 1)", "== (99, 99)")
+    if im2col_is_wrong:
+        monkeypatch.setattr("layertime.backends.cpu.im2col.add_bias", lambda *_: None)
+    done = cli("check -plugin mine.py -conv mine -fuse on -precision fp32")
+    assert done.status == 1 and "mine turned down every case, so it was not tested" in done.err
+    assert ("driver" in done.err) == im2col_is_wrong
 
 
 def test_a_layer_that_it_turns_down_is_named(plugin, cli):
@@ -282,3 +318,27 @@ def test_a_stages_name_stays_text(plugin, cli, tmp_path):
     assert cli(f"time {RUN} -conv mine -output report.html").status == 0
     page = (tmp_path / "report.html").read_text("utf-8")
     assert "<b>$" not in page and "&lt;b&gt;$x_$" in page
+
+
+@pytest.mark.parametrize(("precision", "allowed"), [("fp32", 1e-4), ("fp64", 1e-9)])
+def test_check_allows_what_a_race_allows(plugin, cli, precision, allowed):
+    plugin("    return y", "    return y * 1.01")
+    flags = f"-conv mine -precision {precision} -format json"
+    [wrong] = cli(f"time {RUN} {flags}").json["wrong_layers"]
+    checks = json.loads(cli(f"check -plugin mine.py -fuse on {flags}").out)["checks"]
+    in_check = {check["tolerance"] for check in checks if check["engine"] == "mine"}
+    assert wrong["tolerance"] == allowed and in_check == {allowed}
+
+
+@pytest.mark.parametrize("rivals", ["im2col,mine", "mine,im2col", "mine,im2col,dft"])
+@pytest.mark.parametrize("spoilt", ["y[:]", "y[-1]"])
+def test_outputs_that_are_not_finite_never_look_alike(plugin, cli, monkeypatch, rivals, spoilt):
+    monkeypatch.setattr("layertime.measure.rivals.SNAPSHOT_ELEMENTS", 1)  # the first image
+    plugin("    return y", f"    {spoilt} = np.nan\n    return y")
+    cli(f"compare {RUN} -conv {rivals} -output saved.json")
+    pair = cli("report saved.json -format json").json["comparisons"][0]
+    assert pair["largest_difference"] is pair["layers"][-1]["difference"] is None
+    total = list(csv.DictReader(cli("report saved.json -format csv").out.splitlines()))[-1]
+    assert (total["type"], total["difference"], total["agrees"]) == ("total", "", "False")
+    said = r"^total .* not finite$|output: im2col not finite, dft not finite\.$"
+    assert re.search(said, cli("report saved.json").out, re.M)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from layertime.reports.document import Document, Table, Text, ms_text, remarks_of
 from layertime.reports.pages import comparison_tables as tables
-from layertime.reports.pages.comparison_tables import speedup_cells
-from layertime.reports.pages.timing import backward_text, device_texts, partial_mark
+from layertime.reports.pages.comparison_tables import difference_text, speedup_cells
+from layertime.reports.pages.fusion import shared_fusion_facts
+from layertime.reports.pages.header import backward_text, device_texts, partial_mark
 from layertime.reports.pages.wrong_results import wrong_lines
 from layertime.reports.view import EVERY_ROW, View
 from layertime.results.comparison import Comparison, RivalComparison
@@ -77,11 +78,12 @@ def _in_fused_rows(pair: RivalComparison) -> list[str]:
 
 def _about_outputs(comparison: Comparison) -> list[str]:
     """The table of two runs has a column for this."""
-    known = [pair for pair in comparison.comparisons if pair.largest_difference is not None]
+    known = [pair for pair in comparison.comparisons if pair.largest_error is not None]
     if len(comparison.runs) == 2 or not known:
         return []
-    each = ", ".join(f"{pair.rival} {pair.largest_difference:.0e}" for pair in known)
-    return [f"The largest difference from {comparison.labels[0]} in a layer's output: {each}."]
+    each = ", ".join(f"{pair.rival} {difference_text(pair.largest_error)}" for pair in known)
+    baseline = comparison.labels[0]
+    return [f"The largest difference from {baseline} in a sample of a layer's output: {each}."]
 
 
 def _about_intervals(comparison: Comparison) -> list[str]:
@@ -109,10 +111,7 @@ def shared_facts(labels: list[str], runs: list[Result]) -> list[tuple[str, str]]
         values = {getattr(run.settings, name) for run in runs}
         if len(values) == 1 and values.isdisjoint(unremarkable):
             facts.append((name, values.pop()))
-    states = dict(zip(labels, (run.settings.fuse for run in runs), strict=True))
-    on, off = ([label for label in states if states[label] is state] for state in (True, False))
-    if on:
-        facts.append(("fusion", f"on in {listing(on)}; off in {listing(off)}" if off else "on"))
+    facts += shared_fusion_facts(labels, runs)
     return list(dict.fromkeys(facts + [("backward", backward_text(run)) for run in runs]))
 
 
