@@ -166,7 +166,8 @@ def _engine_hint(name: object) -> str:
     for engine in ENGINES.values():
         if str(name).lower() in engine.other_names:
             return f"Did you mean {engine.name}?"
-    return ""
+    near = did_you_mean(str(name), [*ENGINES, AUTO])
+    return near or "An engine of your own needs -plugin FILE.py, or in Python register_engine."
 
 
 def _layout_hint(name: object) -> str:
