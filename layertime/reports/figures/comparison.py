@@ -16,6 +16,7 @@ from layertime.reports.figures.timing import samples_plot, timing_plots
 from layertime.reports.pages import comparison_tables as tables
 from layertime.reports.pages.wrong_results import wrong_mark
 from layertime.results.comparison import Comparison, RivalComparison
+from layertime.results.result import Result
 from layertime.results.statistics import Speedup
 from layertime.units import listing
 
@@ -49,11 +50,17 @@ def comparison_plots(comparison: Comparison) -> list[Plot]:
                 height + ACCOUNT_HEIGHT * len(accounted),
             )
         )
-    for name, run in zip(comparison.labels, comparison.runs, strict=True):
-        main = timing_plots(run)[0]
-        title = f"{main.title}: {name}{wrong_mark(run)}"
-        plots.append(replace(main, name=f"{main.name}:{name}", title=title))
+    for label, run in zip(comparison.labels, comparison.runs, strict=True):
+        plots.append(run_plots(label, run)[0])
     return [*plots, samples_plot(comparison.labels, comparison.runs)]
+
+
+def run_plots(label: str, run: Result) -> list[Plot]:
+    """The figures of one of a comparison's runs. A page shows only the first."""
+    return [
+        replace(plot, name=f"{plot.name}:{label}", title=f"{plot.title}: {label}{wrong_mark(run)}")
+        for plot in timing_plots(run)
+    ]
 
 
 def _speedup_rows(comparison: Comparison) -> tuple[Rows, int]:
@@ -99,6 +106,7 @@ def _draw_speedups(axes: Any, rows: Rows, rivals: list[str]) -> dict[str, Line2D
     """The marker shows the verdict. With several rivals, the colour shows the rival."""
     handles: dict[str, Line2D] = {}
     values = [1.0]
+    written: list[tuple[str, float]] = []
     for rival, name in enumerate(rivals):
         own = f.COLOURS[rival % len(f.COLOURS)] if len(rivals) > 1 else ""
         shift = 0.8 * ((rival + 0.5) / len(rivals) - 0.5)
@@ -109,8 +117,7 @@ def _draw_speedups(axes: Any, rows: Rows, rivals: list[str]) -> dict[str, Line2D
             ends, y = [speedup.low or value, speedup.high or value], index + shift
             [bar] = axes.plot(ends, [y, y], color=own or colour, linewidth=2)
             axes.plot(value, y, marker, color=own or colour, markersize=7)
-            place = {"xycoords": ("axes fraction", "data"), "ha": "right", "va": "center"}
-            axes.annotate(f"{value:.2f}×", (1.08, y), size=9.5 if own else 11.5, **place)
+            written.append((f"{value:.2f}×", y))
             key = Line2D([], [], marker=marker, color=f.INK if own else colour, linestyle="")
             handles |= {f.label(name): bar} if own else {}
             handles[speedup.verdict_text] = key
@@ -118,9 +125,30 @@ def _draw_speedups(axes: Any, rows: Rows, rivals: list[str]) -> dict[str, Line2D
     axes.axvline(1, color=f.INK, linewidth=1)
     low, high = min(values) / 1.5, max(values) * 1.5
     axes.set(xscale="log", xlim=(low, high), xlabel="speed-up")
-    f.plain_log_ticks(axes.xaxis, (1, 1.5, 2, 3, 5, 7) if high / low < 30 else (1, 3))
+    _set_speedup_ticks(axes, high / low)
+    _write_beside(axes, written, f.SMALL_TEXT if len(rivals) > 1 else "medium")
     f.name_rows(axes, [name for name, _ in rows])
     return dict(sorted(handles.items(), key=lambda item: item[0] in _VERDICTS))
+
+
+def _set_speedup_ticks(axes: Any, span: float) -> None:
+    """`span` is the axis's highest value over its lowest."""
+    if not f.is_narrow(axes.get_figure()):
+        f.plain_log_ticks(axes.xaxis, (1, 1.5, 2, 3, 5, 7) if span < 30 else (1, 3))
+    elif span < 4:
+        f.plain_log_ticks(axes.xaxis, (1, 1.5, 2, 3, 5, 7))
+    elif span < 25:
+        f.plain_log_ticks(axes.xaxis, (1, 2, 5))
+    else:
+        f.plain_log_ticks(axes.xaxis, most_decades=4)
+
+
+def _write_beside(axes: Any, texts: list[tuple[str, float]], size: float | str) -> None:
+    """A column to the right of the axes, with each text at its own height."""
+    offset = (4 + 72 * max(f.text_width(text) for text, _ in texts), 0)
+    place = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points"}
+    for text, y in texts:
+        axes.annotate(text, (1, y), offset, size=size, ha="right", va="center", **place)
 
 
 def _draw_accounts(axes: Any, pair: RivalComparison) -> None:
@@ -137,14 +165,7 @@ def _draw_accounts(axes: Any, pair: RivalComparison) -> None:
     bars.append((pair.rival, 0.0, new, f.GREY, ms_text(new)))
     for index, (_, start, stop, colour, text) in enumerate(bars):
         axes.barh(index, stop - start, 0.75, start, color=colour)
-        axes.annotate(
-            text,
-            (max(start, stop), index),
-            (3, 0),
-            textcoords="offset points",
-            va="center",
-            size=9.5,
-        )
+        f.write_after_bar(axes, text, max(start, stop), index)
     f.name_rows(axes, [bar[0] for bar in bars])
     passes = "" if pair.scope == "both" else "forward, "
     longest = max(max(start, stop) for _, start, stop, _, _ in bars)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader
@@ -23,11 +24,13 @@ def render(
     environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["text"] = printable
     answers = [block for block in document.blocks if isinstance(block, Text) and block.headline]
+    # A notebook shows many reports on one page, where their drawings must not share ids.
+    salt = hashlib.sha256(ascii((document, tiles)).encode()).hexdigest()
     return environment.get_template(template).render(
         document=document,
         tiles=tiles,
         answers=answers,
-        figures=[(plot, plot.html(salt=str(index))) for index, plot in enumerate(plots)],
+        figures=[(plot, plot.html(f"{salt} {index}")) for index, plot in enumerate(plots)],
         blocks=[
             (block, isinstance(block, Table)) for block in document.blocks if block not in answers
         ],
