@@ -1,24 +1,6 @@
-import os
-import shutil
-
 import pytest
 
 from tests.helpers import DATA
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(
-        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-    )
-    if not program:
-        (pytest.fail if os.environ.get("LAYERTIME_TEST_ALL") else pytest.skip)(
-            "no Chromium on PATH"
-        )
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
 
 
 @pytest.mark.parametrize(
@@ -47,6 +29,6 @@ def test_a_report_opens_offline_and_sorts(browser, cli, tmp_path, kind, column):
     assert after_a_click() == sorted(original, reverse=True)
     assert after_a_click() == sorted(original) != sorted(original, reverse=True)
     assert after_a_click() == original
-    assert page.locator("figure svg").count() >= 2
+    assert page.locator("figure svg:visible").count() >= 2
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     assert problems == [] and requests == [address]

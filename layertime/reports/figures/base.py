@@ -20,7 +20,7 @@ from layertime.reports.shortening import shortened
 from layertime.units import ceil_div
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Hatching and marker shapes
-# repeat what the colours say, for print.
+# repeat what the colours say, for print. A hatch of dots would add over 200 kB to an SVG.
 BLUE, SKY, ORANGE, RED, GREEN = "#0072B2", "#56B4E9", "#E69F00", "#D55E00", "#009E73"
 PINK, YELLOW, GREY, INK = "#CC79A7", "#F0E442", "#999999", "#222222"
 COLOURS = (BLUE, ORANGE, GREEN, PINK, RED, SKY, INK, GREY)
@@ -31,7 +31,7 @@ WIDTH, NARROW_WIDTH = 10.0, 4.2
 SMALL_TEXT = 9.5
 TITLE_HEIGHT = 0.4
 LEGEND_ROW_HEIGHT = 0.23
-NARROW_NAME_WIDTH = 1.65
+NAME_WIDTH, NARROW_NAME_WIDTH = 3.0, 1.65
 LARGE_TITLE = 85  # characters that fit across a figure
 MOST_ROWS = 24
 
@@ -85,7 +85,7 @@ def _embedded(svg: str) -> str:
     The list of fonts, which is longer than any text, is given once.
     """
     svg = svg[svg.index("<svg") :]
-    svg = re.sub(r'<g id="\w+(\.\w+)?_\d+">', "<g>", svg)
+    svg = re.sub(r'<g id="[\w.]+_\d+"', "<g", svg)
     svg = re.sub(r"<style.*?</style>", "", svg, flags=re.DOTALL)
     svg = re.sub(r"\n +", "\n", svg)
     inherited = "stroke-linejoin: round"
@@ -126,11 +126,10 @@ def rows_height(count: int, each: float = 0.27) -> float:
 
 
 def name_rows(axes: Any, names: Sequence[str]) -> None:
-    if is_narrow(axes.get_figure()):
-        names = [fitted(name, NARROW_NAME_WIDTH) for name in names]
-        if axes.get_xscale() == "linear":
-            axes.locator_params(axis="x", nbins=4, steps=[1, 2, 5, 10])
-    axes.set_yticks(range(len(names)), [label(name) for name in names])
+    width = NARROW_NAME_WIDTH if is_narrow(axes.get_figure()) else NAME_WIDTH
+    if is_narrow(axes.get_figure()) and axes.get_xscale() == "linear":
+        axes.locator_params(axis="x", nbins=4, steps=[1, 2, 5, 10])
+    axes.set_yticks(range(len(names)), [fitted(name, width) for name in names])
     axes.set_ylim(len(names) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")

@@ -24,12 +24,12 @@ STAGE_KINDS = {
     "output transform": (f.PINK, "xxxx", ("output_transform",)),
     "epilogue": (f.YELLOW, "////", ("epilogue",)),
     "bias, waiting": (f.INK, "", ("bias", "wait")),
-    "other stages": (f.GREEN, "....", ("other",)),
+    "other stages": (f.GREEN, "++++", ("other",)),
     "whole layer": (f.GREY, "", (WHOLE,)),
 }
 _KNOWN_STAGES = {stage for _, _, stages in STAGE_KINDS.values() for stage in stages}
 # For stages that are not listed above, such as a plug-in's. The colours are Paul Tol's.
-_OWN_STYLES = (("#332288", ""), ("#999933", "||||"), ("#882255", "----"), ("#44AA99", "++++"))
+_OWN_STYLES = (("#332288", ""), ("#999933", "||||"), ("#882255", "----"), ("#44AA99", "xx"))
 _OWN = "own:"  # before such a stage's name in `handles`, since it too may be "GEMM"
 
 Parts = dict[str, float]  # milliseconds by stage

@@ -124,6 +124,8 @@ def _draw_layers(rows: list[tuple[str, list[LayerResult]]], figure: Figure) -> N
         f.name_rows(axes, [name for name, _ in rows])
     for axes in panels:
         axes.set_xlim(0, longest * (1.3 if is_narrow else 1.16))
+        if both and not is_narrow:  # long names leave these panels little room
+            axes.locator_params(axis="x", nbins=5, steps=[1, 2, 5, 10])
     stage_legend(figure, handles)
 
 
@@ -136,7 +138,7 @@ def _merged(groups: list[Group], result: Result) -> list[Group]:
 
 def _draw_shares(groups: list[Group], figure: Figure) -> None:
     axes, handles = figure.subplots(), []
-    styles = {"time": (f.BLUE, ""), "flops": (f.ORANGE, "////"), "parameters": (f.GREEN, "....")}
+    styles = {"time": (f.BLUE, ""), "flops": (f.ORANGE, "////"), "parameters": (f.GREEN, "xxxx")}
     for offset, (amount, (colour, hatch)) in zip((-0.28, 0, 0.28), styles.items(), strict=True):
         shares = [getattr(group, amount) for group in groups]
         places = [index + offset for index in range(len(groups))]

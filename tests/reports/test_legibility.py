@@ -1,0 +1,100 @@
+"""Charts as a browser shows them, in a page of their own and several to a notebook's page."""
+
+import re
+
+import pytest
+
+from layertime.reports.formats import html_page
+from layertime.reports.rendering import document_of, plots_of
+from layertime.results.comparison import Comparison
+from layertime.results.sweep import Point, Sweep
+from tests.helpers import result_of
+from tests.reports.chart_text import MEASURE, problems_in
+
+NAMES = ["/backbone/stage4/block.12/WIDE_MAMMOTH/Conv_output_0", "$\\bad{$", "fc"]
+
+
+def run_of(scale, names=NAMES):
+    samples = {
+        name: [scale * 30.0**place * drift for drift in (0.99, 1, 1.01)]
+        for place, name in enumerate(names)
+    }
+    run = result_of(samples)
+    first = run.layers[0]
+    first.type, first.engine = "Convolution", "im2col"
+    first.forward.stage_samples_ms = {
+        stage: [scale / 4] * 3
+        for stage in ("gemm", "col2im", "input_transform", "a plug-in's stage with a long name")
+    }
+    return run
+
+
+def crowded_sweep():
+    """Its values lie close together, and the lead changes at each of the last."""
+    sweep = Sweep(net="one convolution", over="filters")
+    for place, value in enumerate([16, 1000, 1024, 1100, 1200]):
+        for label, scale in (("im2col", 2 + place % 2 * 2), ("winograd", 3)):
+            sweep.points.append(Point(value=value, label=label, run=len(sweep.runs)))
+            sweep.runs.append(run_of(scale * value, ["conv"]))
+    return sweep
+
+
+def html_of(record, template, most=None):
+    return html_page.render(document_of(record), [], plots_of(record)[:most], template)
+
+
+@pytest.fixture(scope="module")
+def notebook():
+    labels = ["baseline", "a rival with a very long label.onnx", "$x^2$"]
+    runs = [run_of(1), run_of(0.02, [*NAMES[:2], "other"]), run_of(40)]
+    return "".join(
+        [
+            html_of(run_of(100), html_page.FRAGMENT),
+            html_of(Comparison(labels=labels, runs=runs), html_page.FRAGMENT, most=1),
+            html_of(crowded_sweep(), html_page.FRAGMENT),
+        ]
+    )
+
+
+def test_charts_are_legible_in_a_cell_of_any_width(browser, notebook):
+    page = browser.new_page(viewport={"width": 1400, "height": 800})
+    page.set_content(f"<!DOCTYPE html><main>{notebook}</main><svg><path id=host /></svg>")
+    for width in (320, 360, 600, *range(740, 801, 10), 1140):
+        page.evaluate(f"document.querySelector('main').style.width = '{width}px'")
+        drawings = page.evaluate(MEASURE)
+        assert len(drawings) == 8 and problems_in(drawings) == [], width
+        assert max(text["px"] for each in drawings for text in each["texts"]) < 24, width
+        assert page.evaluate("document.querySelector('main').scrollWidth") == width
+    assert page.evaluate("getComputedStyle(host).strokeLinejoin") == "miter"
+
+
+def test_no_drawing_leans_on_another(notebook):
+    ids = re.findall(r' id="([^"]+)"', notebook)
+    assert len(ids) == len(set(ids)) > 16
+    for svg in re.findall(r"<svg.*?</svg>", notebook, re.DOTALL):
+        used = set(re.findall(r'(?:url\(|href=")#(\w+)', svg))
+        assert used and used <= set(re.findall(r' id="([^"]+)"', svg))
+
+
+def test_like_figures_of_two_reports_share_no_ids():
+    first, again, other = (
+        html_of(run_of(scale), html_page.FRAGMENT, most=1) for scale in (1, 1, 2)
+    )
+    assert first == again
+    assert not set(re.findall(r' id="\w+"', first)) & set(re.findall(r' id="\w+"', other))
+
+
+def test_a_page_fits_a_phone_and_prints_wide(browser):
+    page = browser.new_page(viewport={"width": 320, "height": 640})
+    page.set_content(html_of(run_of(1), html_page.PAGE, most=1))
+
+    def passes_lie_side_by_side():
+        [drawing] = page.evaluate(MEASURE)
+        tops = {text["words"].split(",")[0]: text["box"]["top"] for text in drawing["texts"]}
+        return tops["forward"] == tops["backward"]
+
+    assert problems_in(page.evaluate(MEASURE)) == []
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+    assert not passes_lie_side_by_side()
+    page.emulate_media(media="print")
+    assert passes_lie_side_by_side()
