@@ -9,8 +9,10 @@ from typing import Any
 
 from layertime import extensions
 from layertime.atomic import check_writable, descriptor_of, is_same_file, is_stream
+from layertime.cli import plot_names
 from layertime.cli.streams import STDERR, STDOUT, Stream
 from layertime.errors import InputError
+from layertime.reports.figure_names import EVERY_NAME, kind_of
 from layertime.reports.rendering import require_report_extra
 
 STANDARD_STREAM = "-"
@@ -21,6 +23,7 @@ class Destination:
     path: str
     format: str  # of a report, or the kind of a figure
     stream: Stream | None = None  # if the path means stdout or stderr
+    figure: str | None = None  # the name of a figure, if one was given
 
     @property
     def is_figure(self) -> bool:
@@ -34,14 +37,14 @@ class Destination:
 
 def destinations_from(flags: dict[str, Any], formats: Sequence[str]) -> list[Destination]:
     """Reports first, then figures. Without -output, the report goes to a standard stream."""
-    reports, figures = [], list(flags.get("plot", ()))
+    reports, figures = [], [_plot(written) for written in flags.get("plot", ())]
     for path in flags["output"]:
         if extensions.is_figure(path) and "plot" in flags:
-            figures.append(path)
+            figures.append(_figure(path))
         else:
             reports.append(path)
     wanted = [_report(path, flags["format"], formats) for path in reports or [STANDARD_STREAM]]
-    wanted += [_figure(path) for path in figures]
+    wanted += figures
     destinations: list[Destination] = []
     for destination in wanted:
         if destination.path != STANDARD_STREAM:
@@ -86,11 +89,19 @@ def _report(path: str, asked: str | None, formats: Sequence[str]) -> Destination
     return Destination(path, name, _stream_of(path))
 
 
-def _figure(path: str) -> Destination:
+def _plot(written: str) -> Destination:
+    name, path = plot_names.name_and_path(written)
     if not extensions.is_figure(path):
-        raise InputError(f"-plot {path} must end in .png or .svg.")
+        remedy = ""
+        if kind_of(written) in EVERY_NAME and name is None:
+            remedy = f"For that figure, give a file too: -plot {written}=figure.png."
+        raise InputError(f"-plot {written} must end in .png or .svg.", remedy=remedy)
+    return _figure(path, name)
+
+
+def _figure(path: str, name: str | None = None) -> Destination:
     require_report_extra(f"The figure {path}")
-    return Destination(path, extensions.extension_of(path), _stream_of(path))
+    return Destination(path, extensions.extension_of(path), _stream_of(path), name)
 
 
 def _stream_of(path: str) -> Stream | None:
@@ -100,12 +111,12 @@ def _stream_of(path: str) -> Stream | None:
 
 def _repeats(destination: Destination, earlier: Destination) -> bool:
     """Two contents for one file are refused, because the second would replace the first."""
-    same_format = destination.format == earlier.format
+    same_content = (destination.format, destination.figure) == (earlier.format, earlier.figure)
     if destination.can_block or earlier.can_block:
-        return same_format and destination.path == earlier.path
+        return same_content and destination.path == earlier.path
     if not is_same_file(destination.path, earlier.path):
         return False
-    if not same_format:
+    if not same_content:
         raise InputError(
             f"{destination.path} is already in use as an output of this command, {earlier.path}.",
             remedy="Write to another file.",

@@ -122,7 +122,13 @@ ENGINE = [
 ]
 RIVALS = [flag("devices", "cpu,N", "Devices to set against each other.")]
 PLOT = [
-    flag("plot", "FILE", "Also write the main figure, as .png or .svg; repeatable.", multiple=True)
+    flag(
+        "plot",
+        "[NAME=]FILE",
+        "Also write a figure as .png or .svg: the main one, or one by name, as in "
+        "samples=s.png; repeatable.",
+        multiple=True,
+    )
 ]
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from layertime import extensions
 from layertime.atomic import write_file
-from layertime.cli import interrupts
+from layertime.cli import interrupts, plot_names
 from layertime.cli.console import Console, tell
 from layertime.cli.destinations import (
     STANDARD_STREAM,
@@ -19,7 +19,7 @@ from layertime.cli.destinations import (
 from layertime.cli.streams import STDOUT
 from layertime.engines import is_plugin
 from layertime.errors import InputError, Interrupted, RunError
-from layertime.reports import rendering
+from layertime.reports import figure_names, rendering
 from layertime.reports.document import Document, printable
 from layertime.reports.formats import csv_table, terminal
 from layertime.reports.pages.wrong_results import wrong_lines
@@ -48,6 +48,15 @@ class Output:
         streams = [destination.stream for destination in self._destinations if destination.stream]
         if len(streams) == len(self._destinations):  # with no file to write, a run would be in vain
             streams[0].check_open()
+        for destination in self._destinations:
+            if destination.is_figure and destination.figure is None:
+                self.console.remark(plot_names.near_miss_warning(destination.path))
+
+    def expect_runs(self, labels: Sequence[str]) -> None:
+        """Refuses a figure of a run that a comparison will not have."""
+        for destination in self._destinations:
+            if destination.figure and ":" in destination.figure:
+                figure_names.label_of(destination.figure, labels)
 
     def protect(self, inputs: Iterable[str]) -> None:
         refuse_overwriting(self._destinations, inputs)
@@ -80,6 +89,10 @@ class Output:
             return _render_record(shown, document.title, destination, view)
 
         self._send_report(document, render, on_stdout)
+        for destination in self._destinations:
+            if destination.is_figure and destination.figure is None:
+                names = list(rendering.named_plots(record))
+                self.console.remark(plot_names.stem_note(destination.path, names))
 
     def _view(self, record: Record, format: str) -> View:
         if self._top is not None:
@@ -203,9 +216,15 @@ def _top_from(written: str | None) -> int | None:
 def _render_record(record: Record, title: str, destination: Destination, view: View) -> str | bytes:
     if not destination.is_figure:
         return rendering.render(record, destination.format, view=view)
-    if not (plots := rendering.plots_of(record)):
+    if not rendering.plots_of(record):
         raise RunError(f"Nothing was measured, so {destination.path} is not written.")
-    return plots[0].file(destination.format, title)
+    try:
+        plot = rendering.plot_named(record, destination.figure)
+    except InputError as error:  # as such, it would keep the table from being shown
+        [problem] = error.problems
+        cause = f"{destination.path} is not written. {problem.cause}"
+        raise RunError(cause, remedy=problem.remedy) from None
+    return plot.file(destination.format, title)
 
 
 def _table_for_stdout(document: Document) -> str:

@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from layertime.errors import InputError, RunError, did_you_mean
+from layertime.reports import figure_names
 from layertime.reports.document import Document, ms_text
 from layertime.reports.formats import caffe_log, csv_table, markdown, terminal, trace
 from layertime.reports.pages.comparison import comparison_document
@@ -91,15 +92,30 @@ def plots_of(record: Record) -> list[Plot]:
     return timing_plots(record if isinstance(record, Result) else record.runs[0])
 
 
+def named_plots(record: Record) -> dict[str, Plot]:
+    """Every figure that can be asked for: a page's, and those of a comparison's runs."""
+    from layertime.reports.figures.comparison import run_plots
+
+    plots = plots_of(record)
+    if isinstance(record, Comparison):
+        for label, run in zip(record.labels, record.runs, strict=True):
+            plots += run_plots(label, run)
+    return {plot.name: plot for plot in plots}
+
+
 def plot_named(record: Record, name: str | None = None) -> Plot:
     """Without a name, the main figure."""
-    plots = {plot.name: plot for plot in plots_of(record)}
+    plots = named_plots(record)
     if not plots:
         raise RunError("Nothing was measured, so there is no figure.")
     if name is None:
         return next(iter(plots.values()))
+    if isinstance(record, Comparison) and ":" in name:
+        name = f"{figure_names.kind_of(name)}:{figure_names.label_of(name, record.labels)}"
     if name not in plots:
-        remedy = f"{did_you_mean(name, plots)} It has {listing(list(plots), most=20)}."
+        is_misspelt = figure_names.kind_of(name) not in figure_names.EVERY_NAME
+        why = did_you_mean(name, plots) if is_misspelt else figure_names.why_missing(record, name)
+        remedy = f"{why} Its figures are {listing(list(plots), most=20)}."
         raise InputError(f"This result has no figure named {name}.", remedy=remedy.lstrip())
     return plots[name]
 

@@ -1,0 +1,123 @@
+"""-plot NAME=FILE"""
+
+import pytest
+
+import layertime
+from layertime.cli.compare import compare
+from layertime.cli.output import Output
+from layertime.errors import InputError
+from layertime.reports.figures.base import Plot
+from tests.helpers import DATA, result_of
+
+
+@pytest.fixture
+def titles(monkeypatch):
+    """A figure's file holds just its title, since drawing is slow."""
+    monkeypatch.setattr(Plot, "file", lambda plot, kind, subject: plot.title.encode())
+
+
+def test_a_named_figure_is_drawn(cli, small, tmp_path):
+    done = cli("time -model small.prototxt -iterations 1 -plot roofline=a=b.svg")
+    assert done.status == 0 and "FLOPs a byte" in (tmp_path / "a=b.svg").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("command", "kind", "name", "title"),
+    [
+        ("report", "result", "shares", "Time, FLOPs and parameters"),
+        ("report", "sweep", "latency", "Latency and memory"),
+        ("report", "comparison", "samples", "Samples over time"),
+        ("explain -model lenet -batch 1 -iterations 1", None, "roofline", "Roofline"),
+        ("explain -input 1,2,4,4 -kernel 1 -filters 2 -iterations 1", None, "roofline", "Roofline"),
+        ("sweep -model lenet -over batch=1,2 -iterations 1", None, "samples", "Samples over time"),
+    ],
+)
+def test_each_result_has_its_names(cli, titles, tmp_path, command, kind, name, title):
+    files = [DATA / f"{kind}-v1.json"] if kind else []
+    assert cli(f"{command} -plot {name}=a.png", *files).status == 0
+    assert (tmp_path / "a.png").read_text() == title
+
+
+def test_a_runs_figure_is_named_by_its_label_or_number(cli, titles, tmp_path):
+    for place, label in enumerate(["v1.0: old net", "lr=1", "1"]):
+        result = result_of({"a": [1, 2, 3]})
+        result.label = label
+        layertime.save_result(result, tmp_path / f"{place}.json")
+    wanted = {
+        "roofline:v1.0: old net=a.png": "Roofline: v1.0: old net",
+        "layers:2=b.png": "Time by layer: lr=1",
+        "samples:1=c.png": "Samples over time: 1",
+    }
+    flags = [word for written in wanted for word in ("-plot", written)]
+    assert cli("compare 0.json 1.json 2.json", *flags).status == 0
+    assert [(tmp_path / f"{stem}.png").read_text() for stem in "abc"] == list(wanted.values())
+
+
+@pytest.mark.parametrize(
+    ("path", "advice"),
+    [
+        ("batch=8.png", ""),
+        ("shape=8.png", ""),
+        ("runs/a=b/x.png", ""),
+        ("./roofline=x.png", ""),
+        ("layers.png", ""),
+        ("speedup.png", ""),
+        ("rofline=x.png", "Did you mean -plot roofline=x.png?"),
+        ("Layers:dft=x.png", "Did you mean -plot layers:dft=x.png?"),
+        ("runs/roofline.png", "For roofline, give -plot roofline=runs/roofline.png."),
+    ],
+)
+def test_a_plain_file_gets_the_main_figure(cli, saved, titles, tmp_path, path, advice):
+    if ":" in path and tmp_path.drive:
+        pytest.skip("Windows has no such files")
+    (tmp_path / "runs" / "a=b").mkdir(parents=True)
+    done = cli("report old.json -plot", path)
+    assert done.status == 0 and (tmp_path / path).read_text() == "Time by layer"
+    assert advice in done.err and bool(done.err) == bool(advice)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("time -plot speedup=a.png", "are layers, shares, roofline and samples."),
+        ("time -plot roofline:dft=a.png", "time draws no figure of that name"),
+        ("sweep -plot roofline=a.png", "are stages, throughput, latency and samples."),
+        ("compare -plot roofline=a.png", "roofline:LABEL"),
+        ("compare -plot roofline:=a.png", "roofline:LABEL"),
+        ("explain -plot im2col=a.png", "explain, for a whole net, draws no"),
+        ("explain -layer a -plot shares=a.png", "are im2col, stages, roofline and samples."),
+        ("time -plot roofline=a.pdf", "-plot roofline=a.pdf must end in .png or .svg."),
+        ("time -plot roofline", "give a file too"),
+        ("time -plot roofline=a.png -plot shares=./a.png", "already in use as an output"),
+        ("time -plot roofline=a.png -output a.png", "already in use as an output"),
+        ("time -weights w.png -plot roofline=w.png", "already in use as an input"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_model_is_read(cli, write, line, words):
+    write("weights", "w.png")
+    done = cli(f"{line} -model absent.prototxt")
+    assert done.status == 2 and words in done.err
+
+
+def test_an_unknown_run_can_be_refused_before_the_run(tmp_path):
+    with compare.make_context("compare", ["-plot", f"layers:dtf={tmp_path}/a.png"]) as context:
+        output = Output(context.params, ["table"])
+    output.expect_runs(["im2col", "dtf"])
+    with pytest.raises(InputError, match="The runs are im2col and dft"):
+        output.expect_runs(["im2col", "dft"])
+
+
+@pytest.mark.parametrize(
+    ("files", "name", "words"),
+    [
+        ([DATA / "caffe-lenet.log"], "roofline", "ceilings, which the run lacks. Its figures are"),
+        (["old.json"], "speedup", "never has it. Its figures are layers, shares, roofline and"),
+        (["old.json", "new.json"], "roofline", "drawn for one run, as in roofline:old.json."),
+        (["old.json", "new.json"], "layers:new.jsn", "Did you mean new.json?"),
+    ],
+)
+def test_a_missing_figure_costs_nothing_else(cli, saved, titles, tmp_path, files, name, words):
+    done = cli(f"report -plot {name}=a.png -plot samples=b.png -output c.csv", *files)
+    assert done.status == 1 and "a.png is not written" in done.err and words in done.err
+    assert "forward" in done.out.lower()
+    assert {path.name for path in tmp_path.glob("?.*")} == {"b.png", "c.csv"}
