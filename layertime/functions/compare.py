@@ -47,6 +47,7 @@ def compare(*models: Model | Result | Sequence[Model | Result], **flags: Any) ->
         if not listener.is_command and any(map(_has_been_timed, given)):
             return _of_results(given, flags)
         plan, rivals = _rivals(given, flags, listener)
+        listener.expect_runs([rival.label for rival in rivals])
         return time_rivals(plan, rivals, request_for(None, flags).schedule(), listener.progress)
 
     return attended(work)

@@ -29,6 +29,9 @@ class Listener(Protocol):
     def protect(self, inputs: Iterable[str]) -> None:
         """These files are being read."""
 
+    def expect_runs(self, labels: Sequence[str]) -> None:
+        """These rivals are about to run."""
+
 
 class Program:
     """It gets Python warnings, and a progress bar in a notebook or on a terminal."""
@@ -47,6 +50,9 @@ class Program:
 
     def protect(self, inputs: Iterable[str]) -> None:
         """The functions write no file."""
+
+    def expect_runs(self, labels: Sequence[str]) -> None:
+        """A program asks for a run's figure only afterwards."""
 
 
 _command: ContextVar[Listener | None] = ContextVar("command", default=None)

@@ -48,9 +48,7 @@ def _draw(layers: list[PlannedLayer], batch: int, figure: Figure) -> None:
         figure.subplots(1, 2, sharey=True), panels.items(), strict=True
     ):
         axes.barh(range(len(layers)), counts, 0.75, color=colour)
-        axes.set(xlabel=title, xlim=(0, max(*counts, 1) * 1.05))
-        axes.xaxis.set_major_locator(
-            MaxNLocator(2 if figure.get_figwidth() < 6 else 5, integer=True)
-        )
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: count_text(count)))
         f.name_rows(axes, [layer.name for layer in layers])
+        axes.set(xlabel=title, xlim=(0, max(*counts, 1) * 1.05))
+        axes.xaxis.set_major_locator(MaxNLocator(2 if f.is_narrow(figure) else 5, integer=True))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: count_text(count)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader
@@ -10,24 +11,26 @@ from layertime.reports.document import Document, Table, Text, printable
 from layertime.reports.figures.base import Plot
 from layertime.version import VERSION
 
-PAGE, FRAGMENT = "page.html", "report.html"  # a file of its own; a part of a notebook's page
-
 
 def render(
     document: Document,
     tiles: Sequence[tuple[str, str]],
     plots: Sequence[Plot],
-    template: str = PAGE,
+    in_notebook: bool = False,
 ) -> str:
+    """A page; or a part of a notebook's, where all but the main figure are folded away."""
     loader = PackageLoader("layertime.reports", "formats")
     environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["text"] = printable
     answers = [block for block in document.blocks if isinstance(block, Text) and block.headline]
-    return environment.get_template(template).render(
+    # A notebook may show one report twice, and drawings on one page must not share ids.
+    salt = secrets.token_hex() if in_notebook else ""
+    return environment.get_template("report.html" if in_notebook else "page.html").render(
+        in_notebook=in_notebook,
         document=document,
         tiles=tiles,
         answers=answers,
-        figures=[(plot, plot.html(salt=str(index))) for index, plot in enumerate(plots)],
+        figures=[(plot, plot.html(f"{salt} {index}")) for index, plot in enumerate(plots)],
         blocks=[
             (block, isinstance(block, Table)) for block in document.blocks if block not in answers
         ],
