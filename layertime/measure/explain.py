@@ -13,8 +13,8 @@ from layertime.engines import AUTO, DEFAULT_ENGINE
 from layertime.errors import InputError, Kind, Problem, RunError, did_you_mean, partial_as
 from layertime.graph.plan import Plan, Step
 from layertime.graph.planner import isolate
-from layertime.layers.base import Shape, count_values
-from layertime.layers.convolution import Convolution
+from layertime.layers.base import Layer, Shape, count_values
+from layertime.layers.convolution import Convolution, Deconvolution
 from layertime.layers.fused import FusedConvolution
 from layertime.layers.work import WHOLE, Wanted
 from layertime.measure.rivals import Rival, time_rivals
@@ -22,6 +22,7 @@ from layertime.measure.schedule import Schedule
 from layertime.measure.timing import time_plan
 from layertime.options import DeviceOptions
 from layertime.progress import Progress, silent
+from layertime.results.conv_geometry import ConvGeometry
 from layertime.results.explanation import Explanation, NetExplanation
 from layertime.results.matching import distinct
 from layertime.results.result import GemmShape, Result
@@ -166,6 +167,7 @@ def _facts(kernel: AnyKernel, runs: list[Result]) -> Explanation:
             if param.learned and not wanted
         ),
         geometry=layer.geometry(),
+        convolution=_conv_geometry(layer),
         macs=layer.macs,
         gemms=_gemms(kernel),
         input_bytes=count_values(inputs) * size,
@@ -177,6 +179,14 @@ def _facts(kernel: AnyKernel, runs: list[Result]) -> Explanation:
     for timing in reversed(facts.layer.timings):
         facts.stages |= {name: work for name, work in timing.stage_work.items() if name != WHOLE}
     return facts
+
+
+def _conv_geometry(layer: Layer) -> ConvGeometry | None:
+    if isinstance(layer, FusedConvolution):
+        layer = layer.convolution
+    if not isinstance(layer, Convolution) or isinstance(layer, Deconvolution):
+        return None
+    return ConvGeometry.of(layer.conv, len(layer.bottoms))
 
 
 def _gemms(kernel: AnyKernel) -> list[GemmShape]:

@@ -12,7 +12,7 @@ from layertime.reports.document import Document, ms_text
 from layertime.reports.formats import caffe_log, csv_table, markdown, terminal, trace
 from layertime.reports.pages.comparison import comparison_document
 from layertime.reports.pages.comparison_tables import speedup_cells
-from layertime.reports.pages.layer_explanation import layer_document
+from layertime.reports.pages.layer_explanation import layer_document, layer_tiles
 from layertime.reports.pages.net_explanation import net_document
 from layertime.reports.pages.sweep import sweep_document
 from layertime.reports.pages.timing import partial_mark, timing_document
@@ -81,6 +81,7 @@ def render_document(document: Document, name: str, encoding: str = "utf-8") -> s
 def plots_of(record: Record) -> list[Plot]:
     """The main figure comes first."""
     from layertime.reports.figures.comparison import comparison_plots
+    from layertime.reports.figures.explanation import explanation_plots
     from layertime.reports.figures.sweep import sweep_plots
     from layertime.reports.figures.timing import timing_plots
 
@@ -88,6 +89,8 @@ def plots_of(record: Record) -> list[Plot]:
         return comparison_plots(record)
     if isinstance(record, Sweep):
         return sweep_plots(record)
+    if isinstance(record, Explanation):
+        return explanation_plots(record)
     return timing_plots(record if isinstance(record, Result) else record.runs[0])
 
 
@@ -123,8 +126,10 @@ def _tiles(record: Record) -> list[tuple[str, str]]:
             tiles.insert(0, (number_text(record.images_per_s), "images/s forward + backward"))
         tiles.append((ms_text(record.mean_ms), "ms an iteration"))
         return [(value, meaning + partial_mark(record)) for value, meaning in tiles]
-    if not isinstance(record, Comparison | Sweep):
-        return []
+    if isinstance(record, Explanation):
+        return layer_tiles(record)
+    if isinstance(record, NetExplanation):
+        return _tiles(record.runs[0])
     pairs = list(zip(*_labelled_runs(record), strict=True))
     pairs = [(label, run) for label, run in pairs if not run.wrong_layers]
     if isinstance(record, Sweep):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from layertime.results.conv_geometry import ConvGeometry
 from layertime.results.limits import judge
 from layertime.results.result import GemmShape, LayerResult, Result, StageWork
 
@@ -17,6 +18,7 @@ class Explanation:
     params: list[list[int]]
     frozen_parameters: int = 0  # values that could learn, but get no gradient here
     geometry: str = ""
+    convolution: ConvGeometry | None = None  # None for other layers, deconvolutions among them
     macs: int = 0
     gemms: list[GemmShape] = field(default_factory=list)
     input_bytes: int = 0

@@ -109,8 +109,16 @@ def from_json(kind: type, content: dict[str, Any]) -> Record:
     elif not isinstance(record, Result):
         _require(bool(record.runs) and all(run.ceilings for run in record.runs), "runs are missing")
     if isinstance(record, Explanation):
+        _check_convolution(record)
         migrate_explanation(record)
     return record
+
+
+def _check_convolution(facts: Explanation) -> None:
+    if geometry := facts.convolution:
+        _require(geometry.is_possible(), "convolution has sizes that no layer can have")
+        matches = geometry.matches(facts.inputs, facts.outputs, facts.params)
+        _require(matches, "convolution and the layer's shapes do not match")
 
 
 def _check_run(run: Result) -> None:

@@ -25,7 +25,7 @@ from layertime.reports.pages.limits import (
     what_is_known,
 )
 from layertime.reports.pages.timing import STAGE_NAMES, device_facts
-from layertime.reports.pages.wrong_results import wrong_lines
+from layertime.reports.pages.wrong_results import wrong_lines, wrong_mark
 from layertime.results.explanation import Explanation
 from layertime.results.limits import IN_CACHE, Stage, judge, stages_of
 from layertime.results.result import Ceilings, LayerResult, Result, Timing
@@ -66,6 +66,18 @@ def layer_document(facts: Explanation) -> Document:
         title += ", with -layout nhwc"
     labels = [each.layers[-1].engine for each in facts.runs]
     return Document(title, head, blocks, remarks_of_runs(labels, facts.runs, []))
+
+
+def layer_tiles(facts: Explanation) -> list[tuple[str, str]]:
+    layer, forward = facts.layer, facts.layer.forward
+    kernel = layer.engine + wrong_mark(facts.runs[0])
+    tiles = [
+        (ms_text(timing.mean_ms), f"ms {direction}: {kernel}")
+        for direction, timing in zip(("forward", "backward"), layer.timings, strict=False)
+    ]
+    if forward.flops and forward.bytes:
+        tiles.append((number_text(forward.flops / forward.bytes), "FLOPs a byte, forward"))
+    return tiles
 
 
 def _unfused(run: Result) -> list[tuple[str, str]]:

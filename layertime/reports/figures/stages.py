@@ -1,0 +1,119 @@
+"""One layer's measured stages, under each engine that ran it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from layertime.reports.document import ms_text
+from layertime.reports.figures import base as f
+from layertime.reports.figures.base import Plot
+from layertime.reports.figures.timing import STAGE_KINDS
+from layertime.reports.pages.measured_stages import measured_stages
+from layertime.results.result import Result, Timing
+
+ROW_HEIGHT = 0.26
+AXIS_HEIGHT = 0.75
+NARROW_WIDTH = 6
+LONGEST_NAME, LONGEST_ENGINE = 18, 12
+WHOLE_PASS = "#555555"
+
+
+@dataclass(frozen=True)
+class _Row:
+    name: str = ""  # a row without one is a gap
+    start: float = 0
+    ms: float | None = None  # a row without a time is a remark
+    colour: str = WHOLE_PASS
+    is_total: bool = False
+    is_wrong: bool = False
+
+
+def stage_colour(key: str) -> str:
+    return next((colour for colour, _, keys in STAGE_KINDS.values() if key in keys), f.GREEN)
+
+
+def stages_plot(runs: Sequence[Result]) -> Plot:
+    layers = [run.layers[-1] for run in runs]
+    caption = "Means of one iteration."
+    if any(timing.stage_samples_ms for layer in layers for timing in layer.timings):
+        caption += " Under each total are its stages, laid end to end."
+    else:
+        caption += " No stages are timed inside this layer, so each pass is one bar."
+    return Plot("stages", "Measured stages", caption, partial(_draw, runs))
+
+
+def _rows_of(run: Result, timing: Timing | None) -> list[_Row]:
+    if timing is None:
+        return []
+    is_wrong = bool(run.wrong_layers)
+    name = f"{f.label(run.layers[-1].engine, LONGEST_ENGINE)} total"
+    rows = [_Row(name, ms=timing.mean_ms, is_total=True, is_wrong=is_wrong)]
+    if is_wrong:
+        rows.append(_Row("(wrong results)", is_total=True, is_wrong=True))
+    start = 0.0
+    for stage in measured_stages(timing):
+        rows.append(_Row(stage.name, start, stage.ms, stage_colour(stage.key), is_wrong=is_wrong))
+        start += stage.ms
+    return rows
+
+
+def _rows_by_pass(runs: Sequence[Result], side_by_side: bool) -> dict[str, list[_Row]]:
+    forward: list[_Row] = []
+    backward: list[_Row] = []
+    for run in runs:
+        if forward:
+            forward.append(_Row())
+            backward.append(_Row())
+        forward += _rows_of(run, run.layers[-1].forward)
+        backward += _rows_of(run, run.layers[-1].backward)
+        if side_by_side:  # an engine starts at the same height in both
+            count = max(len(forward), len(backward))
+            forward += [_Row()] * (count - len(forward))
+            backward += [_Row()] * (count - len(backward))
+    if any(row.is_total for row in backward):
+        return {"forward": forward, "backward": backward}
+    return {"forward": forward}
+
+
+def _draw(runs: Sequence[Result], figure: Figure) -> None:
+    side_by_side = figure.get_figwidth() >= NARROW_WIDTH
+    passes = _rows_by_pass(runs, side_by_side)
+    counts = [len(rows) + 0.5 for rows in passes.values()]
+    heights = [AXIS_HEIGHT + ROW_HEIGHT * count for count in counts]
+    if side_by_side:
+        figure.set_figheight(f.TITLE_HEIGHT + max(heights))
+        panels = figure.subplots(1, len(passes), squeeze=False)
+    else:
+        figure.set_figheight(f.TITLE_HEIGHT + sum(heights))
+        panels = figure.subplots(len(passes), 1, squeeze=False, height_ratios=counts)
+    longest = max(row.start + (row.ms or 0) for rows in passes.values() for row in rows) or 1
+    for axes, (direction, rows) in zip(panels.flat, passes.items(), strict=True):
+        _draw_rows(axes, rows)
+        axes.set(xlabel=f"{direction}, ms", xlim=(0, longest * (1.2 if side_by_side else 1.32)))
+        axes.xaxis.set_major_locator(MaxNLocator(5 if side_by_side else 3))
+
+
+def _draw_rows(axes: Any, rows: list[_Row]) -> None:
+    shown = {place: row for place, row in enumerate(rows) if row.name}
+    axes.set_yticks(list(shown), [f.label(row.name, LONGEST_NAME) for row in shown.values()])
+    for (place, row), name in zip(shown.items(), axes.get_yticklabels(), strict=True):
+        text = {"weight": "bold" if row.is_total else "normal", "color": f.INK}
+        if row.is_total and row.is_wrong:
+            text["color"] = f.RED
+        name.set(**text)
+        if row.ms is None:
+            continue
+        hatch = "xxxx" if row.is_wrong else ""
+        style = {"color": row.colour, "hatch": hatch, "edgecolor": "white", "linewidth": 0}
+        axes.barh(place, row.ms, 0.72, row.start, **style)
+        end = (row.start + row.ms, place)
+        axes.annotate(ms_text(row.ms), end, (3, 0), textcoords="offset points", va="center", **text)
+    axes.set_ylim(len(rows) - 0.3, -0.8)
+    axes.tick_params(axis="y", length=0)
+    axes.grid(axis="x")
