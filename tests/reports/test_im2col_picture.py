@@ -177,8 +177,9 @@ def test_which_figures_a_layer_has(explain, text, names):
 
 
 def test_a_saved_explanation_gives_the_same_picture(cli, write, tmp_path):
-    line = "explain -layer y -iterations 1 -output e.json -format html -plot a.svg -model"
-    page = cli(line, write(LOPSIDED)).out
+    line = "explain -layer y -iterations 1 -output e.json -output a.html -plot a.svg -model"
+    assert cli(line, write(LOPSIDED)).status == 0
+    page = (tmp_path / "a.html").read_text(encoding="utf-8")
     assert 'data-part="lit-column"' in page and page == cli("report e.json -format html").out
     assert "A window becomes a column" in (tmp_path / "a.svg").read_text(encoding="utf-8")
 

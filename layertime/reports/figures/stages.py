@@ -20,7 +20,7 @@ from layertime.results.result import Result, Timing
 ROW_HEIGHT = 0.26
 AXIS_HEIGHT = 0.75
 NARROW_WIDTH = 6
-LONGEST_NAME, LONGEST_ENGINE = 18, 12
+LONGEST_NAME, LONGEST_ENGINE = 24, 18
 WHOLE_PASS = "#555555"
 
 
@@ -96,7 +96,7 @@ def _draw(runs: Sequence[Result], figure: Figure) -> None:
     for axes, (direction, rows) in zip(panels.flat, passes.items(), strict=True):
         _draw_rows(axes, rows)
         axes.set(xlabel=f"{direction}, ms", xlim=(0, longest * (1.2 if side_by_side else 1.32)))
-        axes.xaxis.set_major_locator(MaxNLocator(5 if side_by_side else 3))
+        axes.xaxis.set_major_locator(MaxNLocator(5 if side_by_side else 3, steps=[1, 2, 5, 10]))
 
 
 def _draw_rows(axes: Any, rows: list[_Row]) -> None:

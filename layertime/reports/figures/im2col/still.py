@@ -12,15 +12,13 @@ from matplotlib.path import Path
 from layertime.reports.figures.base import INK
 from layertime.reports.figures.im2col.layout import Picture
 from layertime.reports.figures.im2col.scene import Area, Label, Position, Shape
-from layertime.reports.figures.stages import NARROW_WIDTH
 
 POINTS_AN_INCH = 72
 MARGIN, TITLE_ROOM = 0.2, 0.6  # inches
 
 
 def draw_still(picture: Picture, figure: Figure) -> None:
-    width = figure.get_figwidth()
-    scene = picture.narrow() if width < NARROW_WIDTH else picture.wide()
+    width, scene = figure.get_figwidth(), picture.wide()
     # A file has no caption, so it carries what a page says around the picture.
     below = Area(0, scene.height, scene.width)
     sentence = f"{picture.readout_at(picture.start)}, counting from 0."
