@@ -172,9 +172,11 @@ def test_the_keys_move_the_window_and_nothing_else(show, strided_page):
 
 def test_pictures_on_one_page_move_apart(show):
     page = show(in_cells([STRIDED, STRIDED]))
-    page.get_by_role("application").first.press("ArrowDown")  # both scripts have seen this one
+    first, second = page.get_by_role("application").all()  # both scripts have seen the first
+    first.press("ArrowDown")
+    second.press("ArrowLeft")
     assert_lit(page, 2, 3, 17)
-    assert_lit(page, 1, 3, 10, nth=1)
+    assert_lit(page, 1, 2, 9, nth=1)
     assert page.locator("[id]").count() == 0
 
 
