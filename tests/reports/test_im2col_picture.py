@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
+import layertime
 from layertime.layers.window import Window, im2col
 from layertime.reports.figures.im2col.layout import Picture
 from layertime.reports.figures.im2col.scene import Position
@@ -222,6 +223,13 @@ def test_stages_are_named_and_laid_end_to_end_for_each_engine(width):
     assert forward.get_xlim() == backward.get_xlim()
     facts.runs.reverse()
     assert "It computes wrong results." in texts(facts)
+
+
+def test_a_borrowed_backward_is_not_passed_off_as_a_plugins(plugins, explain):
+    layertime.register_engine("mine", lambda x, w, _: np.einsum("nchw,fcij->nfhw", x, w))
+    facts = explain(X + conv("x", "y", "num_output: 3 kernel_size: 1"), "-conv mine")
+    for name in ("im2col", "stages"):
+        assert "mine has no backward, so im2col's backward" in plot_named(facts, name).caption
 
 
 def test_many_stages_are_summed_but_for_the_longest():

@@ -14,7 +14,7 @@ from layertime.reports.document import ms_text
 from layertime.reports.figures import base as f
 from layertime.reports.figures.base import Plot
 from layertime.reports.figures.timing import STAGE_KINDS
-from layertime.reports.pages.measured_stages import measured_stages
+from layertime.reports.pages.measured_stages import about_stand_in, measured_stages
 from layertime.results.result import Result, Timing
 
 ROW_HEIGHT = 0.26
@@ -45,6 +45,7 @@ def stages_plot(runs: Sequence[Result]) -> Plot:
         caption += " Under each total are its stages, laid end to end."
     else:
         caption += " No stages are timed inside this layer, so each pass is one bar."
+    caption = " ".join([caption, *(note for layer in layers for note in about_stand_in(layer))])
     return Plot("stages", "Measured stages", caption, partial(_draw, runs))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from layertime.layers.conv_products import ConvShape
 from layertime.reports.document import printable
+from layertime.reports.pages.measured_stages import about_stand_in
 from layertime.reports.shortening import shortened
 from layertime.results.explanation import Explanation
 from layertime.units import plural
@@ -17,7 +18,7 @@ def kernel_name(facts: Explanation) -> str:
 
 def picture_notes(facts: Explanation, conv: ConvShape) -> list[str]:
     """How the picture relates to what was timed."""
-    notes = _about_the_kernel(facts)
+    notes = _about_the_kernel(facts) + about_stand_in(facts.layer)
     if len(conv.size) == 1:
         notes.append("A 1-D map is drawn as one row.")
     if conv.is_pointwise:

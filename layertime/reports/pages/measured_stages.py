@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from layertime.reports.document import printable
 from layertime.reports.pages.layer_explanation import LEAST_WAIT_SHOWN
 from layertime.reports.pages.timing import STAGE_NAMES
-from layertime.results.result import Timing
+from layertime.results.result import LayerResult, Timing
 
 MOST_STAGES = 9  # a plug-in may name any number
 
@@ -16,6 +17,14 @@ class MeasuredStage:
     key: str  # as the kernel names it
     name: str
     ms: float
+
+
+def about_stand_in(layer: LayerResult) -> list[str]:
+    """A plug-in may bring only a forward pass."""
+    if "stand_in" not in layer.details or layer.backward is None:
+        return []
+    stand_in = layer.details["stand_in"]
+    return [printable(f"{layer.engine} has no backward, so {stand_in} was timed.")]
 
 
 def measured_stages(timing: Timing) -> list[MeasuredStage]:
