@@ -23,7 +23,8 @@ def draw_still(picture: Picture, figure: Figure) -> None:
     below = Area(0, scene.height, scene.width)
     sentence = f"{picture.readout_at(picture.start)}, counting from 0."
     bottom = scene.add_text(below, below.top + 10, sentence, INK)
-    bottom = scene.add_text(below, bottom + 2, " ".join(picture.notes))
+    for note in picture.notes:
+        bottom = scene.add_text(below, bottom, note)
 
     inches_a_unit = (width - 2 * MARGIN) / scene.width
     height = TITLE_ROOM + bottom * inches_a_unit + MARGIN
