@@ -14,7 +14,7 @@ from layertime.reports.formats import caffe_log, csv_table, markdown, terminal, 
 from layertime.reports.pages.comparison import comparison_document
 from layertime.reports.pages.comparison_tables import speedup_cells
 from layertime.reports.pages.header import partial_mark
-from layertime.reports.pages.layer_explanation import layer_document
+from layertime.reports.pages.layer_explanation import layer_document, layer_tiles
 from layertime.reports.pages.net_explanation import net_document
 from layertime.reports.pages.overviews import inspection_document
 from layertime.reports.pages.sweep import sweep_document
@@ -93,6 +93,7 @@ def render_document(document: Document, name: str, encoding: str = "utf-8") -> s
 def plots_of(record: AnyResult) -> list[Plot]:
     """The main figure comes first."""
     from layertime.reports.figures.comparison import comparison_plots
+    from layertime.reports.figures.explanation import explanation_plots
     from layertime.reports.figures.inspection import inspection_plots
     from layertime.reports.figures.sweep import sweep_plots
     from layertime.reports.figures.timing import timing_plots
@@ -103,6 +104,8 @@ def plots_of(record: AnyResult) -> list[Plot]:
         return comparison_plots(record)
     if isinstance(record, Sweep):
         return sweep_plots(record)
+    if isinstance(record, Explanation):
+        return explanation_plots(record)
     return timing_plots(record if isinstance(record, Result) else record.runs[0])
 
 
@@ -158,7 +161,11 @@ def _tiles(record: AnyResult) -> list[tuple[str, str]]:
             tiles.insert(0, (number_text(record.images_per_s), "images/s forward + backward"))
         tiles.append((ms_text(record.mean_ms), "ms an iteration"))
         return [(value, meaning + partial_mark(record)) for value, meaning in tiles]
-    if not isinstance(record, Comparison | Sweep):
+    if isinstance(record, Explanation):
+        return layer_tiles(record)
+    if isinstance(record, NetExplanation):
+        return _tiles(record.runs[0])
+    if isinstance(record, Inspection):
         return []
     pairs = list(zip(*_labelled_runs(record), strict=True))
     pairs = [(label, run) for label, run in pairs if not run.wrong_layers]
