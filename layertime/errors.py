@@ -76,6 +76,12 @@ class LayertimeError(Exception):
         self.problems = [Problem(kind or self.default_kind, cause, remedy, place, layer, field)]
         super().__init__(str(self.problems[0]))
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this. The calls inside layertime would bury the message."""
+        from layertime.plugins.lines import short_traceback
+
+        return short_traceback(self)
+
 
 class InputError(LayertimeError, ValueError):
     """A file or a setting is wrong. The command line exits with 2."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import os
 import sys
 import sysconfig
 import traceback
@@ -53,7 +54,7 @@ def innermost_line(error: BaseException, home: str = "") -> Line | None:
         line = Line(error.filename, error.lineno)  # it never ran, so it has no frame
         if line.file == home or (line.text and not _is_in_a_library(line.file)):
             return line
-    installed = {entry.module.partition(".")[0] for entry in entry_points(group=ENTRY_POINTS)}
+    installed = _installed_plugins()
     at_home = None
     for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
         line = Line(frame.f_code.co_filename, number or 0)
@@ -62,6 +63,27 @@ def innermost_line(error: BaseException, home: str = "") -> Line | None:
         if line.file == home:
             at_home = at_home or line
     return at_home
+
+
+def short_traceback(error: BaseException) -> list[str]:
+    """Only the user's own lines, the outermost first, and then the message."""
+    if os.environ.get("LAYERTIME_DEBUG"):
+        return "".join(traceback.format_exception(error)).splitlines()
+    frames = list(traceback.walk_tb(error.__traceback__))
+    if error.__cause__:  # what a plug-in raised
+        frames += traceback.walk_tb(error.__cause__.__traceback__)
+    installed = _installed_plugins()
+    lines = [
+        Line(frame.f_code.co_filename, number or 0)
+        for frame, number in frames
+        if _is_the_users(frame, installed)
+    ]
+    shown = [f"{line.place}: {line.text}" for line in dict.fromkeys(lines) if line.text]
+    return [*shown, f"{type(error).__name__}: {error}"]
+
+
+def _installed_plugins() -> set[str]:
+    return {entry.module.partition(".")[0] for entry in entry_points(group=ENTRY_POINTS)}
 
 
 def _is_the_users(frame: FrameType, installed_plugins: set[str]) -> bool:

@@ -117,7 +117,16 @@ def test_in_a_notebook_whose_cells_are_run_again(tmp_path, monkeypatch):
     book = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(each) for each in sources])
     client = nbclient.NotebookClient(book, kernel_name="ours", allow_errors=True, timeout=120)
     client.execute(cwd=str(tmp_path))
-    [raised], [warned], of_the_right_one = (book.cells[index].outputs for index in (3, 6, 8))
+    [raised], [warned], of_the_right_one = (
+        [out for out in book.cells[index].outputs if out.output_type != "display_data"]  # a bar
+        for index in (3, 6, 8)
+    )
+    assert raised.traceback == [
+        f"cell In[4], line 1: {make}",
+        "cell In[3], line 2: return helper(x, w)",
+        "cell In[2], line 2: return np.pad(x, -1)",
+        f"RunError: {raised.evalue}",
+    ]
     assert raised.evalue.startswith("cell In[2], line 2: layer y: the forward of engine mine")
     assert raised.evalue.endswith("The line is `return np.pad(x, -1)`")
     assert "The engine mine (cell In[6], line 1) is wrong in y" in warned.text
