@@ -188,7 +188,7 @@ def test_a_saved_explanation_gives_the_same_picture(cli, write, tmp_path):
 @pytest.mark.parametrize("name", ["explanation-v1.json", "depthwise-explanation-v1.json"])
 def test_an_older_explanation_has_a_page_without_the_picture(cli, name):
     done = cli("report -format html", DATA / name)
-    assert "Measured stages" in done.out and "ms forward" in done.out
+    assert "Stages by engine" in done.out and "ms forward" in done.out
     assert "data-part" not in done.out
 
 

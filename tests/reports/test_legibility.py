@@ -100,3 +100,15 @@ def test_a_page_fits_a_phone_and_prints_wide(browser):
     assert not passes_lie_side_by_side()
     page.emulate_media(media="print")
     assert passes_lie_side_by_side()
+
+
+def test_a_flag_is_not_broken_at_its_hyphen_and_a_remark_stays_text(browser):
+    run = run_of(1)
+    run.warnings = ["<b>x</b> " + "raise -time-limit. " * 20]
+    page = browser.new_page()
+    page.set_content(html_of(run, in_notebook=False, most=0))
+    assert page.locator(".remarks").inner_text().strip().endswith(run.warnings[0].strip())
+    for width in range(320, 400, 10):
+        page.set_viewport_size({"width": width, "height": 640})
+        lines = page.locator(".flag").evaluate_all("all => all.map(x => x.getClientRects().length)")
+        assert lines == [1] * 20

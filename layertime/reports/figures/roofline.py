@@ -60,14 +60,16 @@ def draw_roofline(result: Result, ceilings: Ceilings, figure: Figure) -> None:
         corners = ([low, roof / bandwidth, high], [low * bandwidth, roof, roof])
         handles += axes.plot(*corners, line, color=f.INK)
     axes.set(xscale="log", yscale="log", xlim=(low, high), xlabel="FLOPs a byte", ylabel="GFLOP/s")
-    axes.set_ylim(top=max([*roofs.values(), *(p[1] for p in points)]) * 4)
+    speeds = [low * bandwidth, *roofs.values(), *(p[1] for p in points)]
+    bottom, top = min(speeds) / 2, max(speeds) * 3
+    axes.set_ylim(bottom, top)
     peaks = " or ".join(f"{roof:,.0f}" for roof in roofs.values())
     space = "\n" if is_narrow else " "
     title = f"Ceilings: {peaks} GFLOP/s{space}and {bandwidth:,.1f} GB/s"
     axes.set_title(title, loc="left", size="medium")
     axes.grid()
     f.plain_log_ticks(axes.xaxis, most_decades=6 if is_narrow else 20)
-    f.plain_log_ticks(axes.yaxis)
+    f.plain_log_ticks(axes.yaxis, subs=(1, 2, 5) if top / bottom < 300 else (1,))
     f.legend_below(figure, handles, [*names, *roofs])
     _label_points(figure, axes, points)
 

@@ -45,7 +45,7 @@ def stages_plot(runs: Sequence[Result]) -> Plot:
     else:
         caption += " No stages are timed inside this layer, so each pass is one bar."
     caption = " ".join([caption, *(note for layer in layers for note in about_stand_in(layer))])
-    return Plot("stages", "Measured stages", caption, partial(_draw, runs))
+    return Plot("stages", "Stages by engine", caption, partial(_draw, runs))
 
 
 def _rows_of(run: Result, timing: Timing | None) -> list[_Row]:
