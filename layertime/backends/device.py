@@ -219,6 +219,10 @@ class Device(ABC):
         """The context for a plain layer whose time goes into matrix products."""
         return contextlib.nullcontext()
 
+    def settle(self) -> bool:
+        """Wait for any threads that `for_plain_products` left busy. Whether there were some."""
+        return False
+
     @contextlib.contextmanager
     def watching(self) -> Iterator[Readings]:
         """Watch for whatever would spoil the timing that runs inside."""

@@ -1,5 +1,6 @@
 """The entry point. It imports nothing slow until it can catch Ctrl-C."""
 
+import os
 import sys
 
 
@@ -21,6 +22,8 @@ def main() -> None:
         from layertime.cli.streams import occupy_closed_descriptors
 
         occupy_closed_descriptors()
+        # Read as NumPy loads: idle threads sleep after 2**20 cycles. See backends/cpu/spinning.py.
+        os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
         status = run(sys.argv[1:])
         interrupts.ignore()
     except KeyboardInterrupt:  # before the command began, or after it had ended

@@ -22,6 +22,7 @@ class Sampler:
         self._backward = list(net.backward_calls.values())
         self._copies = []
         self._has_run = False
+        self.left_threads_busy = False
         with net.running():
             for index, (slot, overwritten) in enumerate(net.plan.given_diffs.items()):
                 array = net.arrays[slot]
@@ -64,6 +65,10 @@ class Sampler:
         forward.leave_out_unbilled()
         backward.leave_out_unbilled()
         return forward, backward
+
+    def settle(self) -> None:
+        """So that the next net does not pay for this one's threads."""
+        self.left_threads_busy |= self.net.device.settle()
 
     def clear_given_diffs(self) -> None:
         with self.net.running():

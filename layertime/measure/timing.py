@@ -87,6 +87,7 @@ def time_in_turn(
         result.processes[0].foreign_load = seen.foreign_load
         result.warnings += warnings.about_kernels(sampler.net)
         result.warnings += seen.warnings + warnings.about_samples(result, iterations)
+        result.notes += warnings.about_busy_threads(sampler)
         count = plural(len(iterations), "iteration")
         if interrupted:
             result.warnings.append(f"Interrupted after {count}.")
@@ -110,6 +111,7 @@ def _warm_up(samplers: list[Sampler], count: int, progress: Progress) -> dict[Sa
                 flaws[sampler] = sampler.look(warnings.about_values)
             if done > 0 or sampler.net.device.profiling_disturbs:  # its timers need a turn too
                 sampler.sample()
+            sampler.settle()
     return flaws
 
 
@@ -125,7 +127,11 @@ def _take_samples(
             progress("timing", count, int(schedule.iterations))
         # The order rotates, so that no net always follows the same other.
         order = [(count + offset) % len(samplers) for offset in range(len(samplers))]
-        latest = {index: samplers[index].sample() for index in order}
+        latest = {}
+        for index in order:
+            latest[index] = samplers[index].sample()
+            if len(samplers) > 1 or count == 0:  # a lone net only has to find out
+                samplers[index].settle()
         for index, iteration in latest.items():
             taken[index].append(iteration)
 

@@ -10,7 +10,7 @@ from layertime.backends.kernel import AnyKernel
 from layertime.graph.plan import Edge, Step
 from layertime.layers.base import Arrays
 from layertime.layers.inputs import Constant
-from layertime.measure.sampler import Iteration
+from layertime.measure.sampler import Iteration, Sampler
 from layertime.results.result import Result
 from layertime.results.statistics import LEAST_SAMPLES, mean_uncertainty, spread
 from layertime.runtime.bound import BoundNet
@@ -164,3 +164,13 @@ def _launch_bound(result: Result) -> str | None:
         f"{number_text(whole)} ms, because Python needs {number_text(queuing)} ms to queue the "
         "kernels. A CPU may be faster at this size. Raise -batch to fill the card."
     )
+
+
+def about_busy_threads(sampler: Sampler) -> list[str]:
+    if not sampler.left_threads_busy:
+        return []
+    return [
+        "Other threads of this process stayed busy after an iteration, as BLAS's do after a "
+        "plug-in's or a plain layer's product. They may have slowed this run's built-in kernels. "
+        "For OpenBLAS, set OPENBLAS_THREAD_TIMEOUT=20 before NumPy is imported."
+    ]

@@ -342,3 +342,9 @@ def test_outputs_that_are_not_finite_never_look_alike(plugin, cli, monkeypatch, 
     assert (total["type"], total["difference"], total["agrees"]) == ("total", "", "False")
     said = r"^total .* not finite$|output: im2col not finite, dft not finite\.$"
     assert re.search(said, cli("report saved.json").out, re.M)
+
+
+def test_an_unknown_engine_points_to_the_flag_that_loads_one(plugin, cli):
+    plugin()
+    done = cli("time -model net.prototxt -conv mine")
+    assert done.status == 2 and "needs -plugin FILE.py" in done.err

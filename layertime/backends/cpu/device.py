@@ -14,6 +14,7 @@ from layertime.backends.cpu.ceilings import measure_ceilings
 from layertime.backends.cpu.folded import FoldedKernel
 from layertime.backends.cpu.frame_convolution import frame_convolution
 from layertime.backends.cpu.kernel_table import KERNELS
+from layertime.backends.cpu.spinning import wait_for_other_threads
 from layertime.backends.cpu.team import Team, numpy_settings
 from layertime.backends.device import Call, Device, Profile, Readings
 from layertime.backends.kernel import AnyKernel
@@ -49,6 +50,7 @@ class Cpu(Device):
         super().__init__(options)
         self.threads = options.threads or host.usable_cores()
         self.team = Team(self.threads)
+        self._has_lent_threads = False
 
     def kernel(self, step: Step, engine: str | None) -> AnyKernel:
         if isinstance(step.layer, Convolution) and step.layer.is_on_series:
@@ -99,7 +101,11 @@ class Cpu(Device):
             yield
 
     def for_plain_products(self) -> contextlib.AbstractContextManager[Any]:
+        self._has_lent_threads = self.team.size > 1
         return blas_threads.limited_to(self.team.size)
+
+    def settle(self) -> bool:
+        return self._has_lent_threads and wait_for_other_threads()
 
     def profile(self, calls: Sequence[Call]) -> Profile:
         seconds, stages = [], []
