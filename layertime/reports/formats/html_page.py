@@ -43,4 +43,4 @@ def render(
 def _whole_flags(text: str) -> Markup:
     """A browser would break a line after the hyphen of -iterations."""
     flag = r"(?<= )-[a-z][a-z-]{,20}\b"
-    return Markup(re.sub(flag, r'<span class="flag">\g<0></span>', escape(text)))
+    return Markup(re.sub(flag, r'<span class="flag">\g<0></span>', str(escape(text))))
