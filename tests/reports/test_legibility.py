@@ -112,3 +112,10 @@ def test_a_flag_is_not_broken_at_its_hyphen_and_a_remark_stays_text(browser):
         page.set_viewport_size({"width": width, "height": 640})
         lines = page.locator(".flag").evaluate_all("all => all.map(x => x.getClientRects().length)")
         assert lines == [1] * 20
+
+
+def test_a_bar_is_labelled_with_the_tables_time_though_its_stages_cover_less():
+    run = result_of({"conv": [448.0] * 3})
+    run.layers[0].forward.stage_samples_ms = {"gemm": [400.0] * 3}
+    forward = run.plot("layers").axes[0]
+    assert [text.get_text() for text in forward.texts] == ["448"]

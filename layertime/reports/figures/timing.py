@@ -113,10 +113,11 @@ def _draw_layers(rows: list[tuple[str, list[LayerResult]]], figure: Figure) -> N
     reserve_colours(map(stage_parts, timings), handles)
     longest = 1e-9
     for axes, direction in zip(panels, directions, strict=True):
-        parts = [[stage_parts(getattr(layer, direction)) for layer in layers] for _, layers in rows]
-        totals = stack_stages(axes.barh, parts, handles)
-        for index, (total, row) in enumerate(zip(totals, parts, strict=True)):
-            f.write_after_bar(axes, ms_text(total) if any(row) else "skipped", total, index)
+        passes = [[getattr(layer, direction) for layer in layers] for _, layers in rows]
+        totals = stack_stages(axes.barh, [list(map(stage_parts, row)) for row in passes], handles)
+        for index, (total, row) in enumerate(zip(totals, passes, strict=True)):
+            ms = sum(timing.mean_ms for timing in row if timing)  # its stages may cover less
+            f.write_after_bar(axes, ms_text(ms) if any(row) else "skipped", total, index)
         longest = max(longest, *totals)
         if is_narrow:  # the foot of a panel may be a screen away
             axes.set_title(direction, loc="left", weight="bold")
