@@ -10,7 +10,7 @@ import layertime
 from layertime.cli.main import run
 from layertime.engines import ENGINES
 from layertime.layers.base import Layer
-from tests.helpers import SMALL_CAFFENET
+from tests.helpers import QUICK_CEILINGS, SMALL_CAFFENET
 
 settings.register_profile(
     "seeded",
@@ -26,8 +26,7 @@ settings.load_profile("seeded")
 def quick_ceilings(monkeypatch):
     """Every run measures them twice. No test depends on their being accurate."""
     monkeypatch.setattr("layertime.measure.ceilings._latest", {})
-    quick = {"GEMM_SIDE": 96, "STREAM_BYTES": 2**22, "GEMM_SECONDS": 0, "STREAM_SECONDS": 0}
-    for name, value in quick.items():
+    for name, value in QUICK_CEILINGS.items():
         monkeypatch.setattr(f"layertime.backends.cpu.ceilings.{name}", value)
 
 

@@ -19,6 +19,7 @@ from layertime.spec.prototxt.reader import spec_from_text
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
+QUICK_CEILINGS = {"GEMM_SIDE": 96, "STREAM_BYTES": 2**22, "GEMM_SECONDS": 0, "STREAM_SECONDS": 0}
 FORCE = "force_backward: true\n"
 
 

@@ -7,7 +7,9 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from onnx import TensorProto, helper, numpy_helper
 
 from layertime.backends.cpu.device import KERNELS
 from layertime.cli.dispatch import COMMANDS
@@ -22,6 +24,20 @@ def text_of(name):
     return (ROOT / name).read_text(encoding="utf-8")
 
 
+def python_in(name):
+    return "\n".join(re.findall(r"```python\n(.*?)```", text_of(name), re.S))
+
+
+def onnx_convolution(filters):
+    weights = numpy_helper.from_array(np.ones((filters, 3, 3, 3), np.float32), "w")
+    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1, 3, 8, 8])
+    y = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
+    graph = helper.make_graph(
+        [helper.make_node("Conv", ["x", "w"], ["y"])], "net", [x], [y], [weights]
+    )
+    return helper.make_model(graph).SerializeToString()
+
+
 def cpu_commands():
     shown = text_of("README.md") + text_of("docs/convolution-cost.md")
     lines = re.findall(
@@ -31,7 +47,10 @@ def cpu_commands():
 
 
 @pytest.mark.parametrize("line", cpu_commands())
-def test_a_shown_command_runs_at_a_small_batch(cli, line):
+def test_a_shown_command_runs_at_a_small_batch(cli, write, plugins, line):
+    write(python_in("docs/convolution-cost.md"), "mine.py")
+    for name, filters in (("model.onnx", 8), ("changed.onnx", 4)):
+        write(onnx_convolution(filters), name)
     line = re.sub(r"batch=\S+", "batch=1,2", line) + " -batch 2"
     done = cli(line if line.startswith("inspect") else f"{line} -iterations 1 -warmup 0")
     assert done.status == 0 and done.out, done.err
@@ -44,9 +63,14 @@ def test_the_commands_were_found():
 def test_the_python_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = {}
-    for example in re.findall(r"```python\n(.*?)```", text_of("docs/python.md"), re.S):
-        exec(example, scope)
+    exec(python_in("docs/python.md"), scope)
     assert scope["result"].images_per_s > 0 and (tmp_path / "race.png").exists()
+
+
+def test_the_readmes_engine_is_right(plugins):
+    *definitions, race = python_in("README.md").splitlines()
+    exec("\n".join(definitions), scope := {})
+    assert eval(race, scope).comparisons[0].agrees
 
 
 def has_kernel(kind, tuned):
