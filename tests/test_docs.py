@@ -7,15 +7,14 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
-from onnx import TensorProto, helper, numpy_helper
 
 from layertime.backends.cpu.device import KERNELS
 from layertime.cli.dispatch import COMMANDS
 from layertime.layers.base import Layer
 from layertime.layers.convolution import Convolution
 from tests.helpers import ROOT
+from tests.onnx_models.graphs import small_cnn
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -26,16 +25,6 @@ def text_of(name):
 
 def python_in(name):
     return "\n".join(re.findall(r"```python\n(.*?)```", text_of(name), re.S))
-
-
-def onnx_convolution(filters):
-    weights = numpy_helper.from_array(np.ones((filters, 3, 3, 3), np.float32), "w")
-    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1, 3, 8, 8])
-    y = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
-    graph = helper.make_graph(
-        [helper.make_node("Conv", ["x", "w"], ["y"])], "net", [x], [y], [weights]
-    )
-    return helper.make_model(graph).SerializeToString()
 
 
 def cpu_commands():
@@ -49,8 +38,8 @@ def cpu_commands():
 @pytest.mark.parametrize("line", cpu_commands())
 def test_a_shown_command_runs_at_a_small_batch(cli, write, plugins, line):
     write(python_in("docs/convolution-cost.md"), "mine.py")
-    for name, filters in (("model.onnx", 8), ("changed.onnx", 4)):
-        write(onnx_convolution(filters), name)
+    small_cnn().save(path="model.onnx")
+    small_cnn((1, 3, 6, 6)).save(path="changed.onnx")
     line = re.sub(r"batch=\S+", "batch=1,2", line) + " -batch 2"
     done = cli(line if line.startswith("inspect") else f"{line} -iterations 1 -warmup 0")
     assert done.status == 0 and done.out, done.err
