@@ -98,6 +98,12 @@ def test_transformed(engine, text, cuts, precision):
     assert_agrees(text, cuts, engine, engine, precision)
 
 
+def test_a_wide_kernels_weight_gradient_keeps_within_the_tolerance():
+    settings = "num_output: 80 group: 2 bias_term: false kernel_size: 6 pad_h: 0 pad_w: 1"
+    text = FORCE + inputs(x=(2, 4, 37, 34)) + conv("x", "y", f"{settings} pad_end: [0, 1]")
+    assert_agrees(text, (1, 1), "winograd", "winograd")
+
+
 @pytest.mark.parametrize("engine", ["winograd", "dft"])
 @given(convolutions(most_hole=1, most_kernel=7), CUTS)
 def test_transformed_in_subgrids(engine, text, cuts):

@@ -35,6 +35,8 @@ POINTS = {
     8: (1, -1, 0, 0.55, -0.55, 1.8, -1.8),
 }
 LONGEST = max(POINTS)
+# By the taps of the kernel's wider side. Longer transforms on both axes can exceed the tolerance.
+LONGEST_ON_BOTH_AXES = {2: 8, 3: 8, 4: 7, 5: 7, 6: 5, 7: 5}
 
 
 def evaluation(points: Sequence[float], coefficients: int) -> Array:
@@ -68,7 +70,10 @@ class Winograd:
 
     def is_accurate(self, rows: Axis, columns: Axis) -> bool:
         """The two axes' errors multiply, and a wide kernel's weight gradient suffers most."""
-        return min(rows.length, columns.length) < LONGEST or max(rows.taps, columns.taps) <= 3
+        if rows.outputs == 1 or columns.outputs == 1:  # that axis is not transformed
+            return True
+        shorter = min(rows.length, columns.length)
+        return shorter <= LONGEST_ON_BOTH_AXES[max(rows.taps, columns.taps)]
 
     def plane_grid(self, rows: Axis, columns: Axis) -> tuple[int, int]:
         return rows.length, columns.length
