@@ -29,9 +29,8 @@ def forward(x, w, conv):
     with layertime.stage("weight_transform"):
         u = both_ways(G, np.einsum("fcij->ijfc", w)).reshape(4, 4, 1, conv.groups, -1, w.shape[1])
     with layertime.stage("gemm"):
-        m = (
-            u.copy() @ v.copy()
-        )  # for each of the 16 places: (filters × channels) · (channels × tiles)
+        # For each of the 16 places: (filters × channels) · (channels × tiles).
+        m = u.copy() @ v.copy()
     with layertime.stage("output_transform"):
         y = both_ways(AT, m).reshape(2, 2, images, -1, down, across)
         y = np.einsum("ijnfhw->nfhiwj", y).reshape(images, -1, 2 * down, 2 * across)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from layertime.cli import interrupts
-from layertime.cli.progress_bar import ProgressBar
-from layertime.cli.streams import STDERR
+from layertime.progress_bar import ProgressBar
 from layertime.reports.formats.terminal import for_terminal
+from layertime.streams import STDERR
 
 
 def tell(message: str) -> None:

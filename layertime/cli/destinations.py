@@ -10,10 +10,10 @@ from typing import Any
 from layertime import extensions
 from layertime.atomic import check_writable, descriptor_of, is_same_file, is_stream
 from layertime.cli import plot_names
-from layertime.cli.streams import STDERR, STDOUT, Stream
 from layertime.errors import InputError
 from layertime.reports.figure_names import EVERY_NAME, kind_of
 from layertime.reports.rendering import require_report_extra
+from layertime.streams import STDERR, STDOUT, Stream
 
 STANDARD_STREAM = "-"
 

@@ -23,8 +23,8 @@ from layertime.cli import (
 )
 from layertime.cli.console import tell
 from layertime.cli.parsing import Group
-from layertime.cli.streams import STDOUT
 from layertime.errors import InputError, LayertimeError, did_you_mean
+from layertime.streams import STDOUT
 from layertime.version import VERSION
 
 COMMANDS = {

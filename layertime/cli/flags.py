@@ -168,8 +168,6 @@ def keywords(flags: Flags, console: Console, takes_lists: bool = False) -> dict[
     for name in ("model", "phase", "layout", *(["conv"] if takes_lists else [])):
         if name in given:
             given[name] = given[name] or None
-    if given.get("phase"):
-        given["phase"] = given["phase"].upper()
     if not given.get("precision"):
         given.pop("precision", None)
     if "iterations" in given:

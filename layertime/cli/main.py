@@ -19,7 +19,7 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     try:
-        from layertime.cli.streams import occupy_closed_descriptors
+        from layertime.streams import occupy_closed_descriptors
 
         occupy_closed_descriptors()
         # Read as NumPy loads: idle threads sleep after 2**20 cycles. See backends/cpu/spinning.py.

@@ -16,7 +16,6 @@ from layertime.cli.destinations import (
     destinations_from,
     refuse_overwriting,
 )
-from layertime.cli.streams import STDOUT
 from layertime.engines import is_plugin
 from layertime.errors import InputError, Interrupted, RunError
 from layertime.functions.listeners import called_by
@@ -28,6 +27,7 @@ from layertime.reports.view import DEEP, EVERY_ROW, View
 from layertime.results.comparison import Comparison
 from layertime.results.json_form import Record, to_text
 from layertime.results.result import Result
+from layertime.streams import STDOUT
 
 ROWS_IN_A_COMMENT = 25  # of a pull request, for several runs of a deep net
 

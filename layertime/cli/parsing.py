@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from layertime.cli.console import tell
-from layertime.cli.streams import STDOUT
 from layertime.errors import did_you_mean
+from layertime.streams import STDOUT
 
 # Scripts pass these to Caffe's logging. True marks those that take a value.
 LOGGING_FLAGS = {

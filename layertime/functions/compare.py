@@ -14,7 +14,8 @@ from layertime.functions.listeners import Listener, attended
 from layertime.functions.request import Path, Request, one_or_more
 from layertime.functions.rivals import baseline_of, rivals_of
 from layertime.graph.plan import Plan
-from layertime.measure.rivals import Rival, time_rivals
+from layertime.measure.rivals import FUSION_LABELS, Rival, time_rivals
+from layertime.net import Net
 from layertime.options import DeviceOptions
 from layertime.results.comparison import Comparison
 from layertime.results.files import load_comparison
@@ -83,6 +84,8 @@ def _rivals(
     first = setups[keys[0]]
     if len(models) == len(first) == 1:
         remedy = "List more, as in -conv im2col,auto, or give another -model."
+        if isinstance(models[0], Net):
+            remedy = 'A Net brings its own engine. List more, as in conv=["im2col", "dft"].'
         raise InputError("There is only one rival.", remedy=remedy)
     plans = _plans(requests, first[0].options, listener)
     if len(models) == 1:
@@ -94,8 +97,33 @@ def _rivals(
         for setup in setups[key]:
             labels.append(f"{names[key]} {setup.label}" if setups_differ else names[key])
             rivals.append(replace(setup, plan=plans[key]))
-    pairs = zip(rivals, distinct(labels), strict=True)
+    pairs = zip(rivals, distinct(_told_apart(labels, rivals)), strict=True)
     return plans[keys[0]], [replace(rival, label=label) for rival, label in pairs]
+
+
+def _told_apart(labels: list[str], rivals: list[Rival]) -> list[str]:
+    """Nets of one name may have been made with different keywords."""
+    settings = [_settings_of(rival) for rival in rivals]
+    longer = []
+    for label, own in zip(labels, settings, strict=True):
+        namesakes = [its for other, its in zip(labels, settings, strict=True) if other == label]
+        words = [word for i, word in enumerate(own) if any(its[i] != word for its in namesakes)]
+        longer.append(" ".join([label, *filter(None, words)]))
+    return longer
+
+
+def _settings_of(rival: Rival) -> list[str]:
+    assert rival.plan
+    device, net = rival.options, rival.plan.options
+    return [
+        "cpu" if device.gpu is None else f"gpu {device.gpu}",
+        device.precision,
+        device.gpu_layout or "",
+        f"threads {device.threads}" if device.threads else "",
+        FUSION_LABELS[net.fuse if rival.fuse is None else rival.fuse],
+        f"batch {net.batch}" if net.batch else "",
+        f"width {net.width:g}",
+    ]
 
 
 def _names(plans: Mapping[Key, Plan], listener: Listener) -> dict[Key, str]:

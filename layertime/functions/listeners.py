@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Protocol, TypeVar
 
-from layertime.cli.progress_bar import ProgressBar
 from layertime.errors import Interrupted
 from layertime.functions.notebook import NotebookBar, is_interactive, is_notebook
+from layertime.progress_bar import ProgressBar
 
 Outcome = TypeVar("Outcome")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -7,7 +7,7 @@ import sys
 from time import monotonic
 from typing import Any
 
-from layertime.cli.progress_bar import TimeLeft, left_text
+from layertime.progress_bar import TimeLeft, left_text
 
 # Each update wakes the kernel's other threads and the browser, which would disturb the timing.
 UPDATE_EVERY_S = 1.0

@@ -109,7 +109,7 @@ class Request:
 
     def _read(self, options: NetOptions, listener: Listener) -> NetSpec:
         model = self.model
-        if model is None:
+        if model is None or (isinstance(model, str) and not model):
             remedy = "Give a prototxt or an ONNX model, or try -model caffenet."
             raise InputError("-model is missing.", remedy=remedy)
         if isinstance(model, NetSpec):
@@ -136,7 +136,7 @@ class Request:
 
 def phase_name(phase: object) -> str:
     if isinstance(phase, str):
-        return phase
+        return phase.upper()
     wanted = "layertime.TRAIN or layertime.TEST"
     if (number := arguments.number("phase", phase, wanted)) not in (TRAIN, TEST):
         raise arguments.wrong_type("phase", wanted, phase)

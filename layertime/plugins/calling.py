@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -116,20 +117,26 @@ class UserFunction:
         return innermost_line(error, self._start.file if self._start else "")
 
     def _return_line(self, arguments: Sequence[Any]) -> Line | None:
-        """Found by running it once more, under a profiler."""
+        """Found by running it once more, under a tracer."""
         lines: list[Line | None] = [None]
+        visited: dict[FrameType, list[int]] = {}
 
-        def note(frame: FrameType, event: str, _: object) -> None:
-            if event == "return" and frame.f_code is self._code:
-                lines.append(Line(frame.f_code.co_filename, frame.f_lineno))
+        def note(frame: FrameType, event: str, _: object) -> Any:
+            if frame.f_code is not self._code:
+                return None
+            if event == "line":
+                visited.setdefault(frame, []).append(frame.f_lineno)
+            elif event == "return":
+                lines.append(_last_statement(frame, visited.pop(frame, [])))
+            return note
 
-        before = sys.getprofile()
-        sys.setprofile(note)
+        before = sys.gettrace()
+        sys.settrace(note)
         try:
             with contextlib.suppress(Exception):
                 self._run(arguments)
         finally:
-            sys.setprofile(before)
+            sys.settrace(before)
         return lines[-1]
 
 
@@ -140,6 +147,12 @@ class LayerBackward(UserFunction):
 def describe(error: BaseException) -> str:
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text.rstrip('.')}." if text else f"{type(error).__name__}."
+
+
+def _last_statement(frame: FrameType, visited: list[int]) -> Line:
+    """Python leaves a `with` or a `finally` after the `return` inside it, and so ends there."""
+    lines = [Line(frame.f_code.co_filename, number) for number in [*visited, frame.f_lineno]]
+    return next((line for line in lines[::-1] if re.match(r"return\b", line.text)), lines[-1])
 
 
 def _code_of(function: Any) -> CodeType | None:

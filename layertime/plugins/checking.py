@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from layertime.backends.device import Device
 from layertime.backends.kernel import AnyKernel
 from layertime.layers.base import Tensors
 from layertime.plugins.kernels import PluginConvolution
@@ -65,9 +69,30 @@ def _of_the_engine(net: BoundNet, kernel: AnyKernel, t: Tensors) -> Agreement | 
     caller = _caller(kernel)
     caller.is_being_checked = True
     try:
-        return check_convolution(net.plan, kernel, t)
+        found = check_convolution(net.plan, kernel, t)
+        if found is None or not found.passed:
+            return found
+        with _other_values(net.device, t):
+            again = check_convolution(net.plan, kernel, t)
     finally:
         caller.is_being_checked = False
+    if again is None or again.passed:
+        return found
+    hint = "Other values gave right results, so it may keep something between calls"
+    return replace(again, failure=f"{_fault(again)}. {hint}")
+
+
+@contextlib.contextmanager
+def _other_values(device: Device, t: Tensors) -> Iterator[None]:
+    """Every timed call gets the same values, so an engine could win by remembering its results."""
+    weights = np.array(device.download(t.w))
+    device.upload(t.w, weights / 2)
+    device.upload(t.x, -device.download(t.x))
+    try:
+        yield
+    finally:
+        device.upload(t.w, weights)
+        device.upload(t.x, -device.download(t.x))
 
 
 def _caller(kernel: Any) -> PluginConvolution:

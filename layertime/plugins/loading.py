@@ -6,14 +6,14 @@ import contextlib
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
 
 from layertime.errors import InputError, Place
 from layertime.plugins.calling import describe
 from layertime.plugins.lines import ENTRY_POINTS, innermost_line
-from layertime.plugins.registering import registered
+from layertime.plugins.registering import keeping_registered, registered
 
 _tried: set[str] = set()  # groups of entry points
 
@@ -24,19 +24,25 @@ def load_installed() -> list[str]:
         return []
     _tried.add(ENTRY_POINTS)
     warnings = []
-    for entry in entry_points(group=ENTRY_POINTS):
-        try:
-            with contextlib.redirect_stdout(sys.stderr):
-                loaded = entry.load()
-                if callable(loaded):
-                    loaded()
-        except (Exception, SystemExit) as error:
-            where = f" at {line.place}" if (line := innermost_line(error)) else ""
-            warnings.append(
-                f"The installed plug-in {entry.name} ({entry.value}) failed to load{where}: "
-                f"{describe(error)} Repair or uninstall it."
-            )
+    with keeping_registered():
+        for entry in entry_points(group=ENTRY_POINTS):
+            warnings += _load(entry)
     return warnings
+
+
+def _load(entry: EntryPoint) -> list[str]:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            loaded = entry.load()
+            if callable(loaded):
+                loaded()
+    except (Exception, SystemExit) as error:
+        where = f" at {line.place}" if (line := innermost_line(error)) else ""
+        return [
+            f"The installed plug-in {entry.name} ({entry.value}) failed to load{where}: "
+            f"{describe(error)} Repair or uninstall it."
+        ]
+    return []
 
 
 def load_files(paths: Sequence[str]) -> None:

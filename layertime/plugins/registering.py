@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from layertime import arguments
@@ -82,6 +83,17 @@ def registered() -> list[object]:
     """Every plug-in. Registering a name again gives a new object."""
     layers = [kind for kind in Layer.registry.values() if issubclass(kind, PluginLayer)]
     return [*(engine for engine in ENGINES.values() if engine.is_plugin), *layers]
+
+
+@contextlib.contextmanager
+def keeping_registered() -> Iterator[None]:
+    """Installed plug-ins load late, and must not replace what the user has registered by then."""
+    engines, layers = dict(ENGINES), dict(Layer.registry)
+    try:
+        yield
+    finally:
+        ENGINES.update(engines)
+        Layer.registry.update(layers)
 
 
 def _check_name(what: str, name: object) -> None:

@@ -56,6 +56,10 @@ def why_missing(record: Record | Inspection, name: str) -> str:
         return reasons.get(name, "A sweep never has it.")
     if isinstance(record, Explanation):
         if name == "im2col":
+            if "Convolution" not in record.layer.type:
+                return (
+                    f"It is drawn for a convolution, and this layer's type is {record.layer.type}."
+                )
             return "That needs the recorded geometry of a 1-D or 2-D convolution."
         if name not in OF_A_LAYER:
             return "The explanation of one layer never has it."

@@ -19,6 +19,7 @@ from layertime.reports.pages.net_explanation import net_document
 from layertime.reports.pages.overviews import inspection_document
 from layertime.reports.pages.sweep import sweep_document
 from layertime.reports.pages.timing import timing_document
+from layertime.reports.pages.wrong_results import wrong_mark
 from layertime.reports.view import EVERY_ROW, View
 from layertime.results.comparison import Comparison
 from layertime.results.explanation import Explanation, NetExplanation
@@ -26,6 +27,7 @@ from layertime.results.inspection import Inspection
 from layertime.results.json_form import Record, to_json, to_text
 from layertime.results.result import Result
 from layertime.results.sweep import Sweep, throughput
+from layertime.results.unused_engines import is_untried_plugin
 from layertime.units import listing, number_text
 
 if TYPE_CHECKING:
@@ -160,7 +162,9 @@ def _tiles(record: AnyResult) -> list[tuple[str, str]]:
         if record.images_per_s:
             tiles.insert(0, (number_text(record.images_per_s), "images/s forward + backward"))
         tiles.append((ms_text(record.mean_ms), "ms an iteration"))
-        return [(value, meaning + partial_mark(record)) for value, meaning in tiles]
+        return [
+            (value, meaning + partial_mark(record) + wrong_mark(record)) for value, meaning in tiles
+        ]
     if isinstance(record, Explanation):
         return layer_tiles(record)
     if isinstance(record, NetExplanation):
@@ -169,6 +173,7 @@ def _tiles(record: AnyResult) -> list[tuple[str, str]]:
         return []
     pairs = list(zip(*_labelled_runs(record), strict=True))
     pairs = [(label, run) for label, run in pairs if not run.wrong_layers]
+    pairs = [(label, run) for label, run in pairs if not is_untried_plugin(run, record.runs)]
     if isinstance(record, Sweep):
         pairs = sorted(pairs, key=lambda pair: -throughput(pair[1]))[:1]
     tiles = [

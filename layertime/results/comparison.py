@@ -16,6 +16,7 @@ from layertime.results.result import LayerResult, Result
 from layertime.results.same_work import learns_alike, same_gradients, scope_of
 from layertime.results.shown import Shown
 from layertime.results.statistics import Speedup, added_up
+from layertime.results.unused_engines import is_untried_plugin
 
 CHANGES = ("removed", "added", "changed", "none")
 
@@ -76,7 +77,8 @@ class RivalComparison:
         ]
         self.nets_differ = bool(unlike)
         self.is_wrong = bool(a.wrong_layers or b.wrong_layers)
-        is_checked = a.was_checked and b.was_checked and not unlike
+        self.is_untried = any(is_untried_plugin(run, (a, b)) for run in (a, b))
+        is_checked = a.was_checked and b.was_checked and not unlike and not self.is_untried
         self.agrees = False if self.is_wrong else True if is_checked else None
         self.differences = words.differences(a, b, self.nets_differ)
         self.other_work = words.other_net_text(unlike) if unlike else None
@@ -99,7 +101,7 @@ class RivalComparison:
             self.forward = self._speedup(a.totals.forward_samples_ms, b.totals.forward_samples_ms)
 
     def __repr__(self) -> str:
-        speedup = "" if self.speedup is None else f"{self.speedup:.2f}×, "
+        speedup = "" if self.speedup is None else f"{self.speedup:#.3g}×, "
         return f"<{self.rival!r} against {self.baseline!r}: {speedup}{self.verdict}>"
 
     @property
@@ -178,7 +180,9 @@ class RivalComparison:
         return layer.forward.samples_ms if is_forward else layer.samples_ms
 
     def _speedup(self, old: Sequence[float], new: Sequence[float], layers: int = 0) -> Speedup:
-        return Speedup() if self.is_wrong else self.noise.speedup(old, new, layers)
+        if self.is_wrong or self.is_untried:
+            return Speedup()
+        return self.noise.speedup(old, new, layers)
 
     def whole_ms(self, scope: str) -> tuple[float, float]:
         """The baseline's time and the rival's, for the baseline's batch."""

@@ -38,6 +38,8 @@ def enforce(comparison: Comparison, percent: float) -> None:
         rival, speedup = pair.rival, pair.total.speedup
         if speedup is None or pair.total.low is None:
             cause = pair.obstacle or "there are fewer than 3 samples"
+            if pair.is_untried:
+                cause = "an engine took no layer"
             raise InputError(
                 f"-fail-if-slower cannot judge {rival}, because {cause}.", remedy="Time both alike."
             )

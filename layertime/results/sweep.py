@@ -8,6 +8,7 @@ from itertools import groupby
 from layertime.results.noise import Noise
 from layertime.results.result import Result
 from layertime.results.shown import Shown
+from layertime.results.unused_engines import misses_its_race
 from layertime.units import number_text
 
 
@@ -47,8 +48,12 @@ class Sweep(Shown):
         return [f"{self.over} {point.value:.10g}, {point.label}" for point, _ in self.measured()]
 
     def contenders(self) -> list[tuple[Point, Result]]:
-        """A wrong result cannot lead."""
-        return [(point, run) for point, run in self.measured() if not run.wrong_layers]
+        """A wrong result cannot lead, and nor can an engine that took no layer."""
+        return [
+            (point, run)
+            for point, run in self.measured()
+            if not run.wrong_layers and not misses_its_race(run, self.runs)
+        ]
 
     def leads(self) -> list[Lead]:
         values = sorted({point.value for point, _ in self.measured()})
@@ -58,7 +63,7 @@ class Sweep(Shown):
     def _leader(self, value: float) -> str | None:
         rivals = [pair for pair in self.contenders() if pair[0].value == value]
         if len(rivals) < min(sum(point.value == value for point, _ in self.measured()), 2):
-            return None  # beating only wrong rivals is no lead
+            return None  # beating only those that cannot lead is no lead
         (point, best), *others = sorted(rivals, key=lambda pair: -throughput(pair[1]))
         for _, second in others[:1]:
             noise = Noise(second, best, ("", ""), point.interleaved)
@@ -71,9 +76,12 @@ class Sweep(Shown):
         if not self.runs:
             return "No point could run."
         if len(self.labels) == 1:
-            point, run = max(self.measured(), key=lambda pair: throughput(pair[1]))
+            if not self.contenders():
+                return "Every point computes wrong results, so none is named the fastest."
+            point, run = max(self.contenders(), key=lambda pair: throughput(pair[1]))
+            right = " with right results" if len(self.contenders()) < len(self.runs) else ""
             return (
-                f"The most images/s, {number_text(throughput(run))}, came at {self.over} "
+                f"The most images/s{right}, {number_text(throughput(run))}, came at {self.over} "
                 f"{point.value:.10g}."
             )
         leads, clauses = self.leads(), list[str]()

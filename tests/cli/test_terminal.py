@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from wcwidth import wcswidth
 
-from layertime.cli.progress_bar import bar_line
+from layertime.progress_bar import bar_line
 from layertime.reports.document import Document, Table
 from layertime.reports.formats import terminal
 from layertime.reports.rendering import document_of

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -226,3 +227,60 @@ def test_a_file_with_a_brace_in_its_name_is_a_file(write):
 
 def test_a_command_never_takes_text(cli):
     assert "no such file" in cli("inspect -model ${MODEL}").err
+
+
+@pytest.mark.parametrize(
+    ("keywords", "labels"),
+    [
+        ({"fuse": True}, ["LeNet unfused", "LeNet fused"]),
+        ({"precision": "fp64", "batch": 3}, ["LeNet fp32 batch 2", "LeNet fp64 batch 3"]),
+        ({}, ["LeNet", "LeNet (2)"]),
+    ],
+)
+def test_nets_of_one_name_are_labelled_by_what_differs(keywords, labels):
+    nets = [layertime.Net("lenet", **{"batch": 2} | each) for each in ({}, keywords)]
+    assert layertime.compare(*nets, **QUICK).labels == labels
+
+
+def test_a_phase_may_be_in_lower_case():
+    [run] = layertime.explain(TINY, phase="test", **QUICK).runs
+    assert run.settings.phase == "TEST"
+
+
+def test_an_empty_model_is_missing():
+    with pytest.raises(InputError, match="-model is missing"):
+        layertime.compare("lenet", "")
+
+
+def test_a_net_with_an_engine_of_its_own_is_one_rival():
+    with pytest.raises(InputError, match="A Net brings its own engine"):
+        layertime.compare(layertime.Net(TINY, conv="dft"))
+
+
+def test_devices_replace_the_gpu_of_a_net():
+    net = layertime.Net(TINY)
+    net._request = replace(net._request, gpu=0)
+    race = layertime.compare(net, devices=["cpu"], conv=["im2col", "dft"], **QUICK)
+    assert [run.machine["device"] for run in race.runs] == ["cpu", "cpu"]
+
+
+def test_explain_runs_for_about_five_seconds(monkeypatch):
+    monkeypatch.setattr("layertime.measure.explain.time_plan", lambda *arguments: arguments[2])
+    [schedule] = layertime.explain(TINY).runs
+    assert (schedule.iterations, schedule.time_limit) == ("auto", 5)
+
+
+def test_an_installed_plug_in_that_fails_is_a_warning(monkeypatch):
+    monkeypatch.setattr(keywords, "load_installed", lambda: ["It failed to load."])
+    with pytest.warns(UserWarning, match="It failed to load"):
+        layertime.inspect(TINY)
+
+
+def test_logs_get_the_batch_and_keep_every_run(write):
+    rows = ["*** Benchmark begins ***", "Testing for 1 iterations.", "Average time per layer: "]
+    rows += ["fc\tforward: 2 ms.", "fc\tbackward: 3 ms.", "Average Forward pass: 2 ms."]
+    rows += ["Average Backward pass: 3 ms.", "Total Time: 5 ms.", "*** Benchmark ends ***"]
+    log = "".join(f"I0101 00:00:00.000000     1 caffe.cpp:1] {row}\n" for row in rows)
+    one, two = write(log, "one.log"), write(log * 2, "two.log")
+    for race in (layertime.report(two, batch=7), layertime.compare(one, one, batch=7)):
+        assert [run.images_per_s for run in race.runs] == pytest.approx([1400, 1400])

@@ -348,3 +348,49 @@ def test_an_unknown_engine_points_to_the_flag_that_loads_one(plugin, cli):
     plugin()
     done = cli("time -model net.prototxt -conv mine")
     assert done.status == 2 and "needs -plugin FILE.py" in done.err
+
+
+def test_a_fault_inside_a_stage_points_to_the_return(plugin, cli):
+    plugin("    return y", '    with layertime.stage("last"):\n        return y[0]')
+    done = cli(f"time {RUN} -conv mine")
+    assert "mine.py:7:" in done.err and done.err.endswith("The line is `return y[0]`\n")
+
+
+@pytest.mark.parametrize("keeps", ["y", "w", "x", "gradients"])
+def test_one_that_remembers_its_first_call_is_wrong(keeps):
+    (forward, backward), kept = functions(), {}
+
+    def remembered(name, value):
+        return kept.setdefault(name, value) if name == keeps else value
+
+    def keeping_forward(x, w, conv):
+        return remembered("y", forward(remembered("x", x), remembered("w", w), conv))
+
+    layertime.register_engine(
+        "mine", keeping_forward, lambda *arguments: remembered("gradients", backward(*arguments))
+    )
+    race = layertime.compare(NET, conv=["im2col", "mine"], iterations=3)
+    assert race.comparisons[0].agrees is False and race.comparisons[0].speedup is None
+    if keeps == "gradients":  # calibration has shown forward other weights already
+        assert "it may keep something between calls" in str(race.runs[1].warnings)
+
+
+def test_checking_leaves_the_nets_values_alone(make_net):
+    functions()
+    mine, plain = make_net(NET, conv="mine"), make_net(NET)
+    assert (mine.blobs["x"].data == plain.blobs["x"].data).all()
+    assert_close(mine.params["y"][0].data, plain.params["y"][0].data)
+
+
+def test_the_users_own_win_over_installed_ones(write, tmp_path):
+    theirs = 'layertime.register_layer("Twice", lambda x: 0 * x)\n'
+    write(SOURCE.replace("return y", "return 0 * y") + theirs, "site/course_engine.py")
+    write("Metadata-Version: 2.1\nName: course\nVersion: 1\n", "site/course-1.dist-info/METADATA")
+    write("[layertime.plugins]\na = course_engine\n", "site/course-1.dist-info/entry_points.txt")
+    sys.path.append(str(tmp_path / "site"))
+    forward, _ = functions()
+    layertime.register_layer("Twice", lambda x: 2 * x)
+    net = layertime.Net(NET + layer("Twice", "y", "z"), conv="mine", backward="none")
+    assert sys.modules.pop("course_engine")
+    w, b = (param.data for param in net.params["y"])
+    assert_close(net.forward()["z"], 2 * (forward(net.blobs["x"].data, w, None) + b[:, None, None]))

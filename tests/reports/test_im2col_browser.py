@@ -111,8 +111,7 @@ def assert_lit(page, row, column, index, nth=0):
     assert cell_at(parts["lit-product"], parts["product"], 1, 35) == (0, index)
     assert cell_at(parts["lit-pixel"], parts["output"], 5, 7) == (row, column)
     assert picture.locator("[aria-live]").inner_text() == (
-        f"Window at row {row}, column {column} → column {index} of 35 → "
-        f"output ({row}, {column}) of 6 filters"
+        f"This window → column {index} of 35 → output ({row}, {column}) of 6 filters"
     )
 
 

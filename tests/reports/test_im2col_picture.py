@@ -123,7 +123,7 @@ def test_the_picture_has_the_layers_own_numbers():
     assert "This is what im2col would do" in sentences
     assert "48 channels × 5×5 = 1,200 values" in sentences
     assert "20 GEMMs: 10 images × 2 groups" in sentences
-    assert "row 9, column 15 → column 294 of 837 → output (9, 15) of 128 filters" in sentences
+    assert "This window → column 294 of 837 → output (9, 15) of 128 filters" in sentences
     assert "forward 4.00 ms 40% im2col 1.00 ms 10% GEMM 3.00 ms 30% backward 6.00" in sentences
 
 
@@ -148,7 +148,7 @@ def test_a_huge_map_makes_a_small_picture_that_says_what_is_widened():
         (X + conv("x", "y", "num_output: 3 kernel_size: 1"), "", "copies no columns", "would"),
         (X + conv("x", "y", "num_output: 3 kernel_size: 1 stride: 2"), "", "needs", "already"),
         (X + conv("x", "c") + layer("ReLU", "c", "y"), "-fuse -inference", "fused", "backward"),
-        (inputs(x=(2, 4, 30)) + conv("x", "y"), "", "position 15 → column 15 of 30", "at row"),
+        (inputs(x=(2, 4, 30)) + conv("x", "y"), "", "column 15 of 30 → output (15)", "at row"),
         (inputs(a=(2, 4, 5, 5), b=(2, 4, 5, 5)) + conv("a b", "y z"), "", "4 GEMMs", "would"),
     ],
     ids=["im2col", "winograd", "dft", "depthwise", "1×1", "strided 1×1", "fused", "1-D", "two"],

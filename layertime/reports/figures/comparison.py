@@ -117,7 +117,7 @@ def _draw_speedups(axes: Any, rows: Rows, rivals: list[str]) -> dict[str, Line2D
             ends, y = [speedup.low or value, speedup.high or value], index + shift
             [bar] = axes.plot(ends, [y, y], color=own or colour, linewidth=2)
             axes.plot(value, y, marker, color=own or colour, markersize=7)
-            written.append((f"{value:.2f}×", y))
+            written.append((f"{tables.factor_text(value)}×", y))
             key = Line2D([], [], marker=marker, color=f.INK if own else colour, linestyle="")
             handles |= {f.label(name): bar} if own else {}
             handles[speedup.verdict_text] = key

@@ -20,7 +20,7 @@ DRAWN_AXES = (1, 2)  # the picture uses depth for the channels
 
 def explanation_plots(facts: Explanation) -> list[Plot]:
     """The main figure comes first."""
-    labels = [run.layers[-1].engine + wrong_mark(run) for run in facts.runs]
+    labels = [run.layers[-1].engine for run in facts.runs]
     samples = replace(
         samples_plot(labels, facts.runs),
         caption="Each timed iteration of the layer alone. A trend or a step means that conditions "

@@ -11,6 +11,7 @@ from matplotlib.path import Path
 from layertime.reports.figures import base as f
 from layertime.reports.pages.timing import by_type
 from layertime.results.result import Ceilings, LayerResult, Result
+from layertime.units import listing
 
 MOST_TYPES = len(f.COLOURS)
 NARROW_HEIGHT = 4.4
@@ -22,6 +23,22 @@ _LABEL_OFFSETS = [
 
 def _executed(layer: LayerResult) -> int:
     return layer.executed_flops or layer.flops
+
+
+def roofline_caption(result: Result) -> str:
+    both = any(layer.backward for layer in result.layers)
+    passes = "Forward and backward together" if both else "Forward"
+    uncounted = [x.name for x in result.layers if x.flops and x.executed_flops is None]
+    counted = "by the FLOPs really executed."
+    if uncounted:
+        counted = (
+            f"by the FLOPs really executed where they are known. For {listing(uncounted)} they "
+            "are not, so the direct algorithm's stand in, which can put a point above the roof."
+        )
+    return (
+        f"{passes}, {counted} The roof is measured: memory on the slope, GEMM on the flat. A "
+        "layer that fits in cache can lie above the slope."
+    )
 
 
 def draw_roofline(result: Result, ceilings: Ceilings, figure: Figure) -> None:

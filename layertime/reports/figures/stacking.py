@@ -16,7 +16,7 @@ STAGE_KINDS = {
     "GEMM": (f.BLUE, "", ("gemm",)),
     "weight gradient": (f.SKY, "", ("weight_gemm", "weight_gradient")),
     "data gradient": (f.BLUE, "////", ("data_gemm", "data_gradient")),
-    "direct or cuDNN": (f.GREEN, "", ("direct", "convolution")),
+    "convolution": (f.GREEN, "", ("direct", "convolution")),
     "im2col, padding": (f.ORANGE, "", ("im2col", "pad", "reorder")),
     "col2im": (f.RED, "\\\\\\\\", ("col2im",)),
     "input transform": (f.PINK, "", ("input_transform",)),

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from layertime.reports.document import ms_text
 from layertime.reports.figures import base as f
 from layertime.reports.figures.base import Plot
-from layertime.reports.figures.roofline import draw_roofline
+from layertime.reports.figures.roofline import draw_roofline, roofline_caption
 from layertime.reports.figures.stacking import (
     reserve_colours,
     stack_stages,
@@ -21,6 +21,7 @@ from layertime.reports.figures.stacking import (
 )
 from layertime.reports.pages.net_explanation import Group, group_of, type_groups
 from layertime.reports.pages.timing import by_type
+from layertime.reports.pages.wrong_results import wrong_mark
 from layertime.reports.view import shape_of
 from layertime.results.result import LayerResult, Result
 
@@ -56,16 +57,11 @@ def timing_plots(result: Result) -> list[Plot]:
             )
         )
         if result.ceilings:
-            caption = (
-                "Forward and backward together, by the FLOPs really executed. The roof is "
-                "measured: memory on the slope, GEMM on the flat. A layer that fits in cache can "
-                "lie above the slope."
-            )
             plots.append(
                 Plot(
                     "roofline",
                     "Roofline",
-                    caption,
+                    roofline_caption(result),
                     partial(draw_roofline, result, result.ceilings),
                     5.6,
                 )
@@ -174,7 +170,10 @@ def samples_plot(labels: Sequence[str], runs: Sequence[Result]) -> Plot:
         axes.xaxis.set_major_locator(MaxNLocator(intervals, integer=True, min_n_ticks=1))
         axes.grid(axis="y")
         if len(runs) > 1:
-            f.legend_below(figure, handles, [f.label(name) for name in labels])
+            names = [
+                f.label(name) + wrong_mark(run) for name, run in zip(labels, runs, strict=True)
+            ]
+            f.legend_below(figure, handles, names)
 
     caption = (
         "Each timed iteration of the whole net. A trend or a step means that conditions changed."

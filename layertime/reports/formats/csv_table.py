@@ -59,7 +59,8 @@ def rows_of(record: Record | Inspection) -> list[Row]:
     if isinstance(record, Sweep):
         return list(_sweep_rows(record))
     runs = [record] if isinstance(record, Result) else record.runs
-    return [row for run in runs for row in _layer_rows(run)]
+    any_is_wrong = any(run.wrong_layers for run in runs)
+    return [row for run in runs for row in _layer_rows(run, any_is_wrong)]
 
 
 def _inspection_rows(net: Inspection) -> Iterator[Row]:
@@ -69,7 +70,8 @@ def _inspection_rows(net: Inspection) -> Iterator[Row]:
         yield row | {"fuse": True} if net.fuse else row
 
 
-def _layer_rows(result: Result) -> Iterator[Row]:
+def _layer_rows(result: Result, any_is_wrong: bool) -> Iterator[Row]:
+    wrong = {(each.layer, each.engine) for each in result.wrong_layers}
     for layer in result.layers:
         row: dict[str, Any] = {"layer": layer.name, "type": layer.type, "engine": layer.engine}
         row |= {"shape": layer.shape, "parameters": layer.parameters}
@@ -90,6 +92,8 @@ def _layer_rows(result: Result) -> Iterator[Row]:
             row |= {"precision": layer.precision, "error_against_fp32": layer.error_against_fp32}
         if result.settings.fuse:
             row["fuse"] = True
+        if any_is_wrong:
+            row["wrong_results"] = (layer.name, layer.engine) in wrong
         yield row | stages
 
 
@@ -133,9 +137,11 @@ def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
 
 def _sweep_rows(sweep: Sweep) -> Iterator[Row]:
     any_is_fused = any(run.settings.fuse for run in sweep.runs)
+    any_is_wrong = any(run.wrong_layers for run in sweep.runs)
     for point in sweep.points:
         run = None if point.run is None else sweep.runs[point.run]
         fusion = {"fuse": run and run.settings.fuse} if any_is_fused else {}
+        wrong = {"wrong_results": run and bool(run.wrong_layers)} if any_is_wrong else {}
         yield {
             sweep.over: point.value,
             "run": point.label,
@@ -146,4 +152,5 @@ def _sweep_rows(sweep: Sweep) -> Iterator[Row]:
             "partial_net": run and bool(run.net.skipped),
             "problem": point.problem,
             **fusion,
+            **wrong,
         }

@@ -13,6 +13,7 @@ from layertime.results.comparison import Comparison, RivalComparison
 from layertime.results.noise import ALLOWANCE, other_hardware
 from layertime.results.result import UNKNOWN, Result
 from layertime.results.statistics import SAME_WITHIN, Speedup
+from layertime.results.unused_engines import is_untried_plugin, misses_its_race
 from layertime.units import listing
 
 
@@ -29,7 +30,7 @@ def comparison_document(comparison: Comparison, view: View = EVERY_ROW) -> Docum
         + _about_intervals(comparison)
     ):
         blocks.append(Text(lines))
-    if lines := wrong_lines(comparison.labels, runs):
+    if lines := wrong_lines(comparison.labels, runs) + _about_unused_engines(comparison):
         blocks.append(Text(lines, headline=True))
     blocks += [Text(lines, headline=True) for pair in pairs if (lines := _conclusion(pair))]
     return Document(
@@ -58,6 +59,17 @@ def _about_hardware(comparison: Comparison) -> list[Text]:
         if not comparison.interleaved and (both := other_hardware(pair.noise.a, pair.noise.b))
     ]
     return [Text(lines, headline=True)] if lines else []
+
+
+def _about_unused_engines(comparison: Comparison) -> list[str]:
+    lines, (baseline, *rivals) = [], comparison.runs
+    for label, run in zip(comparison.labels, comparison.runs, strict=True):
+        others = rivals if run is baseline else [baseline]
+        if misses_its_race(run, others):
+            place = "" if label == run.settings.conv else f" in {label}"
+            end = ", and it gets no verdict" if is_untried_plugin(run, others) else ""
+            lines.append(f"{run.settings.conv} took no layer{place}: other kernels ran{end}.")
+    return lines
 
 
 def _about_fusion(comparison: Comparison) -> list[str]:
@@ -147,7 +159,7 @@ def _verdict(speedup: Speedup, rival: str, baseline: str) -> str:
 def _conclusion(pair: RivalComparison) -> list[str]:
     baseline, run = pair.noise.a, pair.noise.b
     mark, lines = partial_mark(baseline) or partial_mark(run), []
-    if pair.is_wrong:
+    if pair.is_wrong or pair.is_untried:
         return []
     if pair.differences:
         lines.append(f"What differs: {'; '.join(pair.differences)}.")

@@ -11,6 +11,7 @@ from layertime.reports.view import Row, Traits, View, shape_of
 from layertime.results.comparison import Comparison, LayerComparison, RivalComparison
 from layertime.results.result import LayerResult
 from layertime.results.statistics import Speedup
+from layertime.results.unused_engines import is_untried_plugin
 from layertime.units import number_text
 
 WIDEST_SHOWN = 10**4  # an interval's upper end over its lower
@@ -23,9 +24,19 @@ CHANGE_NAMES = {
 }
 
 
+def factor_text(factor: float, like: float | None = None) -> str:
+    """Two decimals, or as many as show two digits of `like`, which is by default the factor."""
+    size = like or factor
+    decimals = 1 - math.floor(math.log10(size)) if 0 < size < 0.1 else 2
+    return f"{factor:.{decimals}f}"
+
+
 def speedup_cells(speedup: Speedup) -> list[str]:
-    value = ABSENT if speedup.speedup is None else f"{speedup.speedup:.2f}×"
-    interval = ABSENT if speedup.low is None else f"{speedup.low:.2f}–{speedup.high:.2f}"
+    value = ABSENT if speedup.speedup is None else f"{factor_text(speedup.speedup)}×"
+    interval = ABSENT
+    if speedup.low is not None and speedup.high is not None:
+        ends = (factor_text(end, like=speedup.speedup) for end in (speedup.low, speedup.high))
+        interval = "–".join(ends)
     if speedup.low and speedup.high and speedup.high / speedup.low > WIDEST_SHOWN:
         interval = "too wide to show"
     return [value, interval, speedup.verdict_text]
@@ -51,7 +62,11 @@ def runs_table(comparison: Comparison) -> Table:
         row.append(number_text(run.images_per_s) if run.images_per_s else ABSENT)
         if powered:
             row.append(number_text(run.energy.images_per_s_per_watt) if run.energy else ABSENT)
-        rows.append([*row, *verdict[:2], "wrong results" if run.wrong_layers else verdict[2]])
+        if run.wrong_layers:
+            verdict[-1] = "wrong results"
+        elif is_untried_plugin(run, comparison.runs[:1]):
+            verdict[-1] = "took no layer"
+        rows.append([*row, *verdict])
     drop_order = ("iterations", "batch", "forward images/s", "per watt", "ms", "95% interval")
     return Table("", headers, rows, (0, len(headers) - 1), drop_order=drop_order)
 
@@ -182,7 +197,7 @@ def many_runs_table(comparison: Comparison, view: View) -> Table:
         """A cell has the whole time, even where only forward could be compared."""
         remarks = [] if change == "none" else [change]
         if speedup.verdict in ("faster", "slower"):
-            remarks.insert(0, f"{'forward ' * (scope == 'forward')}{speedup.speedup:.2f}×")
+            remarks.insert(0, f"{'forward ' * (scope == 'forward')}{speedup_cells(speedup)[0]}")
         return ms_text(ms * scale) + (f" ({', '.join(remarks)})" if remarks else "")
 
     def layer_cell(row: Row[Line], index: int) -> str:

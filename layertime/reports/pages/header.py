@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from layertime.engines import ENGINES
 from layertime.reports.pages.fusion import fused_mark, fusion_facts
+from layertime.reports.pages.wrong_results import wrong_mark
 from layertime.results.differences import GRADIENTS
 from layertime.results.result import UNKNOWN, Ceilings, Result
 from layertime.units import bytes_text, listing, number_text, plural
@@ -21,7 +22,7 @@ def title_of(result: Result) -> str:
         count += f" in {len(result.processes)} processes"
     width = f", width {result.settings.width:g}" if result.settings.width != 1 else ""
     net = result.net.name + partial_mark(result) + width + fused_mark(result)
-    return f"{net}, batch {result.net.batch}, {count}"
+    return f"{net}, batch {result.net.batch}, {count}{wrong_mark(result)}"
 
 
 def device_text(machine: dict[str, object]) -> str:

@@ -61,10 +61,6 @@ def how_often(facts: Explanation, conv: ConvShape) -> str:
 
 def readout(conv: ConvShape) -> str:
     """A sentence with the fields `row`, `column` and `index`, which say where the window is."""
-    window, output = "row {row}, column {column}", "({row}, {column})"
-    if len(conv.size) == 1:
-        window, output = "position {column}", "({column})"
+    output = "({column})" if len(conv.size) == 1 else "({row}, {column})"
     filters = plural(conv.group_filters, "filter")
-    return (
-        f"Window at {window} → column {{index}} of {conv.pixels:,} → output {output} of {filters}"
-    )
+    return f"This window → column {{index}} of {conv.pixels:,} → output {output} of {filters}"

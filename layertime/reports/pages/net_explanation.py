@@ -22,6 +22,7 @@ from layertime.reports.pages.header import facts_of, title_of
 from layertime.reports.pages.int8 import error_text
 from layertime.reports.pages.limits import LIMIT_NAMES, break_even, percent
 from layertime.reports.pages.timing import by_type
+from layertime.reports.pages.wrong_results import wrong_lines
 from layertime.results.limits import judge
 from layertime.results.matching import distinct
 from layertime.results.result import LayerResult, Result
@@ -76,7 +77,9 @@ def net_document(result: Result) -> Document:
         _table("slowest layers", [group_of(name, [x], result) for name, x in slowest], result),
         Text([_COLUMNS]),
         *error_text(result),
-        Text(_findings(groups, result), headline=True),
+        Text(
+            wrong_lines([result.settings.conv], [result]) + _findings(groups, result), headline=True
+        ),
     ]
     remarks = remarks_of(result.warnings, result.notes)
     return Document(title_of(result), facts_of(result), blocks, remarks)
@@ -155,6 +158,9 @@ def _limit_of(group: Group, result: Result) -> str:
         return (
             f"The limit is {LIMIT_NAMES[judgement.limit]}, which accounts for {share} of that time."
         )
+    if uncounted := [x for x in group.layers if x.flops and x.executed_flops is None]:
+        engines = listing(list(dict.fromkeys(layer.engine for layer in uncounted)))
+        return f"No limit can be shown for that time: the arithmetic of {engines} is not counted."
     largest = percent(max(judgement.shares.values()))
     return f"No one limit explains that time: the largest accounts for {largest}."
 

@@ -59,7 +59,7 @@ def add_input(scene: Scene, area: Area, conv: ConvShape) -> MapPanel:
     y = _add_sizes(scene, padded, conv.channels, conv.size, height_on_right=False)
     keys = _group_keys(blocks.INPUT.side, conv.channels, conv.groups, "channel")
     if window.is_padded:
-        keys.append((PADDING, f"zeros that pad it to {rows:,}×{columns:,}"))
+        keys.append((PADDING, f"zeros that pad {height:,}×{width:,} to {rows:,}×{columns:,}"))
     y = _add_keys(scene, area, y, keys)
     widened = _stretched(cell)
     if min(span.width, span.height) < THINNEST:

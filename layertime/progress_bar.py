@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import timedelta
 from time import monotonic
 
-from layertime.cli.streams import STDERR
+from layertime.streams import STDERR
 
 WIDEST_BAR = 30
 NARROWEST_BAR = 8

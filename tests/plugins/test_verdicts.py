@@ -1,0 +1,101 @@
+"""What every output says of an engine that is wrong, that never ran, or whose work is unknown."""
+
+import numpy as np
+import pytest
+
+import layertime
+from layertime.reports.pages.comparison_tables import speedup_cells
+from layertime.reports.rendering import plot_named
+from layertime.results.statistics import Speedup
+from tests.helpers import conv, inputs
+
+NET = inputs(x=(5, 3, 4, 6)) + conv("x", "y", "num_output: 2 kernel_size: 1")
+QUICK = {"iterations": 3, "inference": True}
+pytestmark = pytest.mark.filterwarnings("ignore:.*is wrong in")
+
+
+def forward(x, w, conv):
+    return np.einsum("nchw,fc->nfhw", x, w[:, :, 0, 0])
+
+
+@pytest.fixture(autouse=True)
+def _engines():
+    layertime.register_engine("right", forward)
+    layertime.register_engine("wrong", lambda x, w, conv: 2 * forward(x, w, conv))
+    layertime.register_engine("choosy", forward, supports=lambda conv: False)
+
+
+def words(result):
+    return " ".join(str(result).split())
+
+
+@pytest.mark.parametrize("rivals", [["im2col", "choosy"], ["choosy", "right"]])
+def test_one_that_takes_no_layer_gets_no_verdict(rivals, tmp_path):
+    layertime.save_result(layertime.compare(NET, conv=rivals, **QUICK), tmp_path / "race.json")
+    race = layertime.report(tmp_path / "race.json")
+    [pair] = race.comparisons
+    assert (pair.speedup, pair.verdict, pair.agrees) == (None, "unknown", None)
+    assert "choosy took no layer: other kernels ran, and it gets no verdict." in words(race)
+    assert "images/s: choosy" not in race._repr_html_()
+
+
+def test_a_built_in_one_that_takes_no_layer_keeps_its_figures_and_says_so():
+    race = layertime.compare(NET, conv=["im2col", "winograd"], **QUICK)
+    assert race.comparisons[0].speedup > 0
+    assert "winograd took no layer: other kernels ran." in words(race)
+
+
+def test_a_race_between_models_does_not_need_the_engine():
+    race = layertime.compare(NET, NET + " ", conv="choosy", **QUICK)
+    assert race.comparisons[0].speedup > 0 and "took no layer" not in words(race)
+
+
+def test_one_that_takes_no_layer_leads_no_sweep():
+    sweep = layertime.sweep(NET, {"batch": [1]}, conv=["right", "choosy"], **QUICK)
+    for run, ms in zip(sweep.runs, (100, 1), strict=True):
+        run.totals.forward_samples_ms = [ms] * 3
+    assert sweep.crossover() == "No clear lead at every batch tried."
+    sweep.runs[1].layers[-1].engine = "choosy"
+    assert sweep.crossover() == "choosy is faster at every batch tried."
+
+
+def test_a_wrong_run_is_marked_in_every_form():
+    explanation = layertime.explain(NET, conv="wrong", **QUICK)
+    assert "wrong computes wrong results" in words(explanation)
+    for result in (explanation, explanation.runs[0]):
+        assert [row["wrong_results"] for row in result.records()] == [False, True]
+        assert "(wrong results)" in result.plot().get_suptitle()
+        assert "images/s forward (wrong results)" in result._repr_html_()
+
+
+def test_a_wrong_rival_is_marked_in_records_and_legends():
+    explanation = layertime.explain(NET, "y", **QUICK)
+    marked = {row["engine"] for row in explanation.records() if row["wrong_results"]}
+    assert marked == {"wrong"}
+    rivals = {"conv": ["right", "wrong"], **QUICK}
+    sweep = layertime.sweep(NET, {"batch": [1]}, **rivals)
+    assert [row["wrong_results"] for row in sweep.records()] == [False, True]
+    for result in (explanation, sweep, layertime.compare(NET, **rivals)):
+        names = [text.get_text() for text in result.plot("samples").legends[0].get_texts()]
+        assert [name[:5] for name in names if name.count("(wrong results)") == 1] == ["wrong"]
+
+
+def test_a_sweep_names_no_wrong_point_the_fastest():
+    sweep = layertime.sweep(NET, {"batch": [1, 2]}, conv="wrong", **QUICK)
+    assert sweep.crossover().startswith("Every point computes wrong results")
+    sweep.runs[0].wrong_layers, sweep.runs[0].totals.forward_samples_ms = [], [1000] * 3
+    assert sweep.crossover() == "The most images/s with right results, 1.00, came at batch 1."
+
+
+@pytest.mark.parametrize(("engine", "is_counted"), [("right", False), ("im2col", True)])
+def test_flops_that_are_not_counted_are_not_called_executed(engine, is_counted):
+    explanation = layertime.explain(NET, conv=engine, **QUICK)
+    caption = plot_named(explanation, "roofline").caption
+    assert caption.startswith("Forward, by the FLOPs really executed. ") == is_counted
+    assert ("For y they are not" in caption) != is_counted
+    assert ("the arithmetic of right is not counted" in words(explanation)) != is_counted
+
+
+def test_a_very_slow_rival_keeps_two_digits():
+    cells = speedup_cells(Speedup(speedup=0.00123, low=0.0009, high=0.0016, verdict="slower"))
+    assert cells == ["0.0012×", "0.0009–0.0016", "slower"]
