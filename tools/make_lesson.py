@@ -88,7 +88,7 @@ def python_for(command: str) -> str:
     for word, following in zip(words, [*words[1:], "-"], strict=True):
         if word.startswith("-"):
             flags[word[1:]] = "" if following.startswith("-") else following
-    figure, _, _ = flags.pop("plot", "").rpartition("=")  # a result shows its main one anyway
+    _, _, figure = flags.pop("plot", "").partition(":")  # a result shows its main one anyway
     flags.pop("output", None)
     flags.pop("plugin", None)  # an earlier cell has registered it
     model = [json.dumps(flags.pop("model"))] if "model" in flags else []

@@ -11,7 +11,6 @@ from layertime import extensions
 from layertime.atomic import check_writable, descriptor_of, is_same_file, is_stream
 from layertime.cli import plot_names
 from layertime.errors import InputError
-from layertime.reports.figure_names import EVERY_NAME, kind_of
 from layertime.reports.rendering import require_report_extra
 from layertime.streams import STDERR, STDOUT, Stream
 
@@ -90,13 +89,7 @@ def _report(path: str, asked: str | None, formats: Sequence[str]) -> Destination
 
 
 def _plot(written: str) -> Destination:
-    name, path = plot_names.name_and_path(written)
-    if not extensions.is_figure(path):
-        remedy = ""
-        if kind_of(written) in EVERY_NAME and name is None:
-            remedy = f"For that figure, give a file too: -plot {written}=figure.png."
-        raise InputError(f"-plot {written} must end in .png or .svg.", remedy=remedy)
-    return _figure(path, name)
+    return _figure(*plot_names.path_and_name(written))
 
 
 def _figure(path: str, name: str | None = None) -> Destination:

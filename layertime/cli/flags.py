@@ -120,9 +120,9 @@ RIVALS = [flag("devices", "cpu,N", "Devices to set against each other.")]
 PLOT = [
     flag(
         "plot",
-        "[NAME=]FILE",
+        "FILE[:NAME]",
         "Also write a figure as .png or .svg: the main one, or one by name, as in "
-        "samples=s.png; repeatable.",
+        "s.png:samples; repeatable.",
         multiple=True,
     )
 ]

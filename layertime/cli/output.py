@@ -53,9 +53,6 @@ class Output:
         streams = [destination.stream for destination in self._destinations if destination.stream]
         if len(streams) == len(self._destinations):  # with no file to write, a run would be in vain
             streams[0].check_open()
-        for destination in self._destinations:
-            if destination.is_figure and destination.figure is None:
-                self.console.remark(plot_names.near_miss_warning(destination.path))
 
     def expect_runs(self, labels: Sequence[str]) -> None:
         """Refuses a figure of a run that a comparison will not have."""

@@ -1,42 +1,37 @@
-"""Reads -plot NAME=FILE, and advises those who may have meant it."""
+"""Reads -plot FILE:NAME, and advises those who may have meant it."""
 
 from __future__ import annotations
 
-import difflib
 import os
+import re
 import shlex
 from collections.abc import Sequence
 
 import click
 
-from layertime.errors import InputError
+from layertime import extensions
+from layertime.errors import InputError, did_you_mean
 from layertime.reports import figure_names
 from layertime.reports.figure_names import kind_of
 from layertime.units import listing
 
-LIKENESS = 0.75  # takes rofline for roofline, but not shape for shares
+_FILE_AND_NAME = re.compile(r"(.*?\.(?:png|svg)):(.+)", re.IGNORECASE | re.DOTALL)
 
 
-def name_and_path(written: str) -> tuple[str | None, str]:
-    """A file's name may hold = too, so only a figure's name counts as one."""
-    name, has_name, path = written.partition("=")
-    if not has_name or kind_of(name) not in figure_names.EVERY_NAME:
-        return None, written
-    _refuse_if_never_drawn(name)
-    return name, os.path.expanduser(path)  # not every shell expands ~ after =
-
-
-def near_miss_warning(path: str) -> list[str]:
-    """For the main figure's file, if its name starts almost as a request for another does."""
-    prefix, has_prefix, rest = path.partition("=")
-    kind, colon, run = prefix.partition(":")
-    if not has_prefix or os.path.dirname(kind):
-        return []
-    _, names, of_runs = _figures_of_command()
-    if not (near := difflib.get_close_matches(kind.lower(), [*names, *of_runs], 1, LIKENESS)):
-        return []
-    flag = _flag(near[0] + colon + run, rest)
-    return [f"warning: {path} is taken as a file for the main figure. Did you mean {flag}?"]
+def path_and_name(written: str) -> tuple[str, str | None]:
+    """Whatever ends as a figure's file does is a file, though it may hold a colon too."""
+    if extensions.is_figure(written):
+        return written, None
+    if not (parts := _FILE_AND_NAME.fullmatch(written)):
+        remedy = ""
+        if kind_of(written) in figure_names.EVERY_NAME:
+            remedy = f"For that figure, give a file too: {_flag(written, 'figure.png')}."
+        cause = (
+            f"-plot {written} must end in .png or .svg, or in that, a colon and a figure's name."
+        )
+        raise InputError(cause, remedy=remedy)
+    _refuse_if_never_drawn(parts[2])
+    return parts[1], parts[2]
 
 
 def stem_note(path: str, names: Sequence[str]) -> list[str]:
@@ -51,7 +46,7 @@ def stem_note(path: str, names: Sequence[str]) -> list[str]:
 
 
 def _flag(name: str, path: str) -> str:
-    return f"-plot {shlex.quote(f'{name}={path}')}"
+    return f"-plot {shlex.quote(f'{path}:{name}')}"
 
 
 def _figures_of_command() -> tuple[str, Sequence[str], Sequence[str]]:
@@ -78,6 +73,6 @@ def _refuse_if_never_drawn(name: str) -> None:
         return
     choices = listing([*names, *(f"{each}:LABEL" for each in of_runs)], most=20)
     raise InputError(
-        f"-plot {name}=...: {command} draws no figure of that name.",
-        remedy=f"Its figures are {choices}. If all of it is a file's name, put ./ before it.",
+        f"-plot: {command} draws no figure named {name}.",
+        remedy=f"{did_you_mean(name, names)} Its figures are {choices}.".lstrip(),
     )

@@ -1,4 +1,4 @@
-"""-plot NAME=FILE"""
+"""-plot FILE:NAME"""
 
 import pytest
 
@@ -14,7 +14,7 @@ def titles(monkeypatch):
 
 
 def test_a_named_figure_is_drawn(cli, small, tmp_path):
-    done = cli("time -model small.prototxt -iterations 1 -plot roofline=a=b.svg")
+    done = cli("time -model small.prototxt -iterations 1 -plot a=b.svg:roofline")
     assert done.status == 0 and "FLOPs a byte" in (tmp_path / "a=b.svg").read_text("utf-8")
 
 
@@ -31,7 +31,7 @@ def test_a_named_figure_is_drawn(cli, small, tmp_path):
 )
 def test_each_result_has_its_names(cli, titles, tmp_path, command, kind, name, title):
     files = [DATA / f"{kind}-v1.json"] if kind else []
-    assert cli(f"{command} -plot {name}=a.png", *files).status == 0
+    assert cli(f"{command} -plot a.png:{name}", *files).status == 0
     assert (tmp_path / "a.png").read_text() == title
 
 
@@ -41,9 +41,9 @@ def test_a_runs_figure_is_named_by_its_label_or_number(cli, titles, tmp_path):
         result.label = label
         layertime.save_result(result, tmp_path / f"{place}.json")
     wanted = {
-        "roofline:v1.0: old net=a.png": "Roofline: v1.0: old net",
-        "layers:2=b.png": "Time by layer: lr=1",
-        "samples:1=c.png": "Samples over time: 1",
+        "a.png:roofline:v1.0: old net": "Roofline: v1.0: old net",
+        "b.png:layers:2": "Time by layer: lr=1",
+        "c.png:samples:1": "Samples over time: 1",
     }
     flags = [word for written in wanted for word in ("-plot", written)]
     assert cli("compare 0.json 1.json 2.json", *flags).status == 0
@@ -54,14 +54,12 @@ def test_a_runs_figure_is_named_by_its_label_or_number(cli, titles, tmp_path):
     ("path", "advice"),
     [
         ("batch=8.png", ""),
-        ("shape=8.png", ""),
         ("runs/a=b/x.png", ""),
-        ("./roofline=x.png", ""),
+        ("layers=8.png", ""),
+        ("a.png:roofline.png", ""),
         ("layers.png", ""),
         ("speedup.png", ""),
-        ("rofline=x.png", "Did you mean -plot roofline=x.png?"),
-        ("Layers:dft=x.png", "Did you mean -plot layers:dft=x.png?"),
-        ("runs/roofline.png", "For roofline, give -plot roofline=runs/roofline.png."),
+        ("runs/roofline.png", "For roofline, give -plot runs/roofline.png:roofline."),
     ],
 )
 def test_a_plain_file_gets_the_main_figure(cli, saved, titles, tmp_path, path, advice):
@@ -76,18 +74,19 @@ def test_a_plain_file_gets_the_main_figure(cli, saved, titles, tmp_path, path, a
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("time -plot speedup=a.png", "are layers, shares, roofline and samples."),
-        ("time -plot roofline:dft=a.png", "time draws no figure of that name"),
-        ("sweep -plot roofline=a.png", "are stages, throughput, latency and samples."),
-        ("compare -plot roofline=a.png", "roofline:LABEL"),
-        ("compare -plot roofline:=a.png", "roofline:LABEL"),
-        ("explain -plot im2col=a.png", "explain, for a whole net, draws no"),
-        ("explain -layer a -plot shares=a.png", "are im2col, stages, roofline and samples."),
-        ("time -plot roofline=a.pdf", "-plot roofline=a.pdf must end in .png or .svg."),
+        ("time -plot a.png:speedup", "are layers, shares, roofline and samples."),
+        ("time -plot a.png:roofline:dft", "time draws no figure named roofline:dft"),
+        ("sweep -plot a.png:roofline", "are stages, throughput, latency and samples."),
+        ("compare -plot a.png:roofline", "roofline:LABEL"),
+        ("compare -plot a.png:roofline:", "roofline:LABEL"),
+        ("explain -plot a.png:im2col", "explain, for a whole net, draws no"),
+        ("explain -layer a -plot a.png:shares", "are im2col, stages, roofline and samples."),
+        ("time -plot a.pdf:roofline", "-plot a.pdf:roofline must end in .png or .svg"),
+        ("time -plot a.png:rofline", "Did you mean roofline?"),
         ("time -plot roofline", "give a file too"),
-        ("time -plot roofline=a.png -plot shares=./a.png", "already in use as an output"),
-        ("time -plot roofline=a.png -output a.png", "already in use as an output"),
-        ("time -weights w.png -plot roofline=w.png", "already in use as an input"),
+        ("time -plot a.png:roofline -plot ./a.png:shares", "already in use as an output"),
+        ("time -plot a.png:roofline -output a.png", "already in use as an output"),
+        ("time -weights w.png -plot w.png:roofline", "already in use as an input"),
     ],
 )
 def test_a_mistake_is_refused_before_the_model_is_read(cli, write, line, words):
@@ -97,7 +96,7 @@ def test_a_mistake_is_refused_before_the_model_is_read(cli, write, line, words):
 
 
 def test_an_unknown_run_is_refused_before_the_run(cli, small):
-    done = cli("compare -model small.prototxt -conv im2col,dft -plot layers:dtf=a.png")
+    done = cli("compare -model small.prototxt -conv im2col,dft -plot a.png:layers:dtf")
     assert (done.status, done.out) == (2, "") and "The runs are im2col and dft" in done.err
 
 
@@ -111,7 +110,7 @@ def test_an_unknown_run_is_refused_before_the_run(cli, small):
     ],
 )
 def test_a_missing_figure_costs_nothing_else(cli, saved, titles, tmp_path, files, name, words):
-    done = cli(f"report -plot {name}=a.png -plot samples=b.png -output c.csv", *files)
+    done = cli(f"report -plot a.png:{name} -plot b.png:samples -output c.csv", *files)
     assert done.status == 1 and "a.png is not written" in done.err and words in done.err
     assert "forward" in done.out.lower()
     assert {path.name for path in tmp_path.glob("?.*")} == {"b.png", "c.csv"}

@@ -38,7 +38,7 @@ MOST_ROWS = 24
 
 @dataclass(frozen=True)
 class Plot:
-    name: str  # for -plot NAME=FILE and `plot(name)`; see figure_names.py
+    name: str  # for -plot FILE:NAME and `plot(name)`; see figure_names.py
     title: str
     caption: str
     draw: Callable[[Figure], None]  # asks `is_narrow`, and may change the figure's height
