@@ -371,8 +371,7 @@ def test_one_that_remembers_its_first_call_is_wrong(keeps):
     )
     race = layertime.compare(NET, conv=["im2col", "mine"], iterations=3)
     assert race.comparisons[0].agrees is False and race.comparisons[0].speedup is None
-    if keeps == "gradients":  # calibration has shown forward other weights already
-        assert "it may keep something between calls" in str(race.runs[1].warnings)
+    assert "it may keep something between calls" in str(race.runs[1].warnings)
 
 
 def test_checking_leaves_the_nets_values_alone(make_net):
