@@ -61,7 +61,7 @@ def _room() -> int:
 
 
 def left_text(left_s: float | None) -> str:
-    return "" if left_s is None else f"  {timedelta(seconds=round(left_s))}"
+    return "" if left_s is None else f"  {timedelta(seconds=round(left_s))} left"
 
 
 def bar_line(task: str, share: float, left_s: float | None, room: int) -> str:

@@ -56,7 +56,8 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
     assert scope["result"].images_per_s > 0 and (tmp_path / "race.png").exists()
 
 
-def test_the_readmes_engine_is_right(plugins):
+def test_the_readmes_engine_is_right(plugins, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_THREAD_TIMEOUT", "20")  # so that the cell's setting is undone
     *definitions, race = python_in("README.md").splitlines()
     exec("\n".join(definitions), scope := {})
     assert eval(race, scope).comparisons[0].agrees

@@ -22,7 +22,7 @@ from layertime.functions.listeners import called_by
 from layertime.reports import figure_names, rendering
 from layertime.reports.document import Document, remarks_of
 from layertime.reports.formats import csv_table, terminal
-from layertime.reports.pages.wrong_results import wrong_lines
+from layertime.reports.pages.no_verdict import wrong_lines
 from layertime.reports.view import DEEP, EVERY_ROW, View
 from layertime.results.comparison import Comparison
 from layertime.results.json_form import Record, to_text
@@ -106,6 +106,8 @@ class Output:
             if destination.is_figure and destination.figure is None:
                 names = list(rendering.named_plots(record))
                 self.console.remark(plot_names.stem_note(destination.path, names))
+            elif not destination.is_figure:
+                self.console.remark(plot_names.suffix_note(destination.path))
 
     def _view(self, record: Record, format: str) -> View:
         if self._top is not None:

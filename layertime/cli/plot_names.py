@@ -37,12 +37,21 @@ def path_and_name(written: str) -> tuple[str, str | None]:
 def stem_note(path: str, names: Sequence[str]) -> list[str]:
     """For the main figure's file, if it is named after another of `names`, the result's figures."""
     stem = os.path.splitext(os.path.basename(path))[0].lower()
+    stem = re.split("[=:]", stem)[0]  # as in roofline=out.png
     main, *others = names
     meant = [name for name in others if kind_of(name) == stem]
     if not meant or kind_of(main) == stem:
         return []
     name = stem if stem in meant else meant[0]
     return [f"note: {path} gets the main figure, {main}. For {name}, give {_flag(name, path)}."]
+
+
+def suffix_note(path: str) -> list[str]:
+    """For a report's file, if it is named as -plot names a figure."""
+    parts = _FILE_AND_NAME.fullmatch(path)
+    if not parts or kind_of(parts[2]) not in figure_names.EVERY_NAME:
+        return []
+    return [f"note: {path} gets the report. For a figure, give {_flag(parts[2], parts[1])}."]
 
 
 def _flag(name: str, path: str) -> str:

@@ -84,7 +84,7 @@ def _rivals(
     first = setups[keys[0]]
     if len(models) == len(first) == 1:
         remedy = "List more, as in -conv im2col,auto, or give another -model."
-        if isinstance(models[0], Net):
+        if isinstance(models[0], Net) and not flags.get("conv"):
             remedy = 'A Net brings its own engine. List more, as in conv=["im2col", "dft"].'
         raise InputError("There is only one rival.", remedy=remedy)
     plans = _plans(requests, first[0].options, listener)
@@ -92,27 +92,43 @@ def _rivals(
         return plans[keys[0]], first
     names = _names(plans, listener)
     setups_differ = len({setup.label for each in setups.values() for setup in each}) > 1
-    labels, rivals = [], []
+    labels, rivals, net_names, net_words = [], [], [], []
     for key in keys:
         for setup in setups[key]:
             labels.append(f"{names[key]} {setup.label}" if setups_differ else names[key])
             rivals.append(replace(setup, plan=plans[key]))
-    pairs = zip(rivals, distinct(_told_apart(labels, rivals)), strict=True)
+            net_names.append(names[key])
+            net_words.append(_net_words(plans[key]))
+    # Nets of one name may have been made with different keywords.
+    devices = _what_differs(labels, [_device_words(rival) for rival in rivals])
+    nets = _what_differs(net_names, net_words)
+    labels = ["".join(parts) for parts in zip(labels, devices, nets, strict=True)]
+    pairs = zip(rivals, distinct(labels), strict=True)
     return plans[keys[0]], [replace(rival, label=label) for rival, label in pairs]
 
 
-def _told_apart(labels: list[str], rivals: list[Rival]) -> list[str]:
-    """Nets of one name may have been made with different keywords."""
-    settings = [_settings_of(rival) for rival in rivals]
-    longer = []
-    for label, own in zip(labels, settings, strict=True):
-        namesakes = [its for other, its in zip(labels, settings, strict=True) if other == label]
+def _what_differs(names: list[str], settings: list[list[str]]) -> list[str]:
+    """For each, the words that those of its name do not all share, with a space before each."""
+    endings = []
+    for name, own in zip(names, settings, strict=True):
+        namesakes = [its for other, its in zip(names, settings, strict=True) if other == name]
         words = [word for i, word in enumerate(own) if any(its[i] != word for its in namesakes)]
-        longer.append(" ".join([label, *filter(None, words)]))
-    return longer
+        endings.append("".join(f" {word}" for word in words if word))
+    return endings
 
 
-def _settings_of(rival: Rival) -> list[str]:
+def _net_words(plan: Plan) -> list[str]:
+    net = plan.options
+    return [
+        f"batch {net.batch}" if net.batch else "",
+        " ".join("×".join(map(str, shape)) for shape in net.shape.values()),
+        f"width {net.width:g}",
+        net.phase,
+        f"backward {net.backward}",
+    ]
+
+
+def _device_words(rival: Rival) -> list[str]:
     assert rival.plan
     device, net = rival.options, rival.plan.options
     return [
@@ -121,8 +137,6 @@ def _settings_of(rival: Rival) -> list[str]:
         device.gpu_layout or "",
         f"threads {device.threads}" if device.threads else "",
         FUSION_LABELS[net.fuse if rival.fuse is None else rival.fuse],
-        f"batch {net.batch}" if net.batch else "",
-        f"width {net.width:g}",
     ]
 
 

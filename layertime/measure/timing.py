@@ -13,7 +13,12 @@ from layertime.measure.ceilings import between_ceilings
 from layertime.measure.recording import to_result
 from layertime.measure.rival_check import verify_fused
 from layertime.measure.sampler import Iteration, Sampler
-from layertime.measure.schedule import TARGET_UNCERTAINTY, Schedule, is_certain
+from layertime.measure.schedule import (
+    MOST_AUTO_ITERATIONS,
+    TARGET_UNCERTAINTY,
+    Schedule,
+    is_certain,
+)
 from layertime.options import DeviceOptions
 from layertime.progress import Progress, silent
 from layertime.results.result import Energy, Result
@@ -92,9 +97,11 @@ def time_in_turn(
         if interrupted:
             result.warnings.append(f"Interrupted after {count}.")
         elif schedule.iterations == "auto" and not is_certain(iterations):
+            is_capped = len(iterations) >= MOST_AUTO_ITERATIONS
+            remedy = "give -iterations a larger number" if is_capped else "raise -time-limit"
             result.notes.append(
                 f"Stopped after {count}, before the total was known to {TARGET_UNCERTAINTY:.0%}. "
-                "For more, raise -time-limit."
+                f"For more, {remedy}."
             )
     if interrupted:
         raise Interrupted(results)

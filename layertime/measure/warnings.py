@@ -15,7 +15,7 @@ from layertime.results.result import Result
 from layertime.results.statistics import LEAST_SAMPLES, mean_uncertainty, spread
 from layertime.runtime.bound import BoundNet
 from layertime.runtime.synthetic import sample
-from layertime.units import listing, number_text
+from layertime.units import listing, number_text, plural
 
 NOISY = 0.1
 MOST_DRIFT = 0.15
@@ -55,9 +55,12 @@ def about_values(net: BoundNet) -> list[str]:
         for step, call in net.backward_calls.items():
             call()
             look(step, "a gradient", tensors[step].gradients)
+    advice = "Check that layer's settings, or try -precision fp64."
+    if any(kernel.is_plugin for kernel in net.kernels):
+        advice = "Check the plug-in and that layer's settings, or try -precision fp64."
     return [
-        f"{found[0][1]:.1%} of the values in {found[0][0]} are {flaw} ({len(found)} arrays have "
-        "some), which can distort times. Check that layer's settings, or try -precision fp64."
+        f"{found[0][1]:.1%} of the values in {found[0][0]} are {flaw} "
+        f"({plural(len(found), 'array')} in all), which can distort times. {advice}"
         for flaw, found in flaws.items()
         if found
     ]
@@ -172,5 +175,6 @@ def about_busy_threads(sampler: Sampler) -> list[str]:
     return [
         "Other threads of this process stayed busy after an iteration, as BLAS's do after a "
         "plug-in's or a plain layer's product. They may have slowed this run's built-in kernels. "
-        "For OpenBLAS, set OPENBLAS_THREAD_TIMEOUT=20 before NumPy is imported."
+        "For OpenBLAS, set OPENBLAS_THREAD_TIMEOUT=20 before NumPy is imported; "
+        "a notebook needs its kernel restarted for that."
     ]

@@ -12,7 +12,7 @@ import numpy as np
 from layertime.backends.device import Device
 from layertime.backends.kernel import AnyKernel
 from layertime.layers.base import Tensors
-from layertime.plugins.kernels import PluginConvolution
+from layertime.plugins.kernels import PluginConvolution, PluginLayerKernel
 from layertime.plugins.layers import PluginLayer
 from layertime.plugins.slope_check import check_slope
 from layertime.runtime.bound import BoundNet
@@ -84,7 +84,7 @@ def _of_the_engine(net: BoundNet, kernel: AnyKernel, t: Tensors) -> Agreement | 
 
 @contextlib.contextmanager
 def _other_values(device: Device, t: Tensors) -> Iterator[None]:
-    """Every timed call gets the same values, so an engine could win by remembering its results."""
+    """Every timed call gets the same values, so results that are kept would never look stale."""
     weights = np.array(device.download(t.w))
     device.upload(t.w, weights / 2)
     device.upload(t.x, -device.download(t.x))
@@ -113,4 +113,6 @@ def _fault(found: Agreement) -> str:
         return found.failure
     if not np.isfinite(found.error):
         return "not finite"
-    return f"off by {found.error:.1e}, where {found.tolerance:.0e} is allowed"
+    is_a_slope = found.engine == PluginLayerKernel.engine
+    scale = "its size" if is_a_slope else "its largest value"
+    return f"off by {found.error:.1e} of {scale}, where {found.tolerance:.0e} is allowed"

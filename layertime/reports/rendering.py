@@ -16,10 +16,10 @@ from layertime.reports.pages.comparison_tables import speedup_cells
 from layertime.reports.pages.header import partial_mark
 from layertime.reports.pages.layer_explanation import layer_document, layer_tiles
 from layertime.reports.pages.net_explanation import net_document
+from layertime.reports.pages.no_verdict import wrong_mark
 from layertime.reports.pages.overviews import inspection_document
 from layertime.reports.pages.sweep import sweep_document
 from layertime.reports.pages.timing import timing_document
-from layertime.reports.pages.wrong_results import wrong_mark
 from layertime.reports.view import EVERY_ROW, View
 from layertime.results.comparison import Comparison
 from layertime.results.explanation import Explanation, NetExplanation
@@ -27,7 +27,7 @@ from layertime.results.inspection import Inspection
 from layertime.results.json_form import Record, to_json, to_text
 from layertime.results.result import Result
 from layertime.results.sweep import Sweep, throughput
-from layertime.results.unused_engines import is_untried_plugin
+from layertime.results.unused_engines import can_be_judged
 from layertime.units import listing, number_text
 
 if TYPE_CHECKING:
@@ -172,8 +172,7 @@ def _tiles(record: AnyResult) -> list[tuple[str, str]]:
     if isinstance(record, Inspection):
         return []
     pairs = list(zip(*_labelled_runs(record), strict=True))
-    pairs = [(label, run) for label, run in pairs if not run.wrong_layers]
-    pairs = [(label, run) for label, run in pairs if not is_untried_plugin(run, record.runs)]
+    pairs = [(label, run) for label, run in pairs if can_be_judged(run, record.runs)]
     if isinstance(record, Sweep):
         pairs = sorted(pairs, key=lambda pair: -throughput(pair[1]))[:1]
     tiles = [

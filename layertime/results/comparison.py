@@ -65,7 +65,9 @@ class Account:
 class RivalComparison:
     """One rival against the baseline."""
 
-    def __init__(self, noise: Noise, numerical: Sequence[float | None] = ()) -> None:
+    def __init__(
+        self, noise: Noise, numerical: Sequence[float | None], race: Sequence[Result]
+    ) -> None:
         a, b = noise.a, noise.b
         self.noise, (self.baseline, self.rival) = noise, noise.labels
         pairs = match_layers(a, b)
@@ -77,7 +79,7 @@ class RivalComparison:
         ]
         self.nets_differ = bool(unlike)
         self.is_wrong = bool(a.wrong_layers or b.wrong_layers)
-        self.is_untried = any(is_untried_plugin(run, (a, b)) for run in (a, b))
+        self.is_untried = any(is_untried_plugin(run, race) for run in (a, b))
         is_checked = a.was_checked and b.was_checked and not unlike and not self.is_untried
         self.agrees = False if self.is_wrong else True if is_checked else None
         self.differences = words.differences(a, b, self.nets_differ)
@@ -276,7 +278,9 @@ class Comparison(Shown):
             runs = [regrouped(*each, like=fused) for each in runs]
         baseline, _ = runs[0]
         return [
-            RivalComparison(Noise(baseline, run, (self.labels[0], label), self.interleaved), errors)
+            RivalComparison(
+                Noise(baseline, run, (self.labels[0], label), self.interleaved), errors, self.runs
+            )
             for label, (run, errors) in zip(self.labels[1:], runs[1:], strict=True)
         ]
 

@@ -21,11 +21,12 @@ def caveats(comparison: Comparison, percent: float) -> list[str]:
             continue
         missed = 1 / pair.total.low - 1
         if missed > percent / 100 or (pair.total.verdict == "unknown" and missed > 0):
-            advice = (
-                "more -iterations"
-                if comparison.interleaved
-                else "runs from `layertime time -repeats`"
-            )
+            if comparison.interleaved:
+                advice = "more -iterations"
+            elif pair.noise.single_runs:
+                advice = "runs from `layertime time -repeats`"
+            else:
+                advice = "more -repeats, on an idle machine"
             found.append(
                 f"-fail-if-slower passes {pair.rival}, but could have missed a slowdown of up to "
                 f"{missed:.1%}. To narrow that, use {advice}."
@@ -37,11 +38,11 @@ def enforce(comparison: Comparison, percent: float) -> None:
     for pair in comparison.comparisons:
         rival, speedup = pair.rival, pair.total.speedup
         if speedup is None or pair.total.low is None:
-            cause = pair.obstacle or "there are fewer than 3 samples"
+            cause, remedy = pair.obstacle or "there are fewer than 3 samples", "Time both alike."
             if pair.is_untried:
-                cause = "an engine took no layer"
+                cause, remedy = "an engine took no layer", "Use a model that it supports."
             raise InputError(
-                f"-fail-if-slower cannot judge {rival}, because {cause}.", remedy="Time both alike."
+                f"-fail-if-slower cannot judge {rival}, because {cause}.", remedy=remedy
             )
         if pair.slower_by_more_than(percent):
             raise RunError(

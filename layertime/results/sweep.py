@@ -8,7 +8,7 @@ from itertools import groupby
 from layertime.results.noise import Noise
 from layertime.results.result import Result
 from layertime.results.shown import Shown
-from layertime.results.unused_engines import misses_its_race
+from layertime.results.unused_engines import can_be_judged
 from layertime.units import number_text
 
 
@@ -48,22 +48,24 @@ class Sweep(Shown):
         return [f"{self.over} {point.value:.10g}, {point.label}" for point, _ in self.measured()]
 
     def contenders(self) -> list[tuple[Point, Result]]:
-        """A wrong result cannot lead, and nor can an engine that took no layer."""
-        return [
-            (point, run)
-            for point, run in self.measured()
-            if not run.wrong_layers and not misses_its_race(run, self.runs)
-        ]
+        """A wrong result cannot lead, and nor can a plug-in that took no layer."""
+        return [(point, run) for point, run in self.measured() if can_be_judged(run, self.runs)]
 
     def leads(self) -> list[Lead]:
         values = sorted({point.value for point, _ in self.measured()})
-        stretches = [(label, list(group)) for label, group in groupby(values, self._leader)]
-        return [Lead(label, group[0], group[-1]) for label, group in stretches]
+        stretches = groupby(values, lambda value: (self._leader(value), self._is_contested(value)))
+        spans = [(label, list(group)) for (label, _), group in stretches]
+        return [Lead(label, span[0], span[-1]) for label, span in spans]
+
+    def _is_contested(self, value: float) -> bool:
+        """Beating only those that cannot lead is no lead."""
+        runners = sum(point.value == value for point, _ in self.measured())
+        return sum(point.value == value for point, _ in self.contenders()) >= min(runners, 2)
 
     def _leader(self, value: float) -> str | None:
+        if not self._is_contested(value):
+            return None
         rivals = [pair for pair in self.contenders() if pair[0].value == value]
-        if len(rivals) < min(sum(point.value == value for point, _ in self.measured()), 2):
-            return None  # beating only those that cannot lead is no lead
         (point, best), *others = sorted(rivals, key=lambda pair: -throughput(pair[1]))
         for _, second in others[:1]:
             noise = Noise(second, best, ("", ""), point.interleaved)
@@ -89,16 +91,18 @@ class Sweep(Shown):
         for lead in leads:
             span = self._span(lead, leads)
             if lead.label is None:
-                clauses.append(f"{'no' if clauses else 'No'} clear lead {span}")
+                what = "clear lead" if self._is_contested(lead.first) else "verdict"
+                clauses.append(f"{'no' if clauses else 'No'} {what} {span}")
             else:
                 clauses.append(f"{lead.label} {verb}{span}")
                 verb = ""  # once is enough
-        return ", ".join(clauses) + "."
+        leaves_some_out = len(self.contenders()) < len(self.runs) and any(x.label for x in leads)
+        return ", ".join(clauses) + ", of the runs that get a verdict" * leaves_some_out + "."
 
     def _span(self, lead: Lead, leads: list[Lead]) -> str:
         first, last = (f"{self.over} {value:.10g}" for value in (lead.first, lead.last))
         if len(leads) == 1:
-            return f"at every {self.over} tried"
+            return f"at {'every' if lead.label else 'any'} {self.over} tried"
         if lead is leads[0]:
             return f"up to {last}"
         if lead is leads[-1]:

@@ -8,15 +8,21 @@ from layertime.engines import AUTO, DEFAULT_ENGINE, is_built_in
 from layertime.results.result import Result
 
 
-def misses_its_race(run: Result, rivals: Sequence[Result]) -> bool:
-    """Among rivals that all ask for one engine, the race is about something else."""
-    asked, ran = run.settings.conv, {layer.engine for layer in run.layers}
+def took_no_layer(run: Result) -> bool:
+    ran = {layer.engine for layer in run.layers}
     is_a_log = run.ceilings is None or "" in ran
-    if is_a_log or asked in (AUTO, DEFAULT_ENGINE, *ran):
-        return False
-    return any(rival.settings.conv != asked for rival in rivals)
+    return not is_a_log and run.settings.conv not in (AUTO, DEFAULT_ENGINE, *ran)
 
 
-def is_untried_plugin(run: Result, rivals: Sequence[Result]) -> bool:
+def misses_its_race(run: Result, race: Sequence[Result]) -> bool:
+    """Among runs that all ask for one engine, the race is about something else."""
+    return took_no_layer(run) and any(each.settings.conv != run.settings.conv for each in race)
+
+
+def is_untried_plugin(run: Result, race: Sequence[Result]) -> bool:
     """None of its code ran, so nothing is known of its speed or its results."""
-    return misses_its_race(run, rivals) and not is_built_in(run.settings.conv)
+    return misses_its_race(run, race) and not is_built_in(run.settings.conv)
+
+
+def can_be_judged(run: Result, race: Sequence[Result]) -> bool:
+    return not run.wrong_layers and not is_untried_plugin(run, race)

@@ -59,6 +59,7 @@ def test_a_runs_figure_is_named_by_its_label_or_number(cli, titles, tmp_path):
         ("a.png:roofline.png", ""),
         ("layers.png", ""),
         ("speedup.png", ""),
+        ("roofline=a.png", "For roofline, give -plot roofline=a.png:roofline."),
         ("runs/roofline.png", "For roofline, give -plot runs/roofline.png:roofline."),
     ],
 )
@@ -114,3 +115,10 @@ def test_a_missing_figure_costs_nothing_else(cli, saved, titles, tmp_path, files
     assert done.status == 1 and "a.png is not written" in done.err and words in done.err
     assert "forward" in done.out.lower()
     assert {path.name for path in tmp_path.glob("?.*")} == {"b.png", "c.csv"}
+
+
+def test_a_report_that_is_named_like_a_figure_gets_advice(cli, saved, tmp_path):
+    if tmp_path.drive:
+        pytest.skip("Windows has no such files")
+    done = cli("report old.json -output a.png:roofline")
+    assert done.status == 0 and "For a figure, give -plot a.png:roofline." in done.err

@@ -72,9 +72,9 @@ def test_no_line_is_wider_than_the_window(window, encoding):
 @pytest.mark.parametrize(
     ("room", "line"),
     [
-        (79, "timing  [###############---------------]   50%  0:01:05"),
-        (35, "timing  [#####-----]   50%  0:01:05"),
-        (25, "timing  50%  0:01:05"),
+        (79, "timing  [###############---------------]   50%  0:01:05 left"),
+        (40, "timing  [#####-----]   50%  0:01:05 left"),
+        (25, "timing  50%  0:01:05 left"),
         (15, "timing  50%"),
         (5, " 50%"),
     ],

@@ -234,6 +234,7 @@ def test_a_command_never_takes_text(cli):
     [
         ({"fuse": True}, ["LeNet unfused", "LeNet fused"]),
         ({"precision": "fp64", "batch": 3}, ["LeNet fp32 batch 2", "LeNet fp64 batch 3"]),
+        ({"conv": "dft", "width": 0.5}, ["LeNet im2col width 1", "LeNet dft width 0.5"]),
         ({}, ["LeNet", "LeNet (2)"]),
     ],
 )
@@ -255,6 +256,13 @@ def test_an_empty_model_is_missing():
 def test_a_net_with_an_engine_of_its_own_is_one_rival():
     with pytest.raises(InputError, match="A Net brings its own engine"):
         layertime.compare(layertime.Net(TINY, conv="dft"))
+    with pytest.raises(InputError, match=r"one rival\. List more"):
+        layertime.compare(layertime.Net(TINY), conv="dft")
+
+
+def test_nets_of_two_phases_are_labelled_so():
+    nets = [layertime.Net("lenet", phase, batch=2) for phase in ("TRAIN", "TEST")]
+    assert layertime.compare(*nets, iterations=3).labels == ["LeNet TRAIN", "LeNet TEST"]
 
 
 def test_devices_replace_the_gpu_of_a_net():

@@ -78,6 +78,13 @@ def test_auto_stops_when_certain_or_out_of_time(clock):
     assert result.settings.iterations == 10 and "-time-limit" in result.notes[0]
 
 
+def test_more_time_is_no_remedy_once_auto_has_taken_its_most(clock):
+    noise = itertools.cycle([1, 1, 9, 9])
+    clock.seconds = lambda device: next(noise)
+    result = timed(clock, iterations="auto", time_limit=10**6)
+    assert result.settings.iterations == 1000 and "give -iterations" in result.notes[0]
+
+
 def test_noise_and_impossible_rates_give_warnings(clock):
     noise = itertools.cycle([1e-9, 1e-9, 2e-9, 2e-9])
     clock.seconds = lambda device: next(noise)

@@ -1,5 +1,7 @@
 """What every output says of an engine that is wrong, that never ran, or whose work is unknown."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -54,9 +56,66 @@ def test_one_that_takes_no_layer_leads_no_sweep():
     sweep = layertime.sweep(NET, {"batch": [1]}, conv=["right", "choosy"], **QUICK)
     for run, ms in zip(sweep.runs, (100, 1), strict=True):
         run.totals.forward_samples_ms = [ms] * 3
-    assert sweep.crossover() == "No clear lead at every batch tried."
+    assert sweep.crossover() == "No verdict at any batch tried."
+    assert "choosy (took no layer)" in words(sweep)
     sweep.runs[1].layers[-1].engine = "choosy"
     assert sweep.crossover() == "choosy is faster at every batch tried."
+
+
+def with_times(sweep, *times):
+    for run, ms in zip(sweep.runs, times, strict=True):
+        run.totals.forward_samples_ms = [ms] * 3
+    return sweep
+
+
+def test_a_built_in_one_that_takes_no_layer_still_runs_in_a_sweep():
+    sweep = layertime.sweep(NET, {"batch": [1]}, conv=["winograd", "right"], **QUICK)
+    assert with_times(sweep, 100, 1).crossover() == "right is faster at every batch tried."
+    assert with_times(sweep, 1, 100).crossover() == "winograd is faster at every batch tried."
+    assert "winograd took no layer in batch 1, winograd: other kernels ran." in words(sweep)
+    assert with_times(sweep, 1, 1).crossover() == "No clear lead at any batch tried."
+
+
+def test_a_sweep_says_that_its_leader_beat_only_some():
+    sweep = layertime.sweep(NET, {"batch": [1]}, conv=["wrong", "right", "im2col"], **QUICK)
+    assert with_times(sweep, 1, 10, 100).crossover() == (
+        "right is fastest at every batch tried, of the runs that get a verdict."
+    )
+
+
+def test_two_runs_of_one_that_takes_no_layer_get_no_verdict_either():
+    rivals = [("choosy", 2), ("choosy", 4), ("im2col", 2)]
+    nets = [layertime.Net(NET, conv=name, batch=batch) for name, batch in rivals]
+    race = layertime.compare(*nets, **QUICK)
+    assert [pair.speedup for pair in race.comparisons] == [None, None]
+    assert "baseline" not in words(race)
+
+
+@pytest.mark.parametrize("first", ["choosy", "wrong"])
+def test_a_baseline_without_a_verdict_is_named_as_the_cause(first):
+    race = layertime.compare(NET, conv=[first, "im2col", "right"], **QUICK)
+    assert f"none either, because {first} is their baseline" in words(race)
+
+
+@pytest.mark.parametrize("error", [0.5, None])
+def test_a_wrong_run_stays_wrong_in_a_log_and_a_trace(cli, tmp_path, error):
+    [run] = layertime.explain(NET, conv="wrong", **QUICK).runs
+    [wrong] = run.wrong_layers
+    wrong.layer, wrong.array, wrong.error = "a b=é;%20", "data gradient", error
+    layertime.save_result(run, tmp_path / "run.json")
+    cli("report run.json -output run.log -output run.trace.json")
+    assert layertime.load_result(tmp_path / "run.log").wrong_layers == [wrong]
+    assert cli("compare run.log run.log").status == 1
+    [title, *_] = json.loads((tmp_path / "run.trace.json").read_text())["traceEvents"]
+    assert title["args"]["name"].endswith("(wrong results)")
+
+
+def test_a_log_is_not_credited_to_one_that_never_ran(cli, tmp_path):
+    for asked, credited in {"choosy": "im2col", "right": "right"}.items():
+        [run] = layertime.explain(NET, conv=asked, **QUICK).runs
+        layertime.save_result(run, tmp_path / "run.json")
+        cli("report run.json -output run.log")
+        assert layertime.load_result(tmp_path / "run.log").settings.conv == credited
 
 
 def test_a_wrong_run_is_marked_in_every_form():

@@ -119,3 +119,16 @@ def test_a_bar_is_labelled_with_the_tables_time_though_its_stages_cover_less():
     run.layers[0].forward.stage_samples_ms = {"gemm": [400.0] * 3}
     forward = run.plot("layers").axes[0]
     assert [text.get_text() for text in forward.texts] == ["448"]
+
+
+def test_tables_keep_their_colours_under_a_dark_theme(browser):
+    theme = """.output table { color: #fff } .output tbody tr:nth-child(odd) { background: #111 }
+               .output tbody tr:nth-child(even), .output tbody tr:hover { background: #222 }"""
+    page = browser.new_page()
+    report = html_of(run_of(1), most=0)
+    page.set_content(f"<!DOCTYPE html><div class=output>{report}</div><style>{theme}</style>")
+    page.hover("tbody tr")
+    colours = "(all, name) => all.map(each => getComputedStyle(each)[name])"
+    assert set(page.locator("th, td").evaluate_all(colours, "color")) == {"rgb(34, 34, 34)"}
+    rows = set(page.locator("tbody tr").evaluate_all(colours, "backgroundColor"))
+    assert rows == {"rgba(0, 0, 0, 0)", "rgba(0, 0, 0, 0.043)"}

@@ -99,6 +99,11 @@ def test_a_gate_that_passes_an_unclear_pair_says_what_it_could_have_missed(gate)
     assert "could have missed" not in gate(process([10.0] * 5), process([5.0] * 5))[1]
 
 
+def test_a_gate_asks_for_no_repeats_that_it_has_been_given(gate):
+    old, new = (joined([process([ms] * 3) for ms in (8, 10, 13)]) for _ in "ab")
+    assert "To narrow that, use more -repeats" in gate(old, new)[1]
+
+
 def test_other_hardware_is_said_first_and_its_ceilings_widen_nothing(gate):
     new = process([20.0] * 5, gemm=(0.5e11, 0.5e11))
     new.machine["name"] = "Slow CPU"

@@ -14,7 +14,7 @@ from layertime.reports.figures import base as f
 from layertime.reports.figures.base import Plot
 from layertime.reports.figures.timing import samples_plot, timing_plots
 from layertime.reports.pages import comparison_tables as tables
-from layertime.reports.pages.wrong_results import wrong_mark
+from layertime.reports.pages.no_verdict import wrong_mark
 from layertime.results.comparison import Comparison, RivalComparison
 from layertime.results.result import Result
 from layertime.results.statistics import Speedup
@@ -36,7 +36,7 @@ def comparison_plots(comparison: Comparison) -> list[Plot]:
     rows, most = _speedup_rows(comparison)
     if rows:
         which = f"The {most} layers whose times differ most. " if most else ""
-        caption = f"{which}Bars are 95% intervals; a layer's allows for the number of layers."
+        caption = f"{which}Bars are 95% intervals; those of layers are widened for their number."
         if any(pair.fused_rows() for pair in pairs):
             caption += " A fused row stands against the sum of its layers."
         height = f.rows_height(len(rows), 0.11 + 0.16 * len(pairs))

@@ -22,8 +22,8 @@ from layertime.reports.figures.stacking import (
     stage_parts,
 )
 from layertime.reports.figures.timing import samples_plot
+from layertime.reports.pages.no_verdict import wrong_mark
 from layertime.reports.pages.sweep import lone_convolutions
-from layertime.reports.pages.wrong_results import wrong_mark
 from layertime.results.result import LayerResult
 from layertime.results.sweep import Sweep, throughput
 

@@ -20,8 +20,8 @@ from layertime.reports.figures.stacking import (
     stage_parts,
 )
 from layertime.reports.pages.net_explanation import Group, group_of, type_groups
+from layertime.reports.pages.no_verdict import wrong_mark
 from layertime.reports.pages.timing import by_type
-from layertime.reports.pages.wrong_results import wrong_mark
 from layertime.reports.view import shape_of
 from layertime.results.result import LayerResult, Result
 

@@ -6,7 +6,9 @@ import math
 from collections.abc import Iterator
 from datetime import datetime
 from statistics import fmean
+from urllib.parse import quote
 
+from layertime.engines import DEFAULT_ENGINE, is_built_in
 from layertime.reports.document import printable
 from layertime.results.caffe_log.messages import (
     ENGINE_LINE,
@@ -16,8 +18,10 @@ from layertime.results.caffe_log.messages import (
     TYPE_LINE,
     WHOLE_MS_LINE,
     WORK_LINE,
+    WRONG_LINE,
 )
-from layertime.results.result import UNKNOWN, LayerResult, Result
+from layertime.results.result import UNKNOWN, LayerResult, Result, WrongLayer
+from layertime.results.unused_engines import took_no_layer
 
 FLOAT_BYTES = 4
 
@@ -39,16 +43,33 @@ def _work(layer: LayerResult) -> str:
     return f"{WORK_LINE}parameters={layer.parameters} gradients={gradients} window={window};"
 
 
+def _wrong(wrong: WrongLayer) -> str:
+    layer, engine, array = map(quote, map(printable, (wrong.layer, wrong.engine, wrong.array)))
+    error = "not_finite" if wrong.error is None else f"{wrong.error:.6g}"
+    return (
+        f"{WRONG_LINE}layer={layer} engine={engine} array={array} error={error} "
+        f"tolerance={wrong.tolerance:.6g};"
+    )
+
+
+def _engine(result: Result) -> str:
+    """A log names no layer's engine, so it could not show that a plug-in never ran."""
+    asked = result.settings.conv
+    return DEFAULT_ENGINE if took_no_layer(result) and not is_built_in(asked) else asked
+
+
 def _lines(result: Result) -> Iterator[tuple[str, str]]:
     settings, device = result.settings, str(result.machine.get("device"))
     if device.startswith("gpu"):
         yield "caffe.cpp:348", printable(f"Use GPU with device ID{device.removeprefix('gpu')}")
     elif device == "cpu":
         yield "caffe.cpp:348", "Use CPU."
-    yield "caffe.cpp:352", printable(f"{ENGINE_LINE}{settings.conv} {settings.precision}")
+    yield "caffe.cpp:352", printable(f"{ENGINE_LINE}{_engine(result)} {settings.precision}")
     yield "caffe.cpp:352", printable(GRADIENTS_LINE + settings.gradients)
     if settings.fuse:
         yield "caffe.cpp:352", FUSED_LINE
+    for wrong in result.wrong_layers:
+        yield "caffe.cpp:352", _wrong(wrong)
     if result.net.skipped:
         yield "caffe.cpp:352", printable(SKIPPED_LINE + ", ".join(result.net.skipped))
     if result.totals.resolution_ms:

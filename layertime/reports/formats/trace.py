@@ -12,6 +12,7 @@ from typing import Any
 
 from layertime.reports.pages.fusion import fused_layers
 from layertime.reports.pages.header import partial_mark
+from layertime.reports.pages.no_verdict import run_mark
 from layertime.results.result import Result
 
 Event = dict[str, Any]
@@ -23,7 +24,7 @@ def render(labels: Sequence[str], runs: Sequence[Result]) -> str:
         title: Event = {
             "ph": "M",
             "name": "process_name",
-            "args": {"name": label + partial_mark(run) + _fusion(run)},
+            "args": {"name": label + partial_mark(run) + run_mark(run, runs) + _fusion(run)},
         }
         events += [event | {"pid": process, "tid": 1} for event in (title, *_events(run))]
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, allow_nan=False) + "\n"

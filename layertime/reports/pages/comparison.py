@@ -7,13 +7,13 @@ from layertime.reports.pages import comparison_tables as tables
 from layertime.reports.pages.comparison_tables import difference_text, speedup_cells
 from layertime.reports.pages.fusion import shared_fusion_facts
 from layertime.reports.pages.header import backward_text, device_texts, partial_mark
-from layertime.reports.pages.wrong_results import wrong_lines
+from layertime.reports.pages.no_verdict import unused_engine_lines, wrong_lines
 from layertime.reports.view import EVERY_ROW, View
 from layertime.results.comparison import Comparison, RivalComparison
 from layertime.results.noise import ALLOWANCE, other_hardware
 from layertime.results.result import UNKNOWN, Result
 from layertime.results.statistics import SAME_WITHIN, Speedup
-from layertime.results.unused_engines import is_untried_plugin, misses_its_race
+from layertime.results.unused_engines import can_be_judged
 from layertime.units import listing
 
 
@@ -30,7 +30,7 @@ def comparison_document(comparison: Comparison, view: View = EVERY_ROW) -> Docum
         + _about_intervals(comparison)
     ):
         blocks.append(Text(lines))
-    if lines := wrong_lines(comparison.labels, runs) + _about_unused_engines(comparison):
+    if lines := _about_missing_verdicts(comparison):
         blocks.append(Text(lines, headline=True))
     blocks += [Text(lines, headline=True) for pair in pairs if (lines := _conclusion(pair))]
     return Document(
@@ -61,14 +61,13 @@ def _about_hardware(comparison: Comparison) -> list[Text]:
     return [Text(lines, headline=True)] if lines else []
 
 
-def _about_unused_engines(comparison: Comparison) -> list[str]:
-    lines, (baseline, *rivals) = [], comparison.runs
-    for label, run in zip(comparison.labels, comparison.runs, strict=True):
-        others = rivals if run is baseline else [baseline]
-        if misses_its_race(run, others):
-            place = "" if label == run.settings.conv else f" in {label}"
-            end = ", and it gets no verdict" if is_untried_plugin(run, others) else ""
-            lines.append(f"{run.settings.conv} took no layer{place}: other kernels ran{end}.")
+def _about_missing_verdicts(comparison: Comparison) -> list[str]:
+    labels, runs = comparison.labels, comparison.runs
+    lines = wrong_lines(labels, runs) + unused_engine_lines(labels, runs)
+    if not can_be_judged(runs[0], runs) and sum(can_be_judged(run, runs) for run in runs) > 1:
+        lines.append(
+            f"The others get none either, because {labels[0]} is their baseline. Put another first."
+        )
     return lines
 
 

@@ -64,7 +64,7 @@ def runs_table(comparison: Comparison) -> Table:
             row.append(number_text(run.energy.images_per_s_per_watt) if run.energy else ABSENT)
         if run.wrong_layers:
             verdict[-1] = "wrong results"
-        elif is_untried_plugin(run, comparison.runs[:1]):
+        elif is_untried_plugin(run, comparison.runs):
             verdict[-1] = "took no layer"
         rows.append([*row, *verdict])
     drop_order = ("iterations", "batch", "forward images/s", "per watt", "ms", "95% interval")

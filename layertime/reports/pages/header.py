@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from layertime.engines import ENGINES
 from layertime.reports.pages.fusion import fused_mark, fusion_facts
-from layertime.reports.pages.wrong_results import wrong_mark
+from layertime.reports.pages.no_verdict import wrong_mark
 from layertime.results.differences import GRADIENTS
 from layertime.results.result import UNKNOWN, Ceilings, Result
 from layertime.units import bytes_text, listing, number_text, plural

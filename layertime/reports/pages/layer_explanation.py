@@ -25,8 +25,8 @@ from layertime.reports.pages.limits import (
     percent,
     what_is_known,
 )
+from layertime.reports.pages.no_verdict import wrong_lines, wrong_mark
 from layertime.reports.pages.timing import STAGE_NAMES
-from layertime.reports.pages.wrong_results import wrong_lines, wrong_mark
 from layertime.results.explanation import Explanation
 from layertime.results.limits import IN_CACHE, Stage, judge, stages_of
 from layertime.results.result import Ceilings, LayerResult, Result, Timing

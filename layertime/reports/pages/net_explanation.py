@@ -21,8 +21,8 @@ from layertime.reports.document import (
 from layertime.reports.pages.header import facts_of, title_of
 from layertime.reports.pages.int8 import error_text
 from layertime.reports.pages.limits import LIMIT_NAMES, break_even, percent
+from layertime.reports.pages.no_verdict import wrong_lines
 from layertime.reports.pages.timing import by_type
-from layertime.reports.pages.wrong_results import wrong_lines
 from layertime.results.limits import judge
 from layertime.results.matching import distinct
 from layertime.results.result import LayerResult, Result

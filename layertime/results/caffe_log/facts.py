@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
+from urllib.parse import unquote
 
 from layertime.layers.base import find_type
 from layertime.options import PHASES
@@ -19,7 +21,7 @@ from layertime.results.caffe_log.messages import Says
 from layertime.results.caffe_log.runs import LoggedNet, Run
 from layertime.results.caffe_log.table import rows_of
 from layertime.results.caffe_log.work import Key, keys_of
-from layertime.results.result import UNKNOWN, LayerResult, Timing
+from layertime.results.result import UNKNOWN, LayerResult, Timing, WrongLayer
 
 _PRECISIONS = {"FLOAT": "fp32", "FLOAT16": "fp16", "DOUBLE": "fp64"}
 # Intel Caffe and the OpenCL branch choose other number types with these.
@@ -94,6 +96,18 @@ class Facts:
         names = longest_beginning(ours.lines, r"(?:[^ ]|(?<=,) )+") if ours else ""
         return [name.strip() for name in names.split(",") if name]
 
+    def wrong_layers(self) -> list[WrongLayer]:
+        return [
+            WrongLayer(
+                layer=unquote(line["layer"]),
+                engine=unquote(line["engine"]),
+                array=unquote(line["array"]),
+                error=_finite(line["error"]),
+                tolerance=_finite(line["tolerance"]) or 0.0,
+            )
+            for line in self.run.every(Says.OUR_WRONG)
+        ]
+
     def input_batch(self) -> int | None:
         """The first axis of the net's first input, if the log reaches back that far."""
         fields = self.echo.fields
@@ -151,6 +165,10 @@ class Facts:
             return "mixed"
         default = value_of(self.echo.fields, "default_forward_type")
         return _PRECISIONS.get(used.pop() if used else default, UNKNOWN)
+
+
+def _finite(written: str) -> float | None:
+    return float(written) if written != "not_finite" and math.isfinite(float(written)) else None
 
 
 def _modern_type(written: str) -> str:

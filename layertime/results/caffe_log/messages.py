@@ -16,6 +16,7 @@ TYPE_LINE = "Layer type: "
 WORK_LINE = "Layer work: "
 ENGINE_LINE = "Timed by layertime with engine and precision: "
 FUSED_LINE = "Timed with fusion on."
+WRONG_LINE = "Wrong results: "
 WHOLE_MS_LINE = "Caffe cut each iteration to whole milliseconds."
 
 _NUMBER = r"(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][+-]?\d{1,3})?"
@@ -66,6 +67,10 @@ class Says(Enum):
     )
     OUR_WHOLE_MS = WHOLE_MS_LINE
     OUR_FUSION = FUSED_LINE
+    OUR_WRONG = (
+        WRONG_LINE + r"layer=(?P<layer>[^=]*?) engine=(?P<engine>[^=]*?) array=(?P<array>[^=]*?) "
+        rf"error=(?P<error>{_NUMBER}|not_finite) tolerance=(?P<tolerance>{_NUMBER});"
+    )
 
     # These two follow a layer's name. All those above start a line.
     ROW = rf"(?<!force_)(?P<direction>forward|backward): (?:{_TIME})?"

@@ -62,6 +62,7 @@ def result_of(run: Run, file: str, batch: int | None) -> Result:
         ),
         machine={"device": facts.device(), "tool": "layertime" if is_ours else "Caffe"},
         layers=list(layers.values()),
+        wrong_layers=facts.wrong_layers(),
         totals=totals_of(run, forward / divisor, None if backward is None else backward / divisor),
     )
     result.warnings = _warnings(result, run)
