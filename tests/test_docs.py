@@ -41,6 +41,7 @@ def test_a_shown_command_runs_at_a_small_batch(cli, write, plugins, line):
     small_cnn().save(path="model.onnx")
     small_cnn((1, 3, 6, 6)).save(path="changed.onnx")
     line = re.sub(r"batch=\S+", "batch=1,2", line) + " -batch 2"
+    line = line.replace("-model caffenet", "-model caffenet -width 0.25")
     done = cli(line if line.startswith("inspect") else f"{line} -iterations 1 -warmup 0")
     assert done.status == 0 and done.out, done.err
 

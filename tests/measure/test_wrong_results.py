@@ -60,7 +60,8 @@ def test_right_rivals_agree(cli, small):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_wrong_rival_is_reported_without_a_verdict(fault, spoil, cli):
     spoil(fault)
-    done = cli(f"compare {QUICK} -conv im2col,dft,winograd -output c.json -output c.html")
+    page = "-output c.html" if fault in ("dw", "not a number") else ""  # it is slow to draw
+    done = cli(f"compare {QUICK} -conv im2col,dft,winograd -output c.json {page}")
     sentence = f"dft computes wrong results, so it gets no verdict: the {FAULTS[fault][1]} of conv2"
     assert done.status == 1 and sentence in done.err and sentence in " ".join(done.out.split())
     wrong, right = cli("report c.json -format json").json["comparisons"]
