@@ -22,6 +22,7 @@ from layertime.results.files import load_comparison
 from layertime.results.matching import distinct
 from layertime.results.result import Result
 from layertime.spec.loading import is_prototxt_text
+from layertime.units import shape_text
 
 Key = Path | int  # of a model: its name or text, or else its identity
 
@@ -92,19 +93,21 @@ def _rivals(
         return plans[keys[0]], first
     names = _names(plans, listener)
     setups_differ = len({setup.label for each in setups.values() for setup in each}) > 1
-    labels, rivals, net_names, net_words = [], [], [], []
+    labels, rivals, net_names = [], [], []
     for key in keys:
         for setup in setups[key]:
             labels.append(f"{names[key]} {setup.label}" if setups_differ else names[key])
             rivals.append(replace(setup, plan=plans[key]))
             net_names.append(names[key])
-            net_words.append(_net_words(plans[key]))
-    # Nets of one name may have been made with different keywords.
-    devices = _what_differs(labels, [_device_words(rival) for rival in rivals])
-    nets = _what_differs(net_names, net_words)
-    labels = ["".join(parts) for parts in zip(labels, devices, nets, strict=True)]
-    pairs = zip(rivals, distinct(labels), strict=True)
+    pairs = zip(rivals, distinct(_told_apart(labels, net_names, rivals)), strict=True)
     return plans[keys[0]], [replace(rival, label=label) for rival, label in pairs]
+
+
+def _told_apart(labels: list[str], net_names: list[str], rivals: list[Rival]) -> list[str]:
+    """Nets of one name may have been made with different keywords."""
+    devices = _what_differs(labels, [_device_words(rival) for rival in rivals])
+    nets = _what_differs(net_names, [_net_words(rival) for rival in rivals])
+    return ["".join(parts) for parts in zip(labels, devices, nets, strict=True)]
 
 
 def _what_differs(names: list[str], settings: list[list[str]]) -> list[str]:
@@ -117,11 +120,12 @@ def _what_differs(names: list[str], settings: list[list[str]]) -> list[str]:
     return endings
 
 
-def _net_words(plan: Plan) -> list[str]:
-    net = plan.options
+def _net_words(rival: Rival) -> list[str]:
+    assert rival.plan
+    net = rival.plan.options
     return [
         f"batch {net.batch}" if net.batch else "",
-        " ".join("×".join(map(str, shape)) for shape in net.shape.values()),
+        " ".join(shape_text(shape) for shape in net.shape.values()),
         f"width {net.width:g}",
         net.phase,
         f"backward {net.backward}",

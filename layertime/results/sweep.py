@@ -97,7 +97,9 @@ class Sweep(Shown):
                 clauses.append(f"{lead.label} {verb}{span}")
                 verb = ""  # once is enough
         leaves_some_out = len(self.contenders()) < len(self.runs) and any(x.label for x in leads)
-        return ", ".join(clauses) + ", of the runs that get a verdict" * leaves_some_out + "."
+        if leaves_some_out:
+            clauses.append("of the runs that get a verdict")
+        return ", ".join(clauses) + "."
 
     def _span(self, lead: Lead, leads: list[Lead]) -> str:
         first, last = (f"{self.over} {value:.10g}" for value in (lead.first, lead.last))

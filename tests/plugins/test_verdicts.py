@@ -54,9 +54,7 @@ def test_a_race_between_models_does_not_need_the_engine():
 
 def test_one_that_takes_no_layer_leads_no_sweep():
     sweep = layertime.sweep(NET, {"batch": [1]}, conv=["right", "choosy"], **QUICK)
-    for run, ms in zip(sweep.runs, (100, 1), strict=True):
-        run.totals.forward_samples_ms = [ms] * 3
-    assert sweep.crossover() == "No verdict at any batch tried."
+    assert with_times(sweep, 100, 1).crossover() == "No verdict at any batch tried."
     assert "choosy (took no layer)" in words(sweep)
     sweep.runs[1].layers[-1].engine = "choosy"
     assert sweep.crossover() == "choosy is faster at every batch tried."

@@ -8,7 +8,7 @@ from datetime import datetime
 from statistics import fmean
 from urllib.parse import quote
 
-from layertime.engines import DEFAULT_ENGINE, is_built_in
+from layertime.engines import DEFAULT_ENGINE
 from layertime.reports.document import printable
 from layertime.results.caffe_log.messages import (
     ENGINE_LINE,
@@ -21,7 +21,7 @@ from layertime.results.caffe_log.messages import (
     WRONG_LINE,
 )
 from layertime.results.result import UNKNOWN, LayerResult, Result, WrongLayer
-from layertime.results.unused_engines import took_no_layer
+from layertime.results.unused_engines import plugin_never_ran
 
 FLOAT_BYTES = 4
 
@@ -54,8 +54,7 @@ def _wrong(wrong: WrongLayer) -> str:
 
 def _engine(result: Result) -> str:
     """A log names no layer's engine, so it could not show that a plug-in never ran."""
-    asked = result.settings.conv
-    return DEFAULT_ENGINE if took_no_layer(result) and not is_built_in(asked) else asked
+    return DEFAULT_ENGINE if plugin_never_ran(result) else result.settings.conv
 
 
 def _lines(result: Result) -> Iterator[tuple[str, str]]:

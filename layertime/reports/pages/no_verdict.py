@@ -44,5 +44,12 @@ def unused_engine_lines(labels: Sequence[str], runs: Sequence[Result]) -> list[s
     return lines
 
 
+def why_no_verdict(run: Result, race: Sequence[Result]) -> str:
+    if run.wrong_layers:
+        return "wrong results"
+    return "took no layer" if is_untried_plugin(run, race) else ""
+
+
 def run_mark(run: Result, race: Sequence[Result]) -> str:
-    return wrong_mark(run) or (" (took no layer)" if is_untried_plugin(run, race) else "")
+    reason = why_no_verdict(run, race)
+    return f" ({reason})" if reason else ""
