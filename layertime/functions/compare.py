@@ -85,8 +85,10 @@ def _rivals(
     first = setups[keys[0]]
     if len(models) == len(first) == 1:
         remedy = "List more, as in -conv im2col,auto, or give another -model."
-        if isinstance(models[0], Net) and not flags.get("conv"):
-            remedy = 'A Net brings its own engine. List more, as in conv=["im2col", "dft"].'
+        if isinstance(models[0], Net):
+            remedy = 'List more, as in conv=["im2col", "dft"].'
+            if not flags.get("conv"):
+                remedy = f"A Net brings its own engine. {remedy}"
         raise InputError("There is only one rival.", remedy=remedy)
     plans = _plans(requests, first[0].options, listener)
     if len(models) == 1:
