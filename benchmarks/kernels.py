@@ -14,14 +14,15 @@ import sys
 import time
 from types import SimpleNamespace
 from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
 from cuda.pathfinder import find_nvidia_header_directory
 from cupy_backends.cuda.libs import nvrtc
 from tabulate import tabulate
 
+from layertime.backends.cuda.compiling import variants_of
 from layertime.backends.cuda.device import Gpu
+from layertime.backends.cuda.launcher import Launcher
 from layertime.backends.cuda.sources import NVRTC_OPTIONS
 from layertime.backends.device import Device
 from layertime.graph.planner import make_plan
@@ -30,7 +31,7 @@ from layertime.runtime.bound import SlotArrays
 from layertime.runtime.kernels import choose_kernels
 from layertime.spec.loading import load_spec
 
-H100_MULTIPROCESSORS = 132
+H100_MULTIPROCESSORS, H100_BYTES = 132, 80 << 30
 
 
 class Compiled(NamedTuple):
@@ -57,7 +58,9 @@ class NoCard(Gpu):
 
     def __init__(self, options):
         Device.__init__(self, options)
-        self.multiprocessors = H100_MULTIPROCESSORS
+        self.multiprocessors, self.memory_bytes = H100_MULTIPROCESSORS, H100_BYTES
+        self._float_launch = Launcher(np.float32)
+        self._counter = np.zeros(1, np.uint64).view(Unwritten)
         self.blas = self.int8_blas = SimpleNamespace(gemm=lambda *_: None)
         self.timeline = SimpleNamespace(lap=lambda _: None)
 
@@ -77,17 +80,8 @@ def launched(plan, options):
     kernels, arrays = choose_kernels(plan, device), SlotArrays(device)
     Device.provide(device, kernels)
     for kernel in kernels:
-        if kernel.engine == "plain":
-            continue
-
-        def record(variant, layer=kernel.step.name):
-            found.setdefault(variant, layer)
-            return lambda *_: None
-
-        with mock.patch("layertime.backends.cuda.launcher._compiled", record):
-            kernel.forward(arrays.of_step(kernel.step))
-            if kernel.step.runs_backward:
-                kernel.backward(arrays.of_step(kernel.step))
+        for variant in variants_of(kernel, arrays.of_step(kernel.step)):
+            found.setdefault(variant, kernel.step.name)
     return found
 
 

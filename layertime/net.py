@@ -113,6 +113,7 @@ class Net:
         memory: str | float | None = None,
         workspace: str | int | None = None,
         layout: str | None = None,
+        launch: str | None = None,
         skip_unsupported: bool = False,
         seed: int = 0,
         fuse: bool = False,
@@ -139,6 +140,7 @@ class Net:
             memory=memory,
             workspace=workspace,
             layout=layout,
+            launch=launch,
         )
         options, device = request.net_options(share_arrays=False), request.device_options()
 

@@ -17,6 +17,7 @@ TRAIN, TEST = 0, 1  # as in pycaffe
 PHASES = ("TRAIN", "TEST")
 BACKWARD_MODES = ("full", "caffe", "none")
 LAYOUTS = ("nchw", "nhwc")  # of images on a GPU; the first is the default
+GRAPH, EAGER = LAUNCHES = ("graph", "eager")  # of a GPU's whole passes; likewise
 MOST_THREADS = 1024
 
 
@@ -66,11 +67,14 @@ class DeviceOptions:
     memory: str | float | None = None
     workspace: str | int | None = None
     layout: str | None = None
+    launch: str | None = None
 
     def __post_init__(self) -> None:
         _check_choice("-precision", self.precision, PRECISIONS["gpu"])
         if self.layout is not None:
             _check_choice("-layout", self.layout, LAYOUTS, _layout_hint(self.layout))
+        if self.launch is not None:
+            _check_choice("-launch", self.launch, LAUNCHES)
         if self.conv is not None:
             _check_choice("-conv", self.conv, [*ENGINES, AUTO], _engine_hint(self.conv))
         arguments.store(
@@ -94,6 +98,11 @@ class DeviceOptions:
         return None if self.gpu is None else self.layout or LAYOUTS[0]
 
     @property
+    def gpu_launch(self) -> str | None:
+        """How whole passes are to be launched, asked for or not. The CPU launches nothing."""
+        return None if self.gpu is None else self.launch or GRAPH
+
+    @property
     def float_precision(self) -> str:
         """That of the blobs, and of every layer that does not compute in int8."""
         return "fp32" if self.precision == INT8 else self.precision
@@ -112,6 +121,9 @@ class DeviceOptions:
                 f"-layout {self.layout} needs a GPU: the CPU always stores images channels-last."
             )
             raise InputError(cause, remedy="Add -gpu 0, or leave -layout out.")
+        if self.launch is not None and self.gpu is None:
+            cause = f"-launch {self.launch} needs a GPU: the CPU launches no kernels."
+            raise InputError(cause, remedy="Add -gpu 0, or leave -launch out.")
         if self.precision not in PRECISIONS[self.kind]:
             cause = f"-precision {self.precision} needs a GPU."
             if self.precision == INT8:

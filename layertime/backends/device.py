@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -15,8 +15,9 @@ from layertime.backends.folded import Folded, folded_step
 from layertime.backends.kernel import AnyKernel, Buffer, Idle, UnsupportedError
 from layertime.backends.plain import Plain
 from layertime.engines import DEFAULT_ENGINE, ENGINES, INT8, PRECISIONS, engine_names
+from layertime.errors import RunError
 from layertime.graph.plan import Slot, Step
-from layertime.layers.base import Array, Layer, Shape
+from layertime.layers.base import Array, Layer, Shape, Tensors
 from layertime.layers.convolution import Convolution
 from layertime.layers.fused import FusedConvolution
 from layertime.options import DeviceOptions
@@ -26,6 +27,14 @@ UNBILLED = "unbilled"  # a stage whose time counts for no layer, and not in the 
 Call = Callable[[], None]
 Candidates = list[tuple[str, type[AnyKernel]]]  # each with the name that results give it
 DTYPES = {"fp32": np.float32, "tf32": np.float32, "fp64": np.float64, "fp16": np.float16}
+
+
+class CaptureError(RunError):
+    """A call did something that a graph cannot hold."""
+
+    def __init__(self, call: Call, reason: str) -> None:
+        super().__init__(reason)
+        self.call = call
 
 
 @dataclass
@@ -38,6 +47,14 @@ class Profile:
     # On a GPU: the host's time to queue each call, and whether the card may have waited for it.
     launches: list[float] = field(default_factory=list)
     host_fell_behind: bool = False
+
+    def take_stages(self, staged: Profile) -> None:
+        """From another pass over the same calls."""
+        self.stages = staged.stages
+        self.host_fell_behind |= staged.host_fell_behind
+        for call, stages in enumerate(self.stages):
+            if UNBILLED in stages:  # it must come off the time of the pass that measured it
+                self.calls[call] = staged.calls[call]
 
     def leave_out_unbilled(self) -> None:
         for call, stages in enumerate(self.stages):
@@ -76,7 +93,7 @@ class Device(ABC):
     threads = 1  # of the host, that share a tuned kernel's work
     tuned: ClassVar[dict[type[Layer], list[type[AnyKernel]]]]  # the kernels that are not engines
     folded: ClassVar[type[Folded[Any]]] = Folded  # the kernel of a fused convolution
-    # Whether per-layer timing changes a pass, so that throughput needs passes of its own.
+    # Whether timers change a pass, so that stages, layers and throughput each need their own.
     profiling_disturbs: ClassVar[bool] = False
     # Whether its libraries can fail silently, so that each net's convolutions are tested first,
     # and `check` tests the plain versions too.
@@ -87,7 +104,6 @@ class Device(ABC):
         self.dtype: np.dtype[Any] = np.dtype(DTYPES[options.float_precision])
         self.engines = engine_names(options.kind, options.precision)
         self.scratch_budget = UNLIMITED  # kernels that can trade speed for memory stay within it
-        self.seed(0)
 
     def kernel(self, step: Step, engine: str | None) -> AnyKernel:
         """The first kernel that takes a step. `engine` is the convolution engine asked for."""
@@ -176,6 +192,32 @@ class Device(ABC):
     def profile(self, calls: Sequence[Call]) -> Profile:
         """Run the calls, timing each one and its stages."""
 
+    def profile_calls(self, calls: Sequence[Call]) -> Profile:
+        """The same without the stages, whose timers would add to the calls' times."""
+        return self.profile(calls)
+
+    def trial_time(self, calls: Sequence[Call]) -> float:
+        """The seconds that the calls would add to a whole pass."""
+        return self.wall_time(calls)
+
+    def capture(self, passes: Sequence[Sequence[Call]]) -> list[Call]:
+        """For each pass, one call that does all its work. They must have run before.
+
+        Only a device that launches kernels needs this and `spoil`. It may raise `CaptureError`.
+        """
+        raise NotImplementedError
+
+    def spoil(self, array: Array) -> None:
+        """Fill an array with NaN, or with -1 if it holds integers."""
+        raise NotImplementedError
+
+    def compile(self, layers: Iterable[tuple[AnyKernel, Tensors]], apart: bool = False) -> None:
+        """Get ready what these kernels will launch, if that is quicker than as they run.
+
+        Layers that are `apart` have arrays of their own, which it may overwrite.
+        """
+        return
+
     @abstractmethod
     def stopwatch(self) -> Callable[[str], None]:
         """A function that bills the time since its last call, or since now, to a stage."""
@@ -213,6 +255,10 @@ class Device(ABC):
 
     def running(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which to allocate and to run kernels."""
+        return contextlib.nullcontext()
+
+    def for_plain_layers(self) -> contextlib.AbstractContextManager[Any]:
+        """The context for any plain layer."""
         return contextlib.nullcontext()
 
     def for_plain_products(self) -> contextlib.AbstractContextManager[Any]:

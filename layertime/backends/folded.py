@@ -66,15 +66,20 @@ class Folded(Kernel[DeviceT, FusedConvolution]):
     def precision(self) -> str:
         return self.head.precision
 
-    def prepare(self, t: Tensors) -> None:
+    def bind(self, t: Tensors) -> None:
         # An int8 head quantizes what `load_weights` has folded.
         if isinstance(self.in_fp32, Folded):
-            self.in_fp32.prepare(t)
+            self.in_fp32.bind(t)
             self.head_tensors: Tensors = self.in_fp32.head_tensors
         else:
             params = self.folded_params or self.layer.share_of(self.layer.convolution, t.params)
             unwanted = [None], [None] * len(params)
             self.head_tensors = Tensors(t.xp, t.uniform, [t.x], params, t.tops, [], *unwanted)
+
+    def prepare(self, t: Tensors) -> None:
+        self.bind(t)
+        if self.in_fp32:
+            self.in_fp32.prepare(t)
         self.head.prepare(self.head_tensors)
         self.faults, self.input_range = self.head.faults, self.head.input_range
 

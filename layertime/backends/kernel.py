@@ -31,6 +31,7 @@ class Buffer:
     shape: Shape
     dtype: Any
     kept: bool  # from forward until backward; otherwise other layers use it in between
+    constant: bool = False  # set-up fills it, and no pass does
     array: Array = None
 
     @property
@@ -86,6 +87,9 @@ class Kernel(Generic[DeviceT, LayerT]):
     def declare(self) -> None:
         """Choose sizes and ask for buffers."""
 
+    def bind(self, t: Tensors) -> None:
+        """Find what `forward` needs besides `t`, without computing anything."""
+
     def prepare(self, t: Tensors) -> None:
         """Compile, search and fill constants, before any timing. It may overwrite its results."""
 
@@ -119,8 +123,10 @@ class Kernel(Generic[DeviceT, LayerT]):
         """False if the stage may do fewer than the direct algorithm's, which it declares."""
         return self.knows_its_flops
 
-    def scratch(self, *shape: int, dtype: Any = None, kept: bool = False) -> Buffer:
-        self.buffers.append(Buffer(shape, dtype or self.dtype, kept))
+    def scratch(
+        self, *shape: int, dtype: Any = None, kept: bool = False, constant: bool = False
+    ) -> Buffer:
+        self.buffers.append(Buffer(shape, dtype or self.dtype, kept or constant, constant))
         return self.buffers[-1]
 
     def buffer_bytes(self, kept: bool) -> int:

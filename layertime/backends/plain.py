@@ -37,7 +37,7 @@ class Plain(Kernel["Device", Layer]):
 
     def forward(self, t: Tensors) -> None:
         wide = self._widened(t, "bottoms", "params")
-        with self._threads():
+        with self.device.for_plain_layers(), self._threads():
             results = self.layer.forward(wide)
         for top, values in zip(t.tops, results, strict=False):
             self._store(top, values)
@@ -46,7 +46,7 @@ class Plain(Kernel["Device", Layer]):
                 stored[...] = used  # running statistics have moved
 
     def backward(self, t: Tensors) -> None:
-        with self._threads():
+        with self.device.for_plain_layers(), self._threads():
             results = self.layer.backward(
                 self._widened(t, "bottoms", "params", "tops", "top_diffs")
             )

@@ -29,15 +29,18 @@ def check(**flags: Any) -> None:
     """Compare this device's kernels with the plain version.
 
     All engines and precisions run, unless -conv or -precision names one. On a GPU, so do both
-    layouts, unless -layout names one, all plain layers and a test of the timers. -fuse runs only
-    the fused kernels, and -fuse off only the others.
+    layouts, unless -layout names one, all plain layers and a test of the timers; the defaults go
+    first, and each part is reported as it ends. -fuse runs only the fused kernels, and -fuse off
+    only the others.
     """
     output = Output(flags, f.OVERVIEW_FORMATS)
     options = f.device_options(flags, output.console)
     precision = options.precision if flags["precision"] else None
     fuse = one_fusion(flags["fuse"])
     with output.console as console:
-        findings = check_device(options, precision, console.progress, fuse)
+        findings = check_device(
+            options, precision, console.progress, fuse, lambda line: console.remark([line])
+        )
     report = _json_form(findings)
     content = report | {"bug_report": bug_report(report)}
     output.overview(check_document(report), content, report["checks"])

@@ -102,6 +102,11 @@ DEVICE = [
         "fp32 (strict; the default) or fp64; on a GPU also tf32, fp16, or int8 with -inference.",
     ),
     flag("layout", "nchw|nhwc", "How a GPU stores images; nhwc is channels-last.  [default: nchw]"),
+    flag(
+        "launch",
+        "graph|eager",
+        "Whether a GPU replays whole passes from CUDA graphs.  [default: graph]",
+    ),
     flag("threads", "N", "CPU threads.  [default: the cores at hand]", type=int),
     flag("memory", "SHARE|SIZE", "A cap on device memory, such as 0.7 or 2GiB."),
 ]
@@ -165,7 +170,7 @@ def keywords(flags: Flags, console: Console, takes_lists: bool = False) -> dict[
     names = [*(field.name for field in fields(Request)), *lone.KEYWORDS]
     given = {name: flags[name] for name in names if name in flags}
     given["gpu"] = gpu_from(flags.get("gpu"), console)
-    for name in ("model", "phase", "layout", *(["conv"] if takes_lists else [])):
+    for name in ("model", "phase", "layout", "launch", *(["conv"] if takes_lists else [])):
         if name in given:
             given[name] = given[name] or None
     if not given.get("precision"):

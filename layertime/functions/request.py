@@ -51,6 +51,7 @@ class Request:
     conv: Any = None
     precision: Any = "fp32"
     layout: Any = None
+    launch: Any = None
     fuse: Any = None
 
     def net_options(self, share_arrays: bool = True) -> NetOptions:
@@ -96,6 +97,7 @@ class Request:
             memory=self.memory,
             workspace=self.workspace,
             layout=self.layout,
+            launch=self.launch,
         )
 
     def schedule(self) -> Schedule:

@@ -1,4 +1,4 @@
-"""The rivals that the lists in `devices`, `conv`, `precision`, `layout` and `fuse` make."""
+"""The rivals that the lists make: `devices`, `conv`, `precision`, `layout`, `launch`, `fuse`."""
 
 from __future__ import annotations
 
@@ -13,19 +13,23 @@ from layertime.options import device_kind
 
 
 def rivals_of(request: Request, engines_by_default: bool) -> list[Rival]:
-    base = replace(request, conv=None, precision="fp32", layout=None).device_options()
+    base = replace(request, conv=None, precision="fp32", layout=None, launch=None).device_options()
     gpus = [_gpu_of(device) for device in listed(request.devices)]
     if gpus and base.gpu is not None:
         raise InputError("Give -gpu or -devices, not both.")
     gpus = gpus or [base.gpu]
     engines = _names("-conv", request.conv)
     precisions = _names("-precision", request.precision) or ["fp32"]
-    layouts = _names("-layout", request.layout)
+    layouts, launches = _names("-layout", request.layout), _names("-launch", request.launch)
     switches = fusions(request.fuse)
-    nothing_else_varies = max(len(gpus), len(precisions), len(layouts), len(switches)) == 1
+    nothing_else_varies = not (
+        gpus[1:] or precisions[1:] or layouts[1:] or launches[1:] or switches[1:]
+    )
     if engines_by_default and not engines and nothing_else_varies:
         engines = list(engine_names(device_kind(gpus[0]), precisions[0]))
-    return combine_rivals(base, gpus, engines or [None], precisions, layouts or [None], switches)
+    return combine_rivals(
+        base, gpus, engines or [None], precisions, layouts or [None], launches or [None], switches
+    )
 
 
 def baseline_of(request: Request) -> Request:

@@ -28,7 +28,7 @@ def sweep(
 
     `model` is a file, a bundled name, a prototxt's text or a `Net`. `over` varies batch, width,
     size, threads, kernel or filters. The other keywords are the command's flags too, and `conv`,
-    `devices`, `precision`, `layout` and `fuse` take lists:
+    `devices`, `precision`, `layout`, `launch` and `fuse` take lists:
 
         sweep("lenet", over={"batch": [1, 8, 64]}, conv=["im2col", "dft"], iterations=10)
         sweep(input=(16, 64, 28, 28), filters=64, over={"kernel": [1, 3, 5]})

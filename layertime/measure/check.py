@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from layertime.backends.device import UNLIMITED, Device, TimerCheck
+from layertime.backends.kernel import AnyKernel
 from layertime.backends.plain import Plain
 from layertime.engines import AUTO, ENGINES, INT8, engine_names
 from layertime.errors import LayertimeError, RunError
 from layertime.graph.layout import place_among_images
 from layertime.graph.plan import Plan
-from layertime.graph.planner import make_plan
+from layertime.graph.planner import isolate, make_plan
+from layertime.layers.base import Tensors
 from layertime.layers.convolution import Convolution
 from layertime.layers.dense import InnerProduct
 from layertime.layers.fused import FusedConvolution
@@ -25,6 +28,7 @@ from layertime.measure.check_cases import Case
 from layertime.measure.fused_cases import FUSED_CASES, FusedCase
 from layertime.options import LAYOUTS, DeviceOptions, NetOptions
 from layertime.progress import Progress, silent
+from layertime.runtime.allocation import allocate
 from layertime.runtime.devices import open_device
 from layertime.runtime.verification import TOLERANCES, Agreement
 from layertime.units import listing
@@ -69,10 +73,11 @@ def check_device(
     precision: str | None,
     progress: Progress = silent,
     fuse: bool | None = None,
+    tell: Callable[[str], None] = lambda line: None,
 ) -> Findings:
     """Without a `precision`, all that the device has. No failure stops the other tests.
 
-    `fuse` chooses the fused cases alone, or the others alone.
+    `fuse` chooses the fused cases alone, or the others alone. `tell` gets a line as each part ends.
     """
     device = open_device(replace(options, precision=precision or "fp32", conv=None))
     precisions = [precision] if precision else device.precisions()
@@ -83,8 +88,14 @@ def check_device(
         findings.timers = device.check_timers()
     except RunError as error:
         findings.problems.append(f"The timers could not be tested: {_reason(error)}")
+    if findings.timers:
+        tell(_tally("timers", {timer.what: timer.passed for timer in findings.timers}))
     try:
-        findings.checks.extend(run_checks(options, precisions, findings.refusals, progress, fuse))
+        for part, checks in run_checks(options, precisions, findings.refusals, progress, fuse):
+            findings.checks += checks
+            verdicts = {f"{c.type} ({c.title}, {x.engine})": x.passed for c, x in checks}
+            if device.needs_verifying:  # elsewhere all of it takes a moment
+                tell(_tally(part, verdicts))
     except RunError as error:
         findings.problems.append(f"The checks stopped early: {_reason(error)}")
     if fuse:  # none of those cases is in int8
@@ -99,18 +110,46 @@ def run_checks(
     refusals: list[Refusal],
     progress: Progress,
     fuse: bool | None = None,
-) -> Iterator[tuple[Case, Agreement]]:
-    """Each case once for each precision, each layout and each kernel that takes it."""
+) -> Iterator[tuple[str, list[tuple[Case, Agreement]]]]:
+    """A part for each precision and layout, the defaults first: each case under each kernel."""
     rounds = list(itertools.product(precisions, _layouts(options)))
     plans = {each: list(_plans(*each, fuse)) for each in rounds}
     done, total = 0, sum(map(len, plans.values()))
-    for precision, layout in rounds:
+    for (precision, layout), cases in plans.items():
         device = open_device(replace(options, precision=precision, layout=layout, conv=None))
-        for case, plan in plans[precision, layout]:
+        engines, checks = _engines(options, precision), []
+        progress("compiling", done, total)
+        device.compile(_layers_to_compile(cases, device, engines), apart=True)
+        for case, plan in cases:
             progress("checking", done, total)
             done += 1
-            for found in _check_case(case, plan, device, _engines(options, precision), refusals):
-                yield case, found
+            checks += [(case, x) for x in _check_case(case, plan, device, engines, refusals)]
+        yield ", ".join(filter(None, [precision, layout])), checks
+
+
+def _tally(part: str, verdicts: dict[str, bool]) -> str:
+    failed = [name for name, passed in verdicts.items() if not passed]
+    line = f"{part}: {len(verdicts) - len(failed)} of {len(verdicts)} passed"
+    return f"{line}; not {listing(failed)}" if failed else line
+
+
+def _layers_to_compile(
+    cases: list[tuple[Case, Plan]], device: Device, engines: list[str]
+) -> Iterator[tuple[AnyKernel, Tensors]]:
+    for case, plan in cases:
+        alone, device.scratch_budget = isolate(plan, plan.steps[-1]), _scratch_budget(case)
+        for engine in engines if _convolves(plan) else engines[:1]:
+            with contextlib.suppress(Exception):  # the case itself will report it
+                kernels = [device.kernel(step, engine) for step in alone.steps]
+                yield allocate(alone, device, kernels).layers()[-1]
+
+
+def _scratch_budget(case: Case) -> int:
+    return LITTLE_SCRATCH if case is CHUNKED_CASE else UNLIMITED
+
+
+def _convolves(plan: Plan) -> bool:
+    return isinstance(plan.steps[-1].layer, Convolution | FusedConvolution)
 
 
 def _layouts(options: DeviceOptions) -> Sequence[str | None]:
@@ -137,11 +176,11 @@ def _check_case(
     case: Case, plan: Plan, device: Device, engines: list[str], refusals: list[Refusal]
 ) -> Iterator[Agreement]:
     step, precision, layout = plan.steps[-1], device.options.precision, device.options.gpu_layout
-    device.scratch_budget = budget = LITTLE_SCRATCH if case is CHUNKED_CASE else UNLIMITED
+    device.scratch_budget = budget = _scratch_budget(case)
     # On the CPU the plain version is the reference itself.
     seen = set() if device.needs_verifying else {Plain.engine}
     for engine in engines:
-        name = engine if isinstance(step.layer, Convolution | FusedConvolution) else "tuned"
+        name = engine if _convolves(plan) else "tuned"
         try:
             kernel = device.kernel(step, engine)
             if kernel.precision != precision:

@@ -56,6 +56,7 @@ def to_result(net: BoundNet, iterations: Sequence[Iteration]) -> Result:
             backward=plan.options.backward,
             precision=options.precision,
             layout=options.gpu_layout,
+            launch=options.gpu_launch,
             gradients=plan.gradients,
             phase=plan.options.phase,
             width=plan.options.width,

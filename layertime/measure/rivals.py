@@ -16,6 +16,7 @@ from layertime.graph.plan import Plan, Step
 from layertime.graph.planner import with_fusion
 from layertime.layers.base import Array, Values
 from layertime.measure.ceilings import between_ceilings
+from layertime.measure.launching import launch_alike
 from layertime.measure.rival_check import check_rival
 from layertime.measure.sampler import Iteration
 from layertime.measure.schedule import Schedule
@@ -53,6 +54,7 @@ def combine_rivals(
     engines: Sequence[str | None],
     precisions: Sequence[str],
     layouts: Sequence[str | None] = (None,),
+    launches: Sequence[str | None] = (None,),
     fusions: Sequence[bool] = (),
 ) -> list[Rival]:
     """Every combination that exists, labelled by what varies. A device skips another's engines."""
@@ -65,14 +67,17 @@ def combine_rivals(
         words = []
         if len(gpus) > 1:
             words.append("cpu" if gpu is None else f"gpu {gpu}")
-        if len(engines) > 1 or max(map(len, (gpus, precisions, layouts, fusions))) == 1:
+        if len(engines) > 1 or max(map(len, (gpus, precisions, layouts, launches, fusions))) == 1:
             words.append(engine or DEFAULT_ENGINE)
         if len(precisions) > 1:
             words.append(precision)
-        # Beside a GPU, the CPU runs once, in its own layout.
-        for layout in [None] if has_both_kinds and gpu is None else layouts:
-            labels.append(" ".join([*words, layout] if layout and len(layouts) > 1 else words))
-            options.append(replace(base, gpu=gpu, conv=engine, precision=precision, layout=layout))
+        is_beside_a_gpu = has_both_kinds and gpu is None  # then the CPU runs once, in its own way
+        ways = [(None, None)] if is_beside_a_gpu else itertools.product(layouts, launches)
+        for layout, launch in ways:
+            varied = [way for way, of in ((layout, layouts), (launch, launches)) if way and of[1:]]
+            labels.append(" ".join([*words, *varied]))
+            own = replace(base, gpu=gpu, layout=layout, launch=launch)
+            options.append(replace(own, conv=engine, precision=precision))
     rivals = [Rival(*pair) for pair in zip(labels, options, strict=True)]
     if len(fusions) > 1:
         rivals = [
@@ -130,7 +135,7 @@ def _fit_together(plans: Sequence[Plan], rivals: Sequence[Rival]) -> bool:
     return len(rivals) == 1 or min(room.values()) >= 0
 
 
-def _time_in_blocks(nets: _RivalNets, schedule: Schedule) -> list[Result]:
+def _time_in_blocks(nets: _RivalNets, schedule: Schedule, why_eager: str = "") -> list[Result]:
     order = list(range(len(nets.rivals)))
     taken: list[list[Iteration]] = [[] for _ in order]
     runs: dict[int, Result] = {}
@@ -145,8 +150,11 @@ def _time_in_blocks(nets: _RivalNets, schedule: Schedule) -> list[Result]:
             for index in order:
                 gc.collect()  # the previous rival's arrays must go before the next one's come
                 [runs[index]] = time_in_turn(
-                    [nets.build(index)], block, nets.progress, [taken[index]]
+                    [nets.build(index)], block, nets.progress, [taken[index]], why_eager
                 )
+                found = runs[index].settings.why_eager
+                if found and not why_eager and launch_alike(rival.options for rival in nets.rivals):
+                    return _time_in_blocks(nets, schedule, found)  # earlier ones may have replayed
             order.reverse()
     except KeyboardInterrupt:
         if len(runs) < len(order):
@@ -182,7 +190,7 @@ class _RivalNets:
 
     def _check(self, net: BoundNet, index: int, peers: list[int]) -> None:
         setups = [
-            (replace(rival.options, conv=None, workspace=None), rival.fuse)
+            (replace(rival.options, conv=None, workspace=None, launch=None), rival.fuse)
             for rival in (self.rivals[peer] for peer in peers)
         ]
         check_rival(net, any(setup != setups[0] for setup in setups), self.progress)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from layertime.backends.device import Call, Profile
+from layertime.backends.device import Call, CaptureError, Profile
 from layertime.gc_pause import collector_paused
 from layertime.layers.base import Values
 from layertime.runtime.bound import BoundNet
+from layertime.runtime.replay_check import check_replay
 from layertime.runtime.synthetic import Stream, fill
 
 Iteration = tuple[Profile, Profile]  # forward, backward
@@ -20,6 +21,8 @@ class Sampler:
         self.net = net
         self._forward = list(net.forward_calls.values())
         self._backward = list(net.backward_calls.values())
+        self._replays: list[list[Call]] = []  # of forward and of backward, once captured
+        self.why_eager = ""  # if it was to replay graphs, and does not
         self._copies = []
         self._has_run = False
         self.left_threads_busy = False
@@ -36,9 +39,42 @@ class Sampler:
         for array, copy in self._copies:
             self.net.device.accumulate(array, copy, first=True)
 
+    def _passes(self) -> list[list[Call]]:
+        """Forward and backward, as whole passes are launched."""
+        return self._replays or [self._forward, self._backward]
+
     def calls(self) -> list[Call]:
         """One whole iteration."""
-        return [self._restore, *self._forward, *self._backward]
+        forward, backward = self._passes()
+        return [self._restore, *forward, *backward]
+
+    def capture(self) -> None:
+        """From now on whole passes are replayed from graphs, or else `why_eager` says why not."""
+        net, eager = self.net, self._passes()
+        if plugin := next((kernel for kernel in net.kernels if kernel.is_plugin), None):
+            self.why_eager = f"{plugin.step.name} calls a plug-in, which a graph cannot replay"
+            return
+        with net.running():
+            self._load_kernels()
+            try:
+                passes = [calls for calls in (self._forward, self._backward) if calls]
+                forward, *backward = net.device.capture(passes)
+            except CaptureError as error:
+                steps = [*net.forward_calls, *net.backward_calls]
+                step = steps[[*self._forward, *self._backward].index(error.call)]
+                self.why_eager = f"{step.name} cannot be captured in a graph ({error})"
+                return
+            self._replays = [[forward], backward]
+            check_replay(net, [[self._restore], *eager], [[self._restore], *self._replays])
+
+    def stay_eager(self, why: str) -> None:
+        self._replays, self.why_eager = [], self.why_eager or why
+
+    def _load_kernels(self) -> None:
+        """A kernel's first launch loads it, which waits for the card and spoils a profile."""
+        if not self._has_run:
+            self.net.device.wall_time(self.calls())
+            self._has_run = True
 
     def look(self, at_values: Callable[[BoundNet], list[str]]) -> list[str]:
         """An untimed iteration, which `at_values` runs."""
@@ -51,20 +87,29 @@ class Sampler:
     def sample(self) -> Iteration:
         device = self.net.device
         with self.net.running(), collector_paused():
-            if device.profiling_disturbs and not self._has_run:
-                # A kernel's first launch loads it, which waits for the card and spoils a profile.
-                device.wall_time(self.calls())
-                self._has_run = True
-            self._restore()
-            forward = device.profile(self._forward)
-            backward = device.profile(self._backward)
             if device.profiling_disturbs:
-                self._restore()
-                forward.total = device.wall_time(self._forward)
-                backward.total = device.wall_time(self._backward)
+                forward, backward = self._in_separate_passes()
+            else:
+                forward, backward = self._profiled(device.profile)
         forward.leave_out_unbilled()
         backward.leave_out_unbilled()
         return forward, backward
+
+    def _in_separate_passes(self) -> Iteration:
+        """So that no stage's timer is in a layer's time, and no layer's in the total."""
+        device = self.net.device
+        self._load_kernels()
+        with_stages = self._profiled(device.profile)
+        iteration = self._profiled(device.profile_calls)
+        self._restore()
+        for profile, staged, calls in zip(iteration, with_stages, self._passes(), strict=True):
+            profile.take_stages(staged)
+            profile.total = device.wall_time(calls)
+        return iteration
+
+    def _profiled(self, profile: Callable[[list[Call]], Profile]) -> Iteration:
+        self._restore()
+        return profile(self._forward), profile(self._backward)
 
     def settle(self) -> None:
         """So that the next net does not pay for this one's threads."""

@@ -10,6 +10,7 @@ from layertime.graph.plan import Plan
 from layertime.layers.base import Array
 from layertime.measure import warnings
 from layertime.measure.ceilings import between_ceilings
+from layertime.measure.launching import capture_graphs
 from layertime.measure.recording import to_result
 from layertime.measure.rival_check import verify_fused
 from layertime.measure.sampler import Iteration, Sampler
@@ -19,7 +20,7 @@ from layertime.measure.schedule import (
     Schedule,
     is_certain,
 )
-from layertime.options import DeviceOptions
+from layertime.options import EAGER, DeviceOptions
 from layertime.progress import Progress, silent
 from layertime.results.result import Energy, Result
 from layertime.runtime.bound import BoundNet
@@ -58,10 +59,12 @@ def time_in_turn(
     schedule: Schedule,
     progress: Progress = silent,
     earlier: Sequence[list[Iteration]] = (),
+    why_eager: str = "",
 ) -> list[Result]:
     """Interleave the nets, one iteration each. Samples are appended to `earlier`, if given."""
     faults = [verify_fused(net) for net in nets]
     samplers = [Sampler(net) for net in nets]
+    capture_graphs(samplers, why_eager)
     taken = list(earlier) or [[] for _ in nets]
     flaws = _warm_up(samplers, schedule.warmup, progress)
     interrupted = False
@@ -89,6 +92,8 @@ def time_in_turn(
         sampler.clear_given_diffs()
         result.settings.warmup, result.settings.epoch_size = schedule.warmup, schedule.epoch_size
         result.label = schedule.label
+        if sampler.why_eager:
+            result.settings.launch, result.settings.why_eager = EAGER, sampler.why_eager
         result.processes[0].foreign_load = seen.foreign_load
         result.warnings += warnings.about_kernels(sampler.net)
         result.warnings += seen.warnings + warnings.about_samples(result, iterations)

@@ -11,6 +11,7 @@ from layertime.graph.plan import Edge, Step
 from layertime.layers.base import Arrays
 from layertime.layers.inputs import Constant
 from layertime.measure.sampler import Iteration, Sampler
+from layertime.options import GRAPH
 from layertime.results.result import Result
 from layertime.results.statistics import LEAST_SAMPLES, mean_uncertainty, spread
 from layertime.runtime.bound import BoundNet
@@ -157,6 +158,8 @@ def _above_ceiling(result: Result) -> str | None:
 
 
 def _launch_bound(result: Result) -> str | None:
+    if result.settings.launch == GRAPH:
+        return None
     timings = [timing for layer in result.layers for timing in layer.timings]
     queuing = sum(timing.launch_ms or 0 for timing in timings)
     working, whole = sum(timing.mean_ms for timing in timings), result.mean_ms

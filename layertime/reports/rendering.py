@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING
 
 from layertime.errors import InputError, RunError, did_you_mean
@@ -27,7 +28,7 @@ from layertime.results.inspection import Inspection
 from layertime.results.json_form import Record, to_json, to_text
 from layertime.results.result import Result
 from layertime.results.sweep import Sweep, throughput
-from layertime.results.unused_engines import can_be_judged
+from layertime.results.verdicts import why_no_verdict
 from layertime.units import listing, number_text
 
 if TYPE_CHECKING:
@@ -69,7 +70,13 @@ def render(record: Record, name: str, encoding: str = "utf-8", view: View = EVER
     if name == "csv":
         return csv_table.render(csv_table.rows_of(record))
     if name == "trace":
-        return trace.render(*_labelled_runs(record))
+        labels, runs = _labelled_runs(record)
+        why = (
+            record.why_no_verdict
+            if isinstance(record, Sweep)
+            else partial(why_no_verdict, race=runs)
+        )
+        return trace.render(labels, runs, list(map(why, runs)))
     if name == "caffe":
         if not isinstance(record, Result):
             raise InputError(
@@ -172,7 +179,7 @@ def _tiles(record: AnyResult) -> list[tuple[str, str]]:
     if isinstance(record, Inspection):
         return []
     pairs = list(zip(*_labelled_runs(record), strict=True))
-    pairs = [(label, run) for label, run in pairs if can_be_judged(run, record.runs)]
+    pairs = [(label, run) for label, run in pairs if not record.why_no_verdict(run)]
     if isinstance(record, Sweep):
         pairs = sorted(pairs, key=lambda pair: -throughput(pair[1]))[:1]
     tiles = [

@@ -16,7 +16,7 @@ from layertime.results.result import LayerResult, Result
 from layertime.results.same_work import learns_alike, same_gradients, scope_of
 from layertime.results.shown import Shown
 from layertime.results.statistics import Speedup, added_up
-from layertime.results.unused_engines import is_untried_plugin
+from layertime.results.verdicts import why_no_verdict
 
 CHANGES = ("removed", "added", "changed", "none")
 
@@ -79,8 +79,8 @@ class RivalComparison:
         ]
         self.nets_differ = bool(unlike)
         self.is_wrong = bool(a.wrong_layers or b.wrong_layers)
-        self.is_untried = any(is_untried_plugin(run, race) for run in (a, b))
-        is_checked = a.was_checked and b.was_checked and not unlike and not self.is_untried
+        self.why_no_verdict = why_no_verdict(b, race) or why_no_verdict(a, race)
+        is_checked = a.was_checked and b.was_checked and not unlike and not self.why_no_verdict
         self.agrees = False if self.is_wrong else True if is_checked else None
         self.differences = words.differences(a, b, self.nets_differ)
         self.other_work = words.other_net_text(unlike) if unlike else None
@@ -182,7 +182,7 @@ class RivalComparison:
         return layer.forward.samples_ms if is_forward else layer.samples_ms
 
     def _speedup(self, old: Sequence[float], new: Sequence[float], layers: int = 0) -> Speedup:
-        if self.is_wrong or self.is_untried:
+        if self.why_no_verdict:
             return Speedup()
         return self.noise.speedup(old, new, layers)
 
@@ -283,6 +283,9 @@ class Comparison(Shown):
             )
             for label, (run, errors) in zip(self.labels[1:], runs[1:], strict=True)
         ]
+
+    def why_no_verdict(self, run: Result) -> str:
+        return why_no_verdict(run, self.runs)
 
     def _errors(self, index: int) -> list[float | None]:
         """A run's `output_differences`, with infinity for those that are not finite."""

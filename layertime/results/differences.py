@@ -60,7 +60,7 @@ def _facts(run: Result, with_work: bool) -> dict[str, str]:
         facts |= {"width": f"{settings.width:g}", **_work(run)}
     facts |= {name: getattr(settings, name) for name in ("conv", "precision", "backward", "phase")}
     facts["fuse"] = "on" if settings.fuse else "off"
-    facts["layout"] = settings.layout or UNKNOWN
+    facts |= {name: getattr(settings, name) or UNKNOWN for name in ("layout", "launch")}
     for name in _MACHINE_FACTS + _SOFTWARE_FACTS:
         if run.machine.get(name) is not None:
             facts["hardware" if name == "name" else name] = str(run.machine[name])

@@ -39,8 +39,8 @@ def enforce(comparison: Comparison, percent: float) -> None:
         rival, speedup = pair.rival, pair.total.speedup
         if speedup is None or pair.total.low is None:
             cause, remedy = pair.obstacle or "there are fewer than 3 samples", "Time both alike."
-            if pair.is_untried:
-                cause, remedy = "an engine took no layer", "Use a model that it supports."
+            if pair.why_no_verdict:
+                cause, remedy = f"a rival {pair.why_no_verdict}", "Use a model that suits it."
             raise InputError(
                 f"-fail-if-slower cannot judge {rival}, because {cause}.", remedy=remedy
             )

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from layertime.layers.work import WHOLE
+from layertime.options import GRAPH
 from layertime.results.result import Ceilings, LayerResult, Result, StageWork, Timing
 
 ABOUT_HALF = 0.45
@@ -91,7 +92,7 @@ def _waiting_ms(layers: Sequence[LayerResult], run: Result) -> float:
         return sum(max((timing.launch_ms or 0) - timing.mean_ms, 0) for timing in timings)
 
     own = shortfall(layers)
-    if not own:
+    if not own or run.settings.launch == GRAPH:
         return 0
     gap = run.mean_ms - sum(layer.mean_ms for layer in run.layers)
     return own * min(max(gap, 0) / shortfall(run.layers), 1)

@@ -1,4 +1,4 @@
-"""Files from the first release, whose kernels did not yet declare their work."""
+"""Fills in what the files of earlier releases did not state."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import re
 from dataclasses import replace
 
 from layertime.layers.work import DATA_GRADIENT, FORWARD, WEIGHT_GRADIENT, WHOLE
+from layertime.options import EAGER
 from layertime.results.explanation import Explanation
 from layertime.results.result import LayerResult, Process, Result, StageWork
 
-# The types whose FLOPs that release counted otherwise, in some of their modes.
+# The types whose FLOPs the first release counted otherwise, in some of their modes.
 RECOUNTED_TYPES = frozenset(
     "Bias DetectionOutput Embed Interp LSTM MVN PriorBox RNN Scale Upsample".split()  # noqa: SIM905
 )
@@ -23,7 +24,13 @@ def counted_alike(a: LayerResult, b: LayerResult) -> bool:
 
 
 def migrate_run(run: Result) -> None:
-    """It told of other processes only in a warning."""
+    if any(layer.forward.launch_ms is not None for layer in run.layers):  # on a GPU
+        run.settings.launch = run.settings.launch or EAGER
+    _find_foreign_load(run)
+
+
+def _find_foreign_load(run: Result) -> None:
+    """The first release told of other processes only in a warning."""
     if run.processes:
         return
     for warning in run.warnings:
@@ -35,7 +42,7 @@ def migrate_run(run: Result) -> None:
 
 
 def migrate_explanation(facts: Explanation) -> None:
-    """It described every convolution as im2col. Keep that where im2col is what ran."""
+    """The first release described every convolution as im2col. Keep that where it is true."""
     layer = facts.layer
     if layer.forward.stage_work:
         return

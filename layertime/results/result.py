@@ -129,6 +129,8 @@ class RunSettings:
     backward: str = "full"
     precision: str = "fp32"
     layout: str | None = None  # of images on a GPU; None on the CPU, or if it was not recorded
+    launch: str | None = None  # how a GPU really launched whole passes
+    why_eager: str = ""  # if it was asked to replay graphs
     gradients: str = "all"  # what the backward mode came to: all, parameters, none or unknown
     phase: str = "TRAIN"
     warmup: int = 1

@@ -8,7 +8,7 @@ from itertools import groupby
 from layertime.results.noise import Noise
 from layertime.results.result import Result
 from layertime.results.shown import Shown
-from layertime.results.unused_engines import can_be_judged
+from layertime.results.verdicts import TOOK_NO_LAYER, took_no_layer, why_no_verdict
 from layertime.units import number_text
 
 
@@ -47,9 +47,13 @@ class Sweep(Shown):
     def run_labels(self) -> list[str]:
         return [f"{self.over} {point.value:.10g}, {point.label}" for point, _ in self.measured()]
 
+    def why_no_verdict(self, run: Result) -> str:
+        """An engine's best point is not one at which other kernels ran in its place."""
+        is_idle_here = took_no_layer(run) and not all(map(took_no_layer, self.runs))
+        return why_no_verdict(run, self.runs) or (TOOK_NO_LAYER if is_idle_here else "")
+
     def contenders(self) -> list[tuple[Point, Result]]:
-        """A wrong result cannot lead, and nor can a plug-in that took no layer."""
-        return [(point, run) for point, run in self.measured() if can_be_judged(run, self.runs)]
+        return [(point, run) for point, run in self.measured() if not self.why_no_verdict(run)]
 
     def leads(self) -> list[Lead]:
         values = sorted({point.value for point, _ in self.measured()})
@@ -81,7 +85,9 @@ class Sweep(Shown):
             if not self.contenders():
                 return "Every point computes wrong results, so none is named the fastest."
             point, run = max(self.contenders(), key=lambda pair: throughput(pair[1]))
-            right = " with right results" if len(self.contenders()) < len(self.runs) else ""
+            right = (
+                " of the runs that get a verdict" if len(self.contenders()) < len(self.runs) else ""
+            )
             return (
                 f"The most images/s{right}, {number_text(throughput(run))}, came at {self.over} "
                 f"{point.value:.10g}."

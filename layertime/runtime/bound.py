@@ -7,6 +7,8 @@ from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from layertime.backends.device import Call, Device
 from layertime.backends.kernel import AnyKernel
 from layertime.graph.plan import Plan, Slot, Step, Weight
@@ -103,6 +105,20 @@ class BoundNet:
         with self.running():
             for call in calls:
                 call()
+
+    @contextlib.contextmanager
+    def without_traces(self) -> Iterator[None]:
+        """Each such pass drops the same values, and leaves running statistics as they were."""
+        statistics = [
+            (array, np.array(self.device.download(array)))
+            for kernel, t in self.layers()
+            for param, array in zip(kernel.layer.params, t.params, strict=True)
+            if not param.learned
+        ]
+        self.device.seed(self.plan.options.seed)
+        yield
+        for array, values in statistics:
+            self.device.upload(array, values)
 
     def visit(self, steps: Container[Step]) -> Iterator[tuple[AnyKernel, Tensors]]:
         """Each of these layers, at a time when its bottoms hold the net's values.

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
-
-import numpy as np
+from collections.abc import Sequence
 
 from layertime.backends.kernel import AnyKernel
 from layertime.errors import InputError
@@ -39,7 +36,7 @@ class QuantizedNet(BoundNet):
     def forward(self) -> None:
         with self.running():
             if self._is_stale():
-                with self._without_traces():
+                with self.without_traces():
                     self._pass_in_fp32(calibrating=True)
             quantizing = [kernel for kernel in self.kernels if kernel.in_fp32]
             survey = self.device.survey(len(quantizing))
@@ -61,9 +58,9 @@ class QuantizedNet(BoundNet):
 
     def compare_with_fp32(self, calibrating: bool) -> None:
         with self.running():
-            with self._without_traces():
+            with self.without_traces():
                 exact = self._pass_in_fp32(calibrating)
-            with self._without_traces():
+            with self.without_traces():
                 for kernel, t in self.layers():
                     kernel.forward(t)
                     for edge, values in self._sampled(kernel, t).items():
@@ -84,20 +81,6 @@ class QuantizedNet(BoundNet):
             for edge, top in zip(kernel.step.tops, t.tops, strict=True)
             if kernel.in_fp32 or edge in self.plan.outputs
         }
-
-    @contextlib.contextmanager
-    def _without_traces(self) -> Iterator[None]:
-        """Each such pass drops the same values, and leaves running statistics as they were."""
-        statistics = [
-            (array, np.array(self.device.download(array)))
-            for kernel, t in self.layers()
-            for param, array in zip(kernel.layer.params, t.params, strict=True)
-            if not param.learned
-        ]
-        self.device.seed(self.plan.options.seed)
-        yield
-        for array, values in statistics:
-            self.device.upload(array, values)
 
     def _is_stale(self) -> bool:
         """Any layer's parameters count, because they decide the range of later layers' inputs."""

@@ -10,9 +10,11 @@ import numpy as np
 
 from layertime.backends.device import Device
 from layertime.backends.kernel import AnyKernel
+from layertime.backends.plain import Plain
 from layertime.errors import InputError, OutOfMemoryError
 from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan
+from layertime.options import GRAPH
 from layertime.runtime.devices import open_device
 from layertime.runtime.kernels import choose_kernels
 from layertime.spec.netspec import NetSpec
@@ -28,6 +30,10 @@ def footprint(plan: Plan, device: Device, kernels: Sequence[AnyKernel]) -> dict[
     kept = sum(kernel.buffer_bytes(kept=True) + kernel.saved_bytes for kernel in kernels)
     arena = max(kernel.buffer_bytes(kept=False) for kernel in kernels)
     temporary = max(kernel.temporary_bytes for kernel in kernels)
+    if device.options.gpu_launch == GRAPH:  # a graph has its own copies of what plain layers make
+        plain = [kernel for kernel in kernels if isinstance(kernel, Plain)]
+        kept += sum(kernel.saved_bytes for kernel in plain)
+        kept += max((kernel.temporary_bytes for kernel in plain), default=0)
     return sizes | {"scratch": kept + arena + max(temporary, _drawing_bytes(plan, device))}
 
 

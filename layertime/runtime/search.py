@@ -86,7 +86,7 @@ def fastest(device: Device, passes: dict[str, list[Call]]) -> str:
     times: dict[str, list[float]] = {engine: [] for engine in passes}
     for _ in range(ROUNDS):
         for engine, samples in times.items():
-            samples.append(device.wall_time(passes[engine]))
+            samples.append(device.trial_time(passes[engine]))
         hopeless = HOPELESS * min(map(min, times.values()))
         times = {engine: samples for engine, samples in times.items() if min(samples) < hopeless}
         if len(times) == 1:

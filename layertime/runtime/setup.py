@@ -34,6 +34,7 @@ def set_up(
     if options.conv == AUTO:
         kernels = search_engines(plan, device, kernels, progress)
     net = allocate(plan, device, kernels)
+    device.compile(net.layers())
     net.gains = fill_and_calibrate(net, gains, progress)
     net.warnings = about_fp32_layers(kernels) + verify(net) + check_plugins(net)
     net.warnings += about_denormal_weights(net)

@@ -36,6 +36,7 @@ def card(simulator_parts, monkeypatch):
     # Every run measures the ceilings twice, and simulated ones mean nothing.
     for name, value in {"LARGEST_SIDE": 256, "LARGEST_COPY": 2**20, "LAUNCHES": 10}.items():
         monkeypatch.setattr(f"layertime.backends.cuda.ceilings.{name}", value)
+    monkeypatch.setattr("layertime.backends.cuda.timeline.TRIALS", 1)  # its lengths never vary
     simulated.log.clear()
     simulated.queue.stalls.clear()
     yield simulated

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+from layertime.graph.planner import make_plan
 from layertime.measure.sampler import Sampler
-from layertime.options import LAYOUTS, DeviceOptions
+from layertime.options import LAYOUTS, DeviceOptions, NetOptions
 from layertime.runtime.devices import open_device
 from layertime.runtime.setup import set_up
+from layertime.spec.loading import load_spec
 from tests.helpers import FORCE, conv, inputs, plan_of
 
 ITEM_BYTES = {0: 4, 1: 8, 2: 2}  # by cudaDataType
@@ -60,12 +62,10 @@ def test_every_gemm_keeps_the_rule_of_tensor_cores(
     card, monkeypatch, layout, precision, shape, settings
 ):
     """The conditions in the section "Tensor Core Usage" of cuBLAS's manual."""
-    from cupy_backends.cuda.libs import cublas
-
     text = FORCE + inputs(x=shape) + conv("x", "y", f"num_output: 16 {settings}")
     net = set_up(plan_of(text), DeviceOptions(gpu=0, precision=precision, layout=layout))
     calls = []
-    monkeypatch.setattr(cublas, "gemmStridedBatchedEx", lambda *given: calls.append(given))
+    monkeypatch.setattr(card.cublas, "gemm", lambda *given: calls.append(given))
     net.run(Sampler(net).calls())
     assert len(calls) >= 3
     for _, a_transposed, b_transposed, m, n, k, _, *rest in calls:
@@ -78,7 +78,14 @@ def test_every_gemm_keeps_the_rule_of_tensor_cores(
 
 def test_chunks_of_odd_images_start_on_16_bytes(gpu, monkeypatch):
     text = inputs(x=(30, 3, 5, 5)) + conv("x", "y", "num_output: 8 kernel_size: 3")
-    image_bytes = 2 * 9 * (32 + 8)
-    monkeypatch.setattr("layertime.backends.cuda.im2col.CHUNK_BYTES", 21 * image_bytes)
+    monkeypatch.setattr("layertime.backends.cuda.im2col.MOST_CHUNK_VALUES", 21 * 9 * (32 + 8))
     device = open_device(DeviceOptions(gpu=gpu, precision="fp16"))
     assert device.kernel(plan_of(text).steps[-1], "im2col").chunk == 16
+
+
+@pytest.mark.parametrize(("gibibytes", "chunks"), [(2, [2, 2]), (80, [1, 1])])
+def test_a_large_card_takes_caffenets_batch_in_one_chunk(card, monkeypatch, gibibytes, chunks):
+    monkeypatch.setattr(card, "memory", gibibytes << 30)
+    device = open_device(DeviceOptions(gpu=0))
+    steps = [s for s in make_plan(load_spec("caffenet"), NetOptions()).steps if s.layer.macs]
+    assert [128 // device.kernel(step, "im2col").chunk for step in steps[:2]] == chunks

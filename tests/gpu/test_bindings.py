@@ -34,12 +34,13 @@ def compile_assertions(header, assertions, prelude=""):
     assert done.returncode == 0, done.stderr
 
 
-# Reduces each C type to how it is passed: i for int or enum, z for size_t, p for a pointer.
+# Reduces each C type to how it is passed: i for int or enum, p for a pointer, and so on.
 SHAPES = """
 template <class T> constexpr char shape() {
   if constexpr (std::is_void_v<T>) return 'v';
   else if constexpr (std::is_pointer_v<T>) return 'p';
-  else return std::is_same_v<T, size_t> ? 'z'
+  else return std::is_same_v<T, size_t> ? 'z' : std::is_same_v<T, long long> ? 'l'
+            : std::is_same_v<T, double> ? 'd'
             : sizeof(T) == 4 && !std::is_floating_point_v<T> ? 'i' : '?';
 }
 template <class R, class... A> constexpr bool passes(R (*)(A...), const char* wanted) {
@@ -47,12 +48,35 @@ template <class R, class... A> constexpr bool passes(R (*)(A...), const char* wa
 }"""
 
 
+def passing(name, result, parameters):
+    letters = {None: "v", ctypes.c_int: "i", ctypes.c_size_t: "z", ctypes.c_double: "d"}
+    letters[ctypes.c_longlong] = "l"
+    shape = ", ".join(repr(letters.get(kind, "p")) for kind in (result, *parameters))
+    return f"[] {{ constexpr char s[] = {{{shape}, 0}}; return passes({name}, s); }}()"
+
+
+def test_cublas_declarations_match_its_header_and_its_library(card):
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    from layertime.backends.cuda.blas import SIGNATURES
+
+    library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+    assert all(hasattr(library, name) for name in SIGNATURES)
+    # Its C++ overloads would make the names ambiguous, so only the declarations are taken.
+    header = (builds.nvidia_folder() / "cu13" / "include" / "cublas_api.h").read_text()
+    types = "cublasStatus_t cublasMath_t cublasOperation_t cublasComputeType_t cublasGemmAlgo_t"
+    prelude = "".join(
+        re.search(rf"typedef enum \{{[^}}]*\}} {t};", header)[0] for t in types.split()
+    )
+    prelude += "typedef struct cublasContext* cublasHandle_t;"
+    for name in SIGNATURES:
+        prelude += "cublasStatus_t " + re.search(rf"\b{name}\([^)]*\);", header)[0]
+    claims = [passing(name, ctypes.c_int, parameters) for name, parameters in SIGNATURES.items()]
+    compile_assertions("driver_types.h", claims, f"#include <library_types.h>\n{prelude}{SHAPES}")
+
+
 def test_cudnn_declarations_match_its_header(simulator_parts):
-    letters = {None: "v", ctypes.c_int: "i", ctypes.c_size_t: "z"}
-    claims = []
-    for name, (result, parameters) in c.SIGNATURES.items():
-        shape = ", ".join(repr(letters.get(kind, "p")) for kind in (result, *parameters))
-        claims.append(f"[] {{ constexpr char s[] = {{{shape}, 0}}; return passes({name}, s); }}()")
+    claims = [passing(name, *signature) for name, signature in c.SIGNATURES.items()]
     enums = [name for name, value in vars(c).items() if name.isupper() and isinstance(value, int)]
     claims += [f"CUDNN_{name} == {getattr(c, name)}" for name in enums]
     for direction, short in zip(
@@ -65,7 +89,7 @@ def test_cudnn_declarations_match_its_header(simulator_parts):
             f"offsetof({struct}, {f}) == {getattr(c.Performance, f).offset}"
             for f, _ in c.Performance._fields_
         ]
-    assert len(enums) == 19
+    assert len(enums) == 24
     compile_assertions("cudnn.h", claims, SHAPES)
 
 

@@ -4,6 +4,7 @@ import getpass
 import json
 import math
 import platform
+import threading
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from layertime.measure.sampler import Sampler
 from layertime.options import LAYOUTS, DeviceOptions, NetOptions
 from layertime.progress import silent
 from layertime.runtime.setup import set_up
+from tests.helpers import inputs, layer
 
 CHECK = "check -gpu 0 -precision fp32"
 # Data layers are filled once, and compute nothing.
@@ -61,11 +63,72 @@ def test_check_reports_every_type_the_timers_and_a_block_to_paste(gpu, cli):
         report = json.load(file)
     types = {kind for check in report["checks"] for kind in check["type"].split("+")}
     assert done.status == 0 and types == COMPUTING_TYPES
-    assert len(report["timers"]) == 6 and report["problems"] == []
+    assert len(report["timers"]) == 8 and report["problems"] == []
     block = done.out.split("To report a problem, paste these lines\n")[1]
     assert block.split() == " ".join(report["bug_report"]).split()
-    for fact in ("layertime", "CuPy 14", "NVRTC", "compute capability", "6 of 6 times", "plain"):
+    for fact in ("layertime", "CuPy 14", "NVRTC", "compute capability", "8 of 8 times", "plain"):
         assert fact in block
+
+
+def test_each_part_is_reported_as_it_ends_and_the_defaults_go_first(
+    card, cli, few_cases, monkeypatch
+):
+    from layertime.measure import check
+
+    def interrupted_in_tf32(case, plan, device, *rest, real=check._check_case):
+        if device.options.precision == "tf32":
+            raise KeyboardInterrupt
+        return real(case, plan, device, *rest)
+
+    monkeypatch.setenv("STAND_IN_IS_WRONG", "1")
+    monkeypatch.setattr(check, "_check_case", interrupted_in_tf32)
+    assert cli("check -gpu 0").err.splitlines()[:3] == [
+        "timers: 8 of 8 passed",
+        "fp32, nchw: 3 of 4 passed; not Convolution (3×3, cudnn)",
+        "fp32, nhwc: 3 of 4 passed; not Convolution (3×3, cudnn)",
+    ]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "check -gpu 0 -precision fp32 -layout nchw",
+        "time -gpu 0 -model small.prototxt -iterations 1",
+        "time -gpu 0 -model small.prototxt -iterations 1 -inference -fuse -precision int8",
+    ],
+)
+def test_a_layers_programs_are_compiled_by_other_threads(
+    card, cli, small, few_cases, monkeypatch, line
+):
+    from layertime.backends.cuda import compiling, launcher
+
+    first_users = {}
+
+    def compiled(variant, real=launcher.compiled):
+        first_users.setdefault(variant, threading.current_thread())
+        return real(variant)
+
+    monkeypatch.setattr(compiling, "_done", set())
+    for module in (launcher, compiling):
+        monkeypatch.setattr(module, "compiled", compiled)
+    assert cli(line).status == 0
+    in_set_up = ["pad_filters", "scale_shift"] if "-fuse" in line else []
+    late = {v.name for v, thread in first_users.items() if thread is threading.main_thread()}
+    assert len(first_users) > 8 and late <= {"uniform", "survey", "weighted_sum", *in_set_up}
+
+
+def test_plain_layers_reduce_without_cub_whatever_cupy_would_do(card, make_net, monkeypatch):
+    from cupy import _core as core
+
+    def accelerators():
+        return core.get_reduction_accelerators() + core.get_routine_accelerators()
+
+    seen = []
+    monkeypatch.setattr(
+        Layer.registry["Tile"], "forward", lambda *_: seen.append(accelerators()) or []
+    )
+    make_net(inputs(x=(1, 2)) + layer("Tile", "x", "y", "tile_param { tiles: 2 }"), gpu=0)
+    assert seen and not any(seen) and len(accelerators()) == 2  # the user's own CuPy code keeps it
 
 
 def test_plain_layers_are_really_compared(card, few_cases):
@@ -136,7 +199,7 @@ def test_one_case_ends_on_a_shorter_chunk(gpu, monkeypatch, precision, layout):
     monkeypatch.setattr(agreement, "judge", judge)
     monkeypatch.setattr(check, "CASES", check.CASES[-1:])
     options = DeviceOptions(gpu=gpu, conv="im2col", layout=layout)
-    [(case, found)] = check.run_checks(options, [precision], [], silent)
+    [(_, [(case, found)])] = check.run_checks(options, [precision], [], silent)
     assert found.passed and case.bottoms[0][0] > chunks[0] and case.bottoms[0][0] % chunks[0]
 
 
@@ -195,7 +258,10 @@ def test_events_that_run_fast_or_slow_fail(card, cli, few_cases, monkeypatch, fa
 def test_a_pass_that_does_not_wait_for_the_card_fails(card, cli, few_cases, monkeypatch):
     monkeypatch.setattr("layertime.backends.cuda.device.Gpu.wall_time", lambda *_: 1e-5)
     timers = failed_report(cli)["timers"]
-    assert [timer["what"] for timer in timers if not timer["passed"]] == ["a whole pass"]
+    assert [timer["what"] for timer in timers if not timer["passed"]] == [
+        "a whole pass",
+        "a replayed pass",
+    ]
 
 
 def test_no_nan_passes_for_a_time():

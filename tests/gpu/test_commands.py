@@ -12,6 +12,7 @@ import pytest
 from layertime.graph.planner import make_plan
 from layertime.measure.sampler import Sampler
 from layertime.options import DeviceOptions, NetOptions
+from layertime.reports.pages.header import gpu_facts
 from layertime.runtime.devices import open_device
 from layertime.runtime.kernels import choose_kernels
 from layertime.runtime.memory import fit_memory, footprint
@@ -178,6 +179,28 @@ def test_a_race_names_its_card_once_and_the_settings_that_all_share(gpu, cli, sm
     assert "cuDNN" in device and {"precision fp16", "layout nhwc"} <= set(said)
     said = facts("-precision fp16,fp32")
     assert not any(line.startswith(("precision", "layout")) for line in said)
+
+
+@pytest.mark.parametrize(
+    "command", ["time", "compare", "sweep -over batch=1", "explain -layer fc4"]
+)
+def test_the_header_says_what_is_not_the_cards_best(card, cli, small, command):
+    def facts(flags):
+        out = cli(f"{command} -model small.prototxt -gpu 0 -batch 1 -iterations 1 {flags}").out
+        return dict(line.split(None, 1) for line in out.split("\n\n")[0].splitlines())
+
+    assert "-precision tf32" in facts("")["fp32"] and "fp32" not in facts("-precision tf32")
+
+
+def test_only_a_card_with_tf32_is_told_of_it_and_only_cudnn_of_its_int8():
+    result = result_of({"a": [1.0]}, launch="graph")
+    for capability, facts in (("7.5", ["launch"]), ("12.0", ["launch", "fp32"])):
+        result.machine["compute_capability"] = capability
+        assert [name for name, _ in gpu_facts([result])] == facts
+    result.settings.precision = result.layers[0].precision = "int8"
+    for engine, count in (("im2col", 0), ("cudnn", 1)):
+        result.layers[0].engine = engine
+        assert sum("with fp32 output" in text for _, text in gpu_facts([result])) == count
 
 
 def test_wrong_results_are_caught(card, cli, small, monkeypatch):

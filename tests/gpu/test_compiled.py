@@ -73,6 +73,7 @@ def test_every_kernel_compiles(benchmark, precision, architecture, index_bits):
             variants = launched(benchmark, spec, precision=precision, fuse=True, layout=layout)
             examples |= {variant.name: variant for variant in variants}
     bits = examples["activate"].storage_bits
+    examples["fold_slices"] = Variant("fold_slices", bits, index_bits, (8,))
     for name, (_, parameters) in declarations().items():
         if not any(parameter.is_fixed for parameter in parameters):
             examples[name] = Variant(name, bits, index_bits, ())
@@ -144,19 +145,19 @@ def test_cupy_itself_compiles_fp16_kernels(card, monkeypatch):
     """Unlike the benchmark, it must find cuda_fp16.h on its own."""
     import cupy
 
-    from layertime.backends.cuda.launcher import _compiled
+    from layertime.backends.cuda.launcher import compiled
 
     monkeypatch.setenv("SIMULATED_NVRTC", "1")
     saved = []  # in the place of CuPy's cache on disk
     cache = SimpleNamespace(load=lambda _: None, save=lambda _, code, source: saved.append(code))
     monkeypatch.setattr(cupy.cuda.compiler, "_kernel_cache_backend", cache)
-    monkeypatch.setattr("layertime.backends.cuda.launcher._compiled", _compiled.__wrapped__)
+    monkeypatch.setattr("layertime.backends.cuda.launcher.compiled", compiled.__wrapped__)
     cupy.clear_memo()
     text = FORCE + inputs(x=(2, 3, 5, 5)) + conv("x", "y")
     plan = plan_of(text)
     assert layer_agreement(plan, plan.steps[-1], DeviceOptions(gpu=0, precision="fp16")).passed
-    compiled = b"".join(saved)
-    assert all(f".text.{name}".encode() in compiled for name in ("im2col", "scale_shift"))
+    code = b"".join(saved)
+    assert all(f".text.{name}".encode() in code for name in ("im2col", "scale_shift"))
 
 
 def test_the_benchmark_sees_what_it_looks_for(benchmark):

@@ -38,7 +38,7 @@ def fail(card, monkeypatch):
     ("call", "status", "message"),
     [
         ("Create", 1001, "NOT_INITIALIZED"),
-        ("Create", 3007, "ARCH_MISMATCH"),
+        ("Create", 3007, "driver is recent"),
         ("WorkspaceSize", 1002, "SUBLIBRARY_VERSION_MISMATCH"),
         ("WorkspaceSize", 3005, "INCOMPATIBLE_CUDA_DRIVER"),
         ("WorkspaceSize", 3009, "SUBLIBRARY_UNAVAILABLE"),
@@ -56,7 +56,7 @@ def test_a_broken_cudnn_is_never_timed_as_im2col(time_conv, fail, call, status, 
     assert done.err.startswith("error: layer y: cudnn") and message in done.err
 
 
-@pytest.mark.parametrize("status", [2000, 2008, 3000, 3004, 3010])
+@pytest.mark.parametrize("status", [2000, 2008, 3000, 3004, 3007, 3010])
 def test_a_refusal_falls_back_with_a_warning(time_conv, fail, status):
     fail("WorkspaceSize", status)
     result = time_conv().json
@@ -102,6 +102,29 @@ def test_one_faulty_algorithm_costs_a_warning_not_the_run(time_conv, fail, monke
     assert convolutions(result)[0]["details"]["forward"].startswith("WINOGRAD,")
     expected = "could not try WINOGRAD_NONFUSED (CUDNN_STATUS_NOT_SUPPORTED_RUNTIME_PREREQ"
     assert any(expected in warning for warning in result["warnings"])
+
+
+def test_an_algorithm_that_the_card_lacks_is_no_fault(time_conv, fail, monkeypatch):
+    fail("WorkspaceSize", 3007)
+    monkeypatch.setenv("STAND_IN_ALGORITHM", "7")
+    result = time_conv().json
+    assert convolutions(result)[0]["details"]["forward"].startswith("WINOGRAD,")
+    assert not [warning for warning in result["warnings"] if "cudnn" in warning]
+
+
+def test_the_best_three_of_the_search_are_timed_again(card, time_conv, monkeypatch):
+    """The search ranks them 7, 6, 5, 4. The third is the quickest, but for two slow turns."""
+    from layertime.backends.cuda import timeline
+
+    class Lengths:
+        turns = iter([1e-4, 9e-4, 1e-4, 9e-4])
+
+        def get(self, algorithm, usual):
+            return next(self.turns, 1e-4) if algorithm == 5 else {4: 1e-5}.get(algorithm, 2e-4)
+
+    monkeypatch.setattr(timeline, "TRIALS", 5)
+    monkeypatch.setattr(card, "cudnn_seconds", Lengths())
+    assert convolutions(time_conv().json)[0]["details"]["forward"].startswith("FFT_TILING,")
 
 
 @pytest.mark.parametrize(

@@ -83,15 +83,14 @@ def test_im2col_also_reorders(gpu):
 
 
 def test_the_timeline_gives_each_call_and_stage_its_own_time(card, monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr("tests.simulator.launch_queue.time.perf_counter", lambda: now[0])
+    monkeypatch.setattr(card.queue, "launch_s", 0)
     monkeypatch.setattr("layertime.backends.cuda.timeline.STRETCH", 2)
     device = open_device(DeviceOptions(gpu=0))
 
     def call(*laps):
         def run():
             for stage, seconds in laps:
-                now[0] += seconds
+                card.queue.submit("work", seconds=seconds)
                 if stage:
                     device.timeline.lap(stage)
 
@@ -100,8 +99,12 @@ def test_the_timeline_gives_each_call_and_stage_its_own_time(card, monkeypatch):
     calls = [call(("im2col", 1), ("gemm", 2), ("im2col", 4)), call(("", 8)), call(("bias", 16))]
     with device.running():
         profile = device.profile(calls)
-    assert (profile.calls, profile.total) == ([7, 8, 16], 31)
-    assert profile.stages == [{"im2col": 5, "gemm": 2}, {}, {"bias": 16}]
+    assert [*profile.calls, profile.total] == pytest.approx([7, 8, 16, 31])
+    assert profile.stages == [
+        pytest.approx({"im2col": 5, "gemm": 2}),
+        {},
+        pytest.approx({"bias": 16}),
+    ]
 
 
 def test_the_second_ceilings_reuse_the_memory_of_the_net(card, cli, write, monkeypatch):

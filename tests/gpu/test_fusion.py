@@ -67,7 +67,6 @@ ODD += layer("ReLU", "sum", "y")
     ("options", "launches", "stages"),
     [
         ({"conv": "im2col"}, ["im2row"], ["im2col", "gemm"]),
-        ({"conv": "cudnn"}, [], ["convolution"]),
         (
             {"conv": "cudnn", "precision": "int8"},
             ["quantize", "dequantize_floats"],
@@ -87,6 +86,56 @@ def test_one_launch_follows_the_products_and_no_filter_is_padded(card, options, 
     assert list(profile.stages[0]) == list(declared) == [*stages, "epilogue"]
     outputs, biases = 2 * 4 * 6 * 6, 0 if "precision" in options else 4
     assert declared["epilogue"].values == 3 * outputs + biases
+
+
+def fused_by_cudnn(card, text, **options):
+    """The last step's stages, once its values have matched the unfused net's on the CPU."""
+    plan = plan_of(text, fuse=True, **INFERENCE)
+    net = set_up(plan, DeviceOptions(gpu=0, conv="cudnn", **options))
+    unfused = set_up(plan_of(text, **INFERENCE), DeviceOptions(precision="fp64"), gains=net.gains)
+    with net.running():
+        card.log.clear()
+        [stages] = net.device.profile(Sampler(net).calls()[-1:]).stages
+    assert list(stages) == list(net.kernels[-1].forward_stages()) and not net.warnings
+    assert bool(card.logged("launch")) == (len(stages) > 1)
+    tolerance = 5e-3 if options.get("precision") == "fp16" else 1e-5
+    assert_close(net.device.download(net.tensors[-1].y), unfused.tensors[-1].y, tolerance)
+    return list(stages)
+
+
+X = inputs(x=(2, 4, 6, 6))
+NO_BIAS = "num_output: 4 kernel_size: 3 pad: 1 bias_term: false"
+
+
+@pytest.mark.parametrize("options", [{}, {"layout": "nhwc", "precision": "fp16"}])
+@pytest.mark.parametrize(
+    ("text", "is_one_call"),
+    [
+        (ODD, True),
+        (X + conv("x", "y"), True),
+        (X + conv("x", "a") + layer("ReLU", "a", "y"), True),
+        (X + conv("x", "a", NO_BIAS) + layer("ReLU", "a", "y"), True),
+        (X + conv("x", "a", NO_BIAS) + layer("BatchNorm", "a", "y"), True),
+        (X + conv("x", "a") + layer("ReLU", "a", "y", "relu_param { negative_slope: 0.1 }"), False),
+        (X + conv("x", "a") + layer("PReLU", "a", "y"), False),
+        (X + conv("x", "a") + layer("ReLU6", "a", "y"), False),
+        (X + conv("x", "a") + layer("Eltwise", "a x", "y"), False),  # x may not be z too
+    ],
+)
+def test_cudnn_adds_the_bias_and_rectifies_where_it_can(card, text, is_one_call, options):
+    stages = fused_by_cudnn(card, text, **options)
+    assert stages == (["convolution"] if is_one_call else ["convolution", "epilogue"])
+
+
+def test_our_epilogue_follows_if_cudnn_refuses_its_own(card, monkeypatch):
+    monkeypatch.setenv("STAND_IN_FAILS", "Fused")
+    monkeypatch.setenv("STAND_IN_STATUS", "3000")
+    assert fused_by_cudnn(card, ODD) == ["convolution", "epilogue"]
+
+
+def test_a_bias_is_not_worth_a_slower_algorithm(card, monkeypatch):
+    monkeypatch.setattr(card, "cudnn_seconds", {1: 1.0})  # the only one that takes no activation
+    assert fused_by_cudnn(card, X + conv("x", "y")) == ["convolution", "bias"]
 
 
 def test_a_fused_normalization_declares_only_what_it_reads(gpu):

@@ -247,11 +247,10 @@ def test_the_simulated_cublas_enforces_its_rules(card, change, fault):
     with device.running():
         a = Matrices(device.xp.asarray(np.full(512, -2, np.int8)), 16)
         out = Matrices(device.xp.zeros(24, np.int32), 8)
+        device.int8_blas.gemm(a, a.T._replace(**change), out, sizes)
         if fault:
-            with pytest.raises(AssertionError, match=fault):
-                device.int8_blas.gemm(a, a.T._replace(**change), out, sizes)
+            assert fault in card.faults.pop()
         else:
-            device.int8_blas.gemm(a, a.T, out, sizes)
             assert out.array.get().tolist() == [64] * 24
 
 
@@ -271,7 +270,6 @@ def test_the_simulated_cudnn_enforces_its_rules(
     from layertime.backends.cuda.cudnn_search import Descriptors, handle_for
 
     text = inputs(x=(1, channels, 5, 5)) + conv("x", "y", f"num_output: {filters} kernel_size: 3")
-    described = Descriptors(
-        handle_for(0), plan_of(text).steps[-1].layer.conv, "int8", channels_last
-    )
+    shape = plan_of(text).steps[-1].layer.conv
+    described = Descriptors(handle_for(0), None, shape, "int8", channels_last)
     assert bool(described.offers(direction, 2**30)) == is_taken

@@ -85,15 +85,12 @@ def test_what_cudnn_refuses_still_runs_in_int8(card, cli, write):
 
 
 def test_a_refusal_by_cublas_names_the_layer(card, cli, small, monkeypatch):
-    from cupy_backends.cuda.libs import cublas
-
-    def gemm(*given):
+    def gemm(*given, real=card.cublas.gemm):
         filters, compute_type = given[3], given[-2]
-        if compute_type == 72 and filters < 256:  # the ceiling's square product is taken
-            raise cublas.CUBLASError(status)
-        card._gemm(*given)
+        is_refused = compute_type == 72 and filters < 256  # the ceiling's square product is taken
+        return status if is_refused else real(*given)
 
-    monkeypatch.setattr(cublas, "gemmStridedBatchedEx", gemm)
+    monkeypatch.setattr(card.cublas, "gemm", gemm)
     status = 15  # CUBLAS_STATUS_NOT_SUPPORTED
     done = cli(f"time {QUICK} -gpu 0")
     assert done.status == 1 and done.err.startswith("error: layer conv1: cuBLAS has no int8")

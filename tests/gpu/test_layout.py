@@ -7,11 +7,12 @@ import pytest
 
 import layertime
 from layertime.graph.layout import place_among_images
+from layertime.measure.agreement import layer_agreement
 from layertime.options import LAYOUTS, DeviceOptions
 from layertime.runtime.devices import open_device
 from tests.gpu.test_explanations import quick  # noqa: F401
 from tests.gpu.test_numbers import assert_agrees
-from tests.helpers import FORCE, conv, inputs, plan_of
+from tests.helpers import FORCE, conv, inputs, layer, plan_of
 from tests.layers.cases import one
 
 SMALL = inputs(x=(2, 8, 6, 5)) + conv("x", "y", "num_output: 16 kernel_size: 3")
@@ -172,3 +173,28 @@ def test_gradients_of_two_orders_are_not_added_as_flat_lists(card, write):
         card.log.clear()
         net.backward()
         assert card.logged("launch").count("weighted_sum") == flat_sums
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_sums_of_a_few_channels_fill_a_large_card(card, precision):
+    device = open_device(DeviceOptions(gpu=0, layout="nhwc", precision=precision))
+    device.multiprocessors = 132
+    plan = plan_of(
+        inputs(x=(32, 3, 112, 112))
+        + conv("x", "a", "num_output: 64 kernel_size: 1")
+        + layer("BatchNorm", "a", "y")
+    )
+    sums = device.kernel(plan.steps[-1], None).channels
+    assert sums.blocks * sums.slices >= 8 * 132 and sums.shares == 1
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("fuse", [False, True])
+def test_sums_in_two_steps(card, monkeypatch, layout, fuse):
+    monkeypatch.setattr("layertime.backends.cuda.base.BLOCKS_TO_FILL_A_MULTIPROCESSOR", 100)
+    text = FORCE + inputs(x=(5, 11, 64, 64)) + layer("BatchNorm", "x", "y")
+    text += layer("Scale", "y", "s") + layer("PReLU", "s", "z") if fuse else ""
+    plan = plan_of(text, fuse=fuse)
+    place_among_images(plan.steps[-1])
+    assert layer_agreement(plan, plan.steps[-1], DeviceOptions(gpu=0, layout=layout)).passed
+    assert "fold_slices" in card.logged("launch")

@@ -121,11 +121,11 @@ ANY_CONVOLUTION = (
 )
 
 
-@given(ANY_CONVOLUTION, st.sampled_from([1, 2**17, 2**29]), st.sampled_from([8, 1024]), STORAGE)
+@given(ANY_CONVOLUTION, st.sampled_from([1, 2**15, 2**30]), st.sampled_from([8, 1024]), STORAGE)
 @settings(max_examples=100)
-def test_im2col_in_any_chunks(gpu, text, chunk_bytes, shortest_slice, storage):
+def test_im2col_in_any_chunks(gpu, text, chunk_values, shortest_slice, storage):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("layertime.backends.cuda.im2col.CHUNK_BYTES", chunk_bytes)
+        patch.setattr("layertime.backends.cuda.im2col.MOST_CHUNK_VALUES", chunk_values)
         patch.setattr("layertime.backends.cuda.im2col.SHORTEST_SLICE", shortest_slice)
         assert_agrees(text, gpu=gpu, **storage)
 

@@ -36,6 +36,7 @@ def test_its_stages_are_timed_by_events(card, make_net):
     assert timed.engine == "mine" and not result.wrong_layers
     assert set(timed.forward.stages_ms) == {"gemm", "other", "bias"}
     assert "weight_gemm" in timed.backward.stages_ms
+    assert result.settings.launch == "eager" and result.settings.why_eager.startswith("y calls a")
 
 
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])

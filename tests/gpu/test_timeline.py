@@ -4,13 +4,14 @@ from functools import partial
 
 import pytest
 
+import layertime
 from layertime.backends.cuda.sensors import Sensors
 from layertime.measure.sampler import Sampler
 from layertime.options import DeviceOptions
 from layertime.runtime.devices import open_device
 from layertime.runtime.setup import set_up
 from tests.fake_time import FakeClock
-from tests.helpers import SMALL_CAFFENET, plan_of
+from tests.helpers import SMALL_CAFFENET, inputs, layer, plan_of
 from tests.simulator import builds
 
 
@@ -30,7 +31,7 @@ def host_clock(card, monkeypatch):
 
 def launch(card, count):
     for _ in range(count):
-        card.queue.submit("work", seconds=1e-3)
+        card.queue.submit("work", seconds=1e-3 - card.queue.launch_s)
 
 
 def test_the_simulated_card_stalls_at_a_first_launch_and_a_full_queue(card, device):
@@ -46,16 +47,54 @@ def test_no_kernel_is_first_launched_inside_a_profile(card, engine):
     assert not any(profile.host_fell_behind for profile in Sampler(net).sample())
 
 
-def test_neither_many_layers_nor_many_stages_fill_the_queue(card, device):
+@pytest.mark.parametrize("with_stages", [True, False])
+def test_neither_many_layers_nor_many_stages_fill_the_queue(card, device, with_stages):
     def chunked():
         for _ in range(400):
             launch(card, 3)
             device.timeline.lap("gemm")
 
-    profile = device.profile([*[partial(launch, card, 3)] * 400, chunked])
+    profile = device.timeline.profile([*[partial(launch, card, 3)] * 400, chunked], with_stages)
     assert not profile.host_fell_behind and "full" not in dict(card.queue.stalls)
-    assert profile.calls[:400] == pytest.approx([3e-3] * 400)
-    assert profile.stages[400] == pytest.approx({"gemm": 1.2})
+    assert profile.calls == pytest.approx([*[3e-3] * 400, 1.2])
+    assert profile.stages[400] == pytest.approx({"gemm": 1.2} if with_stages else {})
+
+
+def test_a_layers_time_does_not_depend_on_how_many_stages_it_has(card, make_net, monkeypatch):
+    """Each of two layers runs six kernels of 10 µs. The events cost as much as a kernel."""
+    from layertime.backends.cuda.activation import ActivationKernel
+    from layertime.backends.cuda.timeline import spin
+
+    def forward(kernel, t):
+        for stage in "abcdef":
+            spin(10e-6)
+            if kernel.step.name == "staged":
+                kernel.lap(stage)
+
+    monkeypatch.setattr(card.queue, "event_s", 10e-6)
+    monkeypatch.setattr(ActivationKernel, "forward", forward)
+    text = inputs(x=(1, 2)) + layer("ReLU", "x", "staged") + layer("ReLU", "staged", "whole")
+    result = layertime.time_net(make_net(text, gpu=0, backward="none"), iterations=2)
+    nothing, staged, whole = (row.forward for row in result.layers)
+    each_ms = 1e3 * (10e-6 + card.queue.launch_s)
+    known = [0, 6 * each_ms, 6 * each_ms]
+    assert [nothing.mean_ms, staged.mean_ms, whole.mean_ms] == pytest.approx(known, abs=1e-6)
+    assert staged.stages_ms == pytest.approx(dict.fromkeys("abcdef", each_ms), abs=1e-6)
+
+
+def test_no_event_is_recorded_inside_a_layer_while_layers_are_timed(card, device, monkeypatch):
+    """On a card an event also keeps the next kernel from overlapping, which no empty span shows."""
+
+    def staged():
+        before = len(recorded)
+        for _ in range(7):
+            device.timeline.lap("gemm")
+        inside.append(len(recorded) - before)
+
+    recorded, inside, record = [], [], card.queue.record
+    monkeypatch.setattr(card.queue, "record", lambda event: (recorded.append(event), record(event)))
+    device.profile_calls([staged] * 20)
+    assert inside == [0] * 20
 
 
 def delays(card, device, calls, count):
@@ -98,7 +137,7 @@ def test_burst_clocks_during_the_profile_are_reported(device, monkeypatch, profi
     monkeypatch.setattr(Sensors, "_read", lambda self, what, *_: readings.get(what))
     monkeypatch.setattr(device._sensors, "_clock", clock)
     with device.watching():
-        device.profile([lambda: None])
+        device.profile_calls([lambda: None])
     readings["ClockInfo"] = 1400
     found = device.measure_energy([partial(clock.spend, 250)], images=1).warnings
     assert len(found) == warnings

@@ -2,7 +2,6 @@
 
 import contextlib
 from gc import collect  # by name, because some tests replace gc.collect
-from unittest import mock
 
 from tests.simulator.plain_layers import plain_layers_in_numpy
 
@@ -14,8 +13,6 @@ def command_on(card, words):
     with contextlib.ExitStack() as stack:
         if words[:1] == ["check"]:
             stack.enter_context(plain_layers_in_numpy(card))
-            clock = "layertime.backends.cuda.device.perf_counter"
-            stack.enter_context(mock.patch(clock, card.queue.host_clock))
         yield
     for generation in (1, 2):  # the younger is far quicker, and often enough
         if card.blocks.keys() - before:

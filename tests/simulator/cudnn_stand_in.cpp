@@ -2,7 +2,7 @@
 // so the real library judges them, and the real header judges these signatures.
 //
 // Tests make it misbehave through the environment:
-//   STAND_IN_FAILS            Create, WorkspaceSize, Find or Convolution: that call returns...
+//   STAND_IN_FAILS            Create, WorkspaceSize, Find, Convolution or Fused: that call returns...
 //   STAND_IN_STATUS           ...this status...
 //   STAND_IN_ALGORITHM        ...for this algorithm only, if set
 //   STAND_IN_REFUSES_DILATION
@@ -15,13 +15,23 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <functional>
 #include <vector>
 
 namespace {
 int the_handle;
 const size_t WORKSPACE_STEP = 4096;  // algorithm n needs n steps, and higher ones are "faster"
 const int UNSUPPORTED = 3;
-void (*on_launch)(int output, int algorithm);
+cudaStream_t the_stream;
+// The card runs a job at once, or else each time that it replays the graph which captured it.
+typedef std::function<void()> Job;
+void (*submit)(cudaStream_t, int output, int algorithm, Job*, const void* const* addresses, int count);
+
+// What cudnnConvolutionBiasActivationForward adds. Any may be absent.
+struct Epilogue {
+  const void *bias, *z;
+  bool rectifies;
+};
 
 cudnnStatus_t fault(const char* call, int algorithm = -1) {
   const char *failing = getenv("STAND_IN_FAILS"), *only = getenv("STAND_IN_ALGORITHM");
@@ -116,16 +126,8 @@ cudnnStatus_t workspace_for(const Problem& g, int output, int algorithm, size_t*
 }
 
 // `arrays` are x, w and y or their gradients; the one at `output` is computed from the others.
-cudnnStatus_t convolve(const Problem& g, int algorithm, size_t workspace, const void* alpha,
-                       const void* beta, const void* const (&arrays)[3], int output) {
-  size_t needed, counts[] = {(size_t)g.n * g.c * g.h * g.w, (size_t)g.k * g.group_c * g.r * g.s,
-                             (size_t)g.n * g.k * g.p * g.q};
-  if (workspace_for(g, output, algorithm, &needed) || workspace < needed || scalar(g, beta) != 0)
-    return CUDNN_STATUS_BAD_PARAM;
-  for (const void* array : arrays)
-    if (g.type == CUDNN_DATA_INT8 && (size_t)array % 16) return CUDNN_STATUS_BAD_PARAM;
-  if (cudnnStatus_t status = fault("Convolution", algorithm)) return status;
-  if (on_launch) on_launch(output, algorithm);
+void compute(const Problem& g, int algorithm, double alpha, const void* const* arrays, int output, Epilogue after) {
+  size_t counts[] = {(size_t)g.n * g.c * g.h * g.w, (size_t)g.k * g.group_c * g.r * g.s, (size_t)g.n * g.k * g.p * g.q};
   std::vector<double> v[3];
   for (int i = 0; i < 3; i++) v[i] = i == output ? std::vector<double>(counts[i]) : load(g, arrays[i], counts[i]);
   int first = (output + 1) % 3, second = (output + 2) % 3;
@@ -149,12 +151,33 @@ cudnnStatus_t convolve(const Problem& g, int algorithm, size_t workspace, const 
     for (double value : v[output]) largest = fmax(largest, fabs(value));
     for (size_t i = 0; i < counts[output]; i++) v[output][i] += (i % 2 ? 1 : -1) * atof(share) * largest;
   }
-  double gain = scalar(g, alpha) * (getenv("STAND_IN_IS_WRONG") ? 1.1 : 1);
-  for (size_t i = 0; i < counts[output]; i++) {
-    if (g.type == CUDNN_DATA_DOUBLE) ((double*)arrays[output])[i] = gain * v[output][i];
-    if (g.y_type == CUDNN_DATA_FLOAT) ((float*)arrays[output])[i] = gain * v[output][i];
-    if (g.type == CUDNN_DATA_HALF) ((_Float16*)arrays[output])[i] = gain * v[output][i];
+  for (double& value : v[output]) value *= alpha * (getenv("STAND_IN_IS_WRONG") ? 1.1 : 1);
+  if (after.bias) {
+    Problem exact = g;
+    exact.math = CUDNN_FMA_MATH;
+    std::vector<double> bias = load(exact, after.bias, g.k), z = load(exact, after.z, after.z ? counts[2] : 0);
+    for (size_t i = 0; i < counts[2]; i++) {
+      v[2][i] += bias[i / g.y_step[1] % g.k] + (after.z ? z[i] : 0);
+      if (after.rectifies) v[2][i] = fmax(v[2][i], 0);
+    }
   }
+  for (size_t i = 0; i < counts[output]; i++) {
+    if (g.type == CUDNN_DATA_DOUBLE) ((double*)arrays[output])[i] = v[output][i];
+    if (g.y_type == CUDNN_DATA_FLOAT) ((float*)arrays[output])[i] = v[output][i];
+    if (g.type == CUDNN_DATA_HALF) ((_Float16*)arrays[output])[i] = v[output][i];
+  }
+}
+
+cudnnStatus_t convolve(const Problem& g, int algorithm, const void* workspace, size_t size, const void* alpha,
+                       const void* const (&arrays)[3], int output, Epilogue after = {}) {
+  size_t needed;
+  if (workspace_for(g, output, algorithm, &needed) || size < needed) return CUDNN_STATUS_BAD_PARAM;
+  for (const void* array : arrays)
+    if (g.type == CUDNN_DATA_INT8 && (size_t)array % 16) return CUDNN_STATUS_BAD_PARAM;
+  if (cudnnStatus_t status = fault("Convolution", algorithm)) return status;
+  const void* all[] = {arrays[0], arrays[1], arrays[2], after.bias, after.z, workspace};
+  double gain = scalar(g, alpha);
+  submit(the_stream, output, algorithm, new Job([=] { compute(g, algorithm, gain, all, output, after); }), all, 6);
   return CUDNN_STATUS_SUCCESS;
 }
 
@@ -174,14 +197,17 @@ cudnnStatus_t search(const Problem& g, int output, int algorithms, int most, int
 }
 }  // namespace
 
-extern "C" void report_launches_to(void (*listener)(int, int)) { on_launch = listener; }
+extern "C" void send_jobs_to(decltype(submit) card) { submit = card; }
+extern "C" void run_job(Job* job) { (*job)(); }
+extern "C" void drop_job(Job* job) { delete job; }
 
 cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) {
   *handle = (cudnnHandle_t)&the_handle;
   return fault("Create");
 }
 
-cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t) {
+cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t stream) {
+  the_stream = stream;
   return handle == (cudnnHandle_t)&the_handle ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_BAD_PARAM;
 }
 
@@ -205,12 +231,37 @@ typedef cudnnFilterDescriptor_t w_t;
   cudnnStatus_t cudnnConvolution##Name(                                                           \
       cudnnHandle_t handle, const void* alpha, a##_t a, const void* a##_data, b##_t b,            \
       const void* b##_data, cudnnConvolutionDescriptor_t window,                                  \
-      cudnnConvolution##Short##Algo_t algorithm, void*, size_t workspace, const void* beta,       \
+      cudnnConvolution##Short##Algo_t algorithm, void* space, size_t size, const void* beta,      \
       out##_t out, void* out##_data) {                                                            \
     DESCRIBE;                                                                                     \
-    return convolve(g, algorithm, workspace, alpha, beta, {x_data, w_data, y_data}, output);      \
+    if (scalar(g, beta) != 0) return CUDNN_STATUS_BAD_PARAM;                                      \
+    return convolve(g, algorithm, space, size, alpha, {x_data, w_data, y_data}, output);          \
   }
 
 DIRECTION(Forward, Fwd, CUDNN_CONVOLUTION_FWD_ALGO_COUNT, x, w, y, 2)
 DIRECTION(BackwardData, BwdData, CUDNN_CONVOLUTION_BWD_DATA_ALGO_COUNT, w, y, x, 0)
 DIRECTION(BackwardFilter, BwdFilter, CUDNN_CONVOLUTION_BWD_FILTER_ALGO_COUNT, x, y, w, 1)
+
+cudnnStatus_t cudnnConvolutionBiasActivationForward(
+    cudnnHandle_t handle, const void* alpha, x_t x, const void* x_data, w_t w, const void* w_data,
+    cudnnConvolutionDescriptor_t window, cudnnConvolutionFwdAlgo_t algorithm, void* space, size_t size,
+    const void* z_gain, y_t z, const void* z_data, y_t bias, const void* bias_data,
+    cudnnActivationDescriptor_t activation, y_t y, void* y_data) {
+  DESCRIBE;
+  if (cudnnStatus_t status = fault("Fused", algorithm)) return status;
+  cudnnActivationMode_t mode;
+  cudnnNanPropagation_t nans;
+  cudnnDataType_t type;
+  double ceiling, gain = scalar(g, z_gain);
+  int n, k, p, q, steps[4];
+  if (cudnnGetActivationDescriptor(activation, &mode, &nans, &ceiling) ||
+      cudnnGetTensor4dDescriptor(bias, &type, &n, &k, &p, &q, steps, steps + 1, steps + 2, steps + 3) ||
+      !bias_data || !z_data || x_data == z_data || x_data == y_data || (gain != 0 && gain != 1))
+    return CUDNN_STATUS_BAD_PARAM;
+  bool rectifies = mode == CUDNN_ACTIVATION_RELU;
+  bool is_identity = mode == CUDNN_ACTIVATION_IDENTITY && algorithm == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM;
+  if (!(rectifies || is_identity) || nans != CUDNN_NOT_PROPAGATE_NAN || z != y || type != g.y_type ||
+      n * p * q != 1 || k != g.k || steps[1] != 1)
+    return CUDNN_STATUS_NOT_SUPPORTED;
+  return convolve(g, algorithm, space, size, alpha, {x_data, w_data, y_data}, 2, {bias_data, gain ? z_data : nullptr, rectifies});
+}

@@ -51,6 +51,7 @@ class Cpu(Device):
         self.threads = options.threads or host.usable_cores()
         self.team = Team(self.threads)
         self._has_lent_threads = False
+        self.seed(0)
 
     def kernel(self, step: Step, engine: str | None) -> AnyKernel:
         if isinstance(step.layer, Convolution) and step.layer.is_on_series:

@@ -22,6 +22,8 @@ from layertime.units import ceil_div
 
 BLOCKS_TO_FILL_A_MULTIPROCESSOR = 8
 MOST_SLICES = 256
+FEW_SLICES = 16  # that one thread adds up about as soon as another launch would
+FOLDED_ACROSS = 8  # the columns in a block of `fold_slices`
 PACKS_ACROSS = 8  # that a block of `column_sums` takes from each row: one line of the cache
 
 
@@ -31,6 +33,7 @@ class Card(Protocol):
     int8_blas: Blas
     timeline: Timeline
     multiprocessors: int
+    memory_bytes: int  # the card's, or what -memory allows
     scratch_budget: int
 
     @property
@@ -38,7 +41,7 @@ class Card(Protocol):
 
     def running(self) -> AbstractContextManager[None]: ...
 
-    def next_seed(self) -> int: ...
+    def draw_seed(self, seed: Array) -> None: ...
 
     def upload(self, target: Array, values: Array) -> None: ...
 
@@ -102,10 +105,10 @@ class GpuKernel(Kernel[Card, LayerT]):
     def lap(self, stage: str) -> None:
         self.device.timeline.lap(stage)
 
-    def slices(self, sums: int, terms: int) -> int:
+    def slices(self, sums: int, terms: int, most: int = MOST_SLICES) -> int:
         """Into how many slices to cut each of many sums, so that their blocks fill the card."""
         wanted = ceil_div(self.device.multiprocessors * BLOCKS_TO_FILL_A_MULTIPROCESSOR, sums)
-        return max(min(wanted, terms // BLOCK, MOST_SLICES), 1)
+        return max(min(wanted, terms // BLOCK, most), 1)
 
 
 def maps_across(inner: int) -> int:
@@ -133,10 +136,13 @@ class Channels:
             if lanes > 1:
                 self.across = min(self.across, PACKS_ACROSS)
             self.blocks = ceil_div(self.count, self.across * lanes)
-            self.slices = kernel.slices(self.blocks, self.outer * self.across)
+            packs = self.outer * self.across
         else:
             self.across, self.blocks = 1, self.count
-            self.slices = kernel.slices(self.blocks, self.outer * self.inner // kernel.lanes)
+            packs = self.outer * self.inner // kernel.lanes
+        # A few channels are a few blocks, so it takes many slices of their rows to fill a card.
+        self.slices = kernel.slices(self.blocks, packs, packs)
+        self.shares = self.slices if self.slices <= FEW_SLICES else 1  # what `fold` leaves of them
         self.sums, self.products = (
             kernel.scratch(self.slices, self.count, dtype=kernel.wide) for _ in range(2)
         )
@@ -152,7 +158,7 @@ class Channels:
         return self.sums.array, self.products.array
 
     def sum_in_slices(self, a: Array, b: Array = None, centred: bool = False) -> None:
-        """Fill `sums` with the slices of Σ a, and `products` with those of Σ a · b."""
+        """Fill `sums` with the shares of Σ a, and `products` with those of Σ a · b."""
         launch, blocks = self.kernel.launch, self.slices * self.blocks
         arrays = (a, b, *self.parts())
         if self.inner == 1:
@@ -161,11 +167,19 @@ class Channels:
         else:
             split = (self.outer, self.channels, self.inner, self.slices)
             launch.blocks("channel_sums", blocks, *arrays, *split, centred, run=self.run)
+        self.fold(has_products=b is not None)
+
+    def fold(self, has_products: bool = True) -> None:
+        if self.shares < self.slices:
+            arrays = (self.sums.array, self.products.array if has_products else None)
+            sizes = (self.count, self.slices, FOLDED_ACROSS)
+            blocks = len(arrays) * ceil_div(self.count, FOLDED_ACROSS)
+            self.kernel.launch.blocks("fold_slices", blocks, *arrays, *sizes)
 
     def finish(self, sums: Array, products: Array = None) -> None:
         for parts, out in ((self.sums, sums), (self.products, products)):
             if out is not None:
-                self.kernel.launch.each("sum_slices", self.count, parts.array, out, self.slices)
+                self.kernel.launch.each("sum_slices", self.count, parts.array, out, self.shares)
 
     def add_bias(self, y: Array, bias: Array) -> None:
         if bias is not None:

@@ -32,7 +32,7 @@ class Statistics:
             return
         channels.sum_in_slices(x, x, centred=True)
         arrays = (x, *channels.parts(), *results, *self._stored(params))
-        sizes = (channels.slices, channels.inner, norm.count)
+        sizes = (channels.shares, channels.inner, norm.count)
         rates = (running.decay, running.gain, running.variance_gain) if running else (0, 0, 0)
         launch.each("batch_statistics", norm.channels, *arrays, *sizes, norm.eps, *rates)
 
@@ -68,7 +68,7 @@ class BatchNormKernel(GpuKernel[Normalizing]):
             channels.sum_in_slices(t.dy, source)
             results = (self.moments.array, *layer.scale_and_shift(t.param_diffs))
             arrays: Arrays = (*channels.parts(), *statistics, *results)
-            sizes = (channels.slices, layer.count)
+            sizes = (channels.shares, layer.count)
             self.launch.each("normalize_moments", layer.channels, *arrays, *sizes)
         if t.dx is not None:
             moments = self.moments.array if layer.uses_batch else None
@@ -128,7 +128,7 @@ class FusedNormalizationKernel(GpuKernel[FusedNormalization]):
         if self.uses_batch or any(self.step.wanted.params):
             self.chain.sum_in_slices(chain, t.dy, self._leak(t.param_diffs), of_z=True)
             own_scale, own_shift, scale, _ = self.layer.scales_and_shifts(t.params)
-            sums = (*channels.parts(), channels.slices, self.values_in_a_channel)
+            sums = (*channels.parts(), channels.shares, self.values_in_a_channel)
             factors = (self._inverse_std(), own_scale, own_shift, scale)
             results = (*self.layer.scales_and_shifts(t.param_diffs), self.moments.array)
             self.launch.each("affine_gradients", self.count, *sums, *factors, *results)

@@ -22,11 +22,11 @@ def measure_ceilings(
     device: Device, blas: Blas, int8_blas: Blas | None, launch: Launcher, spare_bytes: int
 ) -> dict[str, float]:
     """With `int8_blas`, the GEMM ceiling is int8's, and fp32 gets one of its own."""
-    size = device.dtype.itemsize
+    size, seed = device.dtype.itemsize, cupy.zeros(1, np.uint64)
 
     def random(count: int) -> Array:
         array = cupy.empty(count, device.dtype)
-        launch.each("uniform", count, array, 0)  # zeros would draw less power and run faster
+        launch.each("uniform", count, array, seed)  # zeros would draw less power and run faster
         return array
 
     def product(side: int) -> Call:
@@ -52,7 +52,7 @@ def measure_ceilings(
     if int8_blas:
         gemms["fp32_gemm_flops_per_s"] = flops_per_s(product)
     count, copy_s = _grown(device, copy, 2**20, min(spare_bytes // 2, LARGEST_COPY))
-    tiny = partial(launch.each, "uniform", 1, random(1), 0)
+    tiny = partial(launch.each, "uniform", 1, random(1), seed)
     return gemms | {
         "memory_bytes_per_s": 2 * count / copy_s,
         "call_overhead_s": device.wall_time([tiny] * LAUNCHES) / LAUNCHES,
@@ -64,7 +64,7 @@ def _grown(device: Device, make: Callable[[int], Call], size: int, most: int) ->
     while True:
         calls = [make(size)] * REPEATS
         device.wall_time(calls[:1])
-        seconds = max(min(device.profile(calls).calls), 1e-9)
+        seconds = max(min(device.profile_calls(calls).calls), 1e-9)
         if seconds >= LONG_ENOUGH_S or 2 * size > most:
             return size, seconds
         size *= 2

@@ -40,6 +40,8 @@ class Chain:
         sizes = (channels.outer, channels.slices, channels.across)
         blocks = channels.slices * channels.blocks
         launch.blocks("chain_sums", blocks, dy, *parts, leak_sums, *sizes, *chain, run=channels.run)
+        if of_z:
+            channels.fold()
         if dleak is not None:
             terms = self.leak_sums.array.size // self.leaks
             launch.blocks("leak_gradient", self.leaks, leak_sums, dleak, self.leaks, terms)

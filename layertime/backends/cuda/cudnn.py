@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from layertime.backends.cuda.base import GpuKernel
 from layertime.backends.cuda.convolution import ConvolutionKernel
-from layertime.backends.cuda.cudnn_library import DIRECTIONS
-from layertime.backends.cuda.cudnn_search import Descriptors, Operands
-from layertime.backends.device import UNLIMITED
+from layertime.backends.cuda.cudnn_library import (
+    CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM,
+    DIRECTIONS,
+)
+from layertime.backends.cuda.cudnn_search import Choice, Descriptors, Operands
+from layertime.backends.cuda.launcher import is_rehearsal
+from layertime.backends.device import UNLIMITED, Call
 from layertime.backends.kernel import Stages, UnsupportedError
 from layertime.backends.stages import bias_stage, unlowered_work
 from layertime.errors import RunError
 from layertime.graph.plan import Step
 from layertime.layers.base import Array, Tensors
 from layertime.layers.convolution import Convolution, ConvShape
+from layertime.layers.work import Work
 from layertime.units import bytes_text
 
 
@@ -52,19 +59,23 @@ class Products:
             }
         except RunError as error:
             raise self._in_this_layer(error) from None
-        kernel = self.kernel
         for direction, choice in self.choices.items():
-            name = DIRECTIONS[direction].name_of(choice.algorithm)
-            kernel.algorithms[direction] = name
-            kernel.details[direction] = f"{name}, {bytes_text(choice.workspace_bytes)} workspace"
-        kernel.faults = [
+            self.use(direction, choice)
+        self.kernel.faults = [
             f"{DIRECTIONS[direction].name_of(algorithm)} "
             f"({self.descriptors.library.status_name(status)})"
             for direction in self.directions
             for algorithm, status in self.descriptors.faults[direction].items()
         ]
 
+    def use(self, direction: str, choice: Choice) -> None:
+        self.choices[direction], kernel = choice, self.kernel
+        kernel.algorithms[direction] = name = DIRECTIONS[direction].name_of(choice.algorithm)
+        kernel.details[direction] = f"{name}, {bytes_text(choice.workspace_bytes)} workspace"
+
     def run(self, direction: str, arrays: Operands) -> None:
+        if is_rehearsal():
+            return
         try:
             self.descriptors.run(direction, self.choices[direction], arrays, self.workspace.array)
         except RunError as error:
@@ -76,6 +87,41 @@ class Products:
     def _in_this_layer(self, error: RunError) -> RunError:
         [problem] = error.problems
         return type(error)(problem.cause, remedy=problem.remedy, layer=self.kernel.step.name)
+
+
+class OneCall:
+    """Under -fuse: the forward product with its bias, a sum and ReLU, as a runtime would ask."""
+
+    def __init__(self, products: Products, rectifies: bool) -> None:
+        self.products, self.rectifies = products, rectifies
+        self.is_used = False
+
+    def choose(self, arrays: Operands, separately: Call) -> None:
+        """It is used if cuDNN takes it, unless that needs a slower algorithm than it saves."""
+        products, self.is_used = self.products, False
+        best = products.choices["forward"]
+        # Without an activation, cuDNN allows only this algorithm.
+        plainest = products.descriptors.offer(
+            "forward", CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM, best.math_type
+        )
+        rivals: dict[Choice | None, Call] = {}
+        for choice in dict.fromkeys([best, plainest] if self.rectifies else [plainest]):
+            if choice and choice.workspace_bytes <= products.workspace.array.size:
+                with contextlib.suppress(UnsupportedError):
+                    self._run(choice, arrays)
+                    rivals[choice] = partial(self._run, choice, arrays)
+        if winner := products.kernel.device.timeline.quickest(rivals | {None: separately}):
+            products.use("forward", winner)
+            products.kernel.details["epilogue"] = "inside cuDNN's call"
+            self.is_used = True
+
+    def run(self, arrays: Operands) -> None:
+        self._run(self.products.choices["forward"], arrays)
+        self.products.kernel.lap("convolution")
+
+    def _run(self, choice: Choice, arrays: Operands) -> None:
+        workspace = self.products.workspace.array
+        self.products.descriptors.run_fused(choice, arrays, self.rectifies, workspace)
 
 
 class Cudnn(ConvolutionKernel):
@@ -97,6 +143,8 @@ class Cudnn(ConvolutionKernel):
         if self.step.wanted.weights:
             self.directions.append("weight_gradient")
         self.products = Products(self, self.conv, self.directions)
+        self.with_bias = OneCall(self.products, rectifies=False)
+        self.may_fuse_bias = self.step.has_fixed_weights and len(self.layer.params) > 1
 
     def prepare(self, t: Tensors) -> None:
         operands = {
@@ -105,9 +153,20 @@ class Cudnn(ConvolutionKernel):
             "weight_gradient": {"x": t.x, "w": t.dw, "y": t.dy},
         }
         self.products.choose(operands)
+        if self.may_fuse_bias:
+            self.with_bias.choose(one_call_operands(t), partial(super().forward, t))
+
+    def forward(self, t: Tensors) -> None:
+        if self.with_bias.is_used:
+            self.with_bias.run(one_call_operands(t))
+        else:
+            super().forward(t)
 
     def forward_stages(self) -> Stages:
-        return {"convolution": unlowered_work(self.layer)} | bias_stage(self.step, backward=False)
+        product = unlowered_work(self.layer)
+        if self.with_bias.is_used:
+            return {"convolution": product + Work(values=self.conv.filters)}
+        return {"convolution": product} | bias_stage(self.step, backward=False)
 
     def backward_stages(self) -> Stages:
         products = dict.fromkeys(self.directions[1:], unlowered_work(self.layer))
@@ -128,3 +187,7 @@ class Cudnn(ConvolutionKernel):
             self._run("weight_gradient", "weight_gradient", x=x, w=dw, y=dy)
         if dx is not None:
             self._run("data_gradient", "data_gradient", x=dx, w=w, y=dy)
+
+
+def one_call_operands(t: Tensors, other: Array = None) -> Operands:
+    return {"x": t.x, "w": t.w, "b": t.b, "y": t.y, "z": other}

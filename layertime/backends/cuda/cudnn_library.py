@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_float, c_int, c_size_t, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,11 +15,15 @@ from layertime.errors import OutOfMemoryError, RunError
 TENSOR_NCHW, TENSOR_NHWC = 0, 1
 DATA_FLOAT, DATA_DOUBLE, DATA_HALF, DATA_INT8, DATA_INT32 = 0, 1, 2, 3, 4
 CROSS_CORRELATION = 1
+ACTIVATION_RELU, ACTIVATION_IDENTITY = 1, 5
+NOT_PROPAGATE_NAN = 0
+CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM = 1
 DEFAULT_MATH, TENSOR_OP_MATH, FMA_MATH = 0, 1, 3
 STATUS_SUCCESS = 0
 STATUS_BAD_PARAM, STATUS_NOT_SUPPORTED, STATUS_INTERNAL_ERROR = 2000, 3000, 4000  # each a class
-# From the one to the other, "not supported" blames the driver, the card or the installation.
+# From the one to the other, "not supported" blames the driver or the installation.
 STATUS_NOT_SUPPORTED_INCOMPATIBLE_CUDA_DRIVER = 3005
+STATUS_NOT_SUPPORTED_ARCH_MISMATCH = 3007  # but this is only something that the card lacks
 STATUS_NOT_SUPPORTED_SUBLIBRARY_UNAVAILABLE = 3009
 STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED = 4003
 STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED = 4004
@@ -95,8 +99,10 @@ def _signatures() -> dict[str, list[Any]]:
         "SetConvolutionGroupCount": [p, i],
         "SetConvolutionMathType": [p, i],
         "GetConvolution2dForwardOutputDim": [p, p, p, *[POINTER(i)] * 4],
+        "SetActivationDescriptor": [p, i, i, c_double],
+        "ConvolutionBiasActivationForward": [*[p] * 7, i, p, c_size_t, *[p] * 8],
     }
-    for kind in ("Tensor", "Filter", "Convolution"):
+    for kind in ("Tensor", "Filter", "Convolution", "Activation"):
         found[f"Create{kind}Descriptor"], found[f"Destroy{kind}Descriptor"] = [POINTER(p)], [p]
     for name, *_ in DIRECTIONS.values():
         found[f"Get{name}WorkspaceSize"] = [*[p] * 5, i, POINTER(c_size_t)]
@@ -121,7 +127,7 @@ SIGNATURES = {f"cudnn{name}": (c_int, types) for name, types in _signatures().it
 
 def is_refusal(status: int) -> bool:
     """Whether a status says that a healthy cuDNN does not take this convolution."""
-    blames_the_machine = (
+    blames_the_machine = status != STATUS_NOT_SUPPORTED_ARCH_MISMATCH and (
         STATUS_NOT_SUPPORTED_INCOMPATIBLE_CUDA_DRIVER
         <= status
         <= STATUS_NOT_SUPPORTED_SUBLIBRARY_UNAVAILABLE
@@ -172,7 +178,7 @@ class Library:
         ):
             remedy = "Close other programs, or lower -batch or -workspace."
             return OutOfMemoryError(cause, remedy=remedy)
-        if is_refusal(status):  # of something that it had accepted
+        if is_refusal(status) and name != "Create":  # of something that it had accepted
             return RunError(cause, remedy=f"Try another -workspace. {WITHOUT_CUDNN}")
         return RunError(cause, remedy=f"Check that the driver is recent. {repair_advice()}")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping
 from ctypes import byref, c_int, c_size_t, c_void_p
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import cupy
@@ -16,6 +16,7 @@ from layertime.backends.cuda.cudnn_library import DIRECTIONS, Performance
 from layertime.backends.cuda.cudnn_loading import WITHOUT_CUDNN
 from layertime.backends.cuda.driver import OLDEST_FOR_NEW_LIBRARIES
 from layertime.backends.cuda.startup import reinstall_advice
+from layertime.backends.cuda.timeline import Timeline
 from layertime.backends.kernel import UnsupportedError
 from layertime.errors import RunError
 from layertime.layers.base import Array
@@ -31,7 +32,7 @@ MODES = {
     "int8": (c.DATA_INT8, c.DATA_INT32, (c.TENSOR_OP_MATH, c.DEFAULT_MATH, c.FMA_MATH)),
 }
 FIRST_VERSION_WITHOUT_OLD_CARDS = 91100
-TRIALS = 3  # of each algorithm, when we must time them ourselves; the first also loads it
+FINALISTS = 3  # of cuDNN's search, which times each algorithm only once
 
 Operands = Mapping[str, Array]  # x, w and y, or their gradients
 
@@ -60,8 +61,14 @@ class Descriptors:
     """One convolution as cuDNN sees it. Making one raises `UnsupportedError` if it is refused."""
 
     def __init__(
-        self, handle: c_void_p, conv: ConvShape, precision: str, channels_last: bool
+        self,
+        handle: c_void_p,
+        timeline: Timeline,
+        conv: ConvShape,
+        precision: str,
+        channels_last: bool,
     ) -> None:
+        self._timeline = timeline
         self.library, self.handle, self.channels_last = c.library(), handle, channels_last
         stored, computed, self.math_types = MODES[precision]
         call, window = self.library.describe, conv.window
@@ -78,6 +85,12 @@ class Descriptors:
         result = c.DATA_FLOAT if stored == c.DATA_INT8 else stored
         call("SetTensor4dDescriptor", y, order, result, *conv.output_shape)
         call("SetFilter4dDescriptor", w, stored, order, *conv.weight_shape)
+        self._bias = self._new("Tensor")
+        call("SetTensor4dDescriptor", self._bias, order, result, 1, conv.filters, 1, 1)
+        self._activations = [self._new("Activation") for _ in range(2)]
+        modes = (c.ACTIVATION_IDENTITY, c.ACTIVATION_RELU)
+        for descriptor, mode in zip(self._activations, modes, strict=True):
+            call("SetActivationDescriptor", descriptor, mode, c.NOT_PROPAGATE_NAN, 0)
         # One for each math type, so that no search changes what another has chosen.
         self.windows = {math_type: self._new("Convolution") for math_type in self.math_types}
         for math_type, descriptor in self.windows.items():
@@ -102,7 +115,7 @@ class Descriptors:
         weakref.finalize(self, self.library.status, f"Destroy{kind}Descriptor", descriptor)
         return descriptor
 
-    def _offer(self, direction: str, algorithm: int, math_type: int) -> Choice | None:
+    def offer(self, direction: str, algorithm: int, math_type: int) -> Choice | None:
         function, operands, *_ = DIRECTIONS[direction]
         (first, second, out), size = (self.operands[name] for name in operands), c_size_t()
         descriptors = (first, second, self.windows[math_type], out)
@@ -119,7 +132,7 @@ class Descriptors:
         """The algorithms that can run this within `limit` bytes of workspace."""
         function, _, _, names = DIRECTIONS[direction]
         if direction not in self._offers:
-            found = [self._offer(direction, n, self.math_types[0]) for n in range(len(names))]
+            found = [self.offer(direction, n, self.math_types[0]) for n in range(len(names))]
             self._offers[direction] = [offer for offer in found if offer]
         if not self._offers[direction] and (faults := self.faults[direction]):
             raise self.library.failure(f"Get{function}WorkspaceSize", faults[min(faults)])
@@ -138,21 +151,21 @@ class Descriptors:
         return self._choices[key]
 
     def _search(self, direction: str, arrays: Operands, workspace: Array) -> Choice:
-        """cuDNN's winner, unless it won with a math type that this precision forbids."""
-        usable: list[Choice] = []
+        """The quickest of cuDNN's finalists, when each is timed several times."""
+        ranked: list[Choice] = []
+        unranked: list[Choice] = []  # a time taken with another math type says nothing about ours
         for result in self._ranking(direction, arrays, workspace):
             is_allowed = result.mathType in self.math_types
             math_type = result.mathType if is_allowed else self.math_types[0]
-            offer = self._offer(direction, result.algo, math_type)
-            if offer is None or offer.workspace_bytes > workspace.size or offer in usable:
-                continue
-            if is_allowed and not usable:
-                return offer
-            usable.append(offer)
-        # A time taken with another math type says nothing about ours.
-        return min(
-            usable or self.offers(direction, workspace.size),
-            key=lambda choice: self._milliseconds(direction, choice, arrays, workspace),
+            offer = self.offer(direction, result.algo, math_type)
+            if offer and offer.workspace_bytes <= workspace.size:
+                (ranked if is_allowed else unranked).append(offer)
+        rivals = ranked[:FINALISTS] + [offer for offer in unranked if offer not in ranked]
+        return self._timeline.quickest(
+            {
+                choice: partial(self.run, direction, choice, arrays, workspace)
+                for choice in rivals or self.offers(direction, workspace.size)
+            }
         )
 
     def _ranking(self, direction: str, arrays: Operands, workspace: Array) -> list[Performance]:
@@ -168,18 +181,6 @@ class Descriptors:
         )  # fmt: skip
         return [result for result in results[: count.value] if result.status == c.STATUS_SUCCESS]
 
-    def _milliseconds(
-        self, direction: str, choice: Choice, arrays: Operands, workspace: Array
-    ) -> float:
-        start, end, times = cupy.cuda.Event(), cupy.cuda.Event(), []
-        for _ in range(TRIALS):
-            start.record()
-            self.run(direction, choice, arrays, workspace)
-            end.record()
-            end.synchronize()
-            times.append(float(cupy.cuda.get_elapsed_time(start, end)))
-        return min(times)
-
     def run(self, direction: str, choice: Choice, arrays: Operands, workspace: Array) -> None:
         first, second, out = self._pairs(direction, arrays)
         self.library.call("SetStream", self.handle, cupy.cuda.get_current_stream().ptr)
@@ -187,4 +188,20 @@ class Descriptors:
             DIRECTIONS[direction].function, self.handle, self._one, *first, *second,
             self.windows[choice.math_type], choice.algorithm, workspace.data.ptr, workspace.size,
             self._zero, *out,
+        )  # fmt: skip
+
+    def run_fused(
+        self, choice: Choice, arrays: Operands, rectifies: bool, workspace: Array
+    ) -> None:
+        """Forward, then the bias b, a blob z unless it is None, and perhaps ReLU, in one call.
+
+        Only trying tells whether cuDNN takes it, so this may raise `UnsupportedError`.
+        """
+        x, w, y = self._pairs("forward", arrays)
+        z = (self._zero, *y) if arrays["z"] is None else (self._one, y[0], arrays["z"].data.ptr)
+        self.library.call("SetStream", self.handle, cupy.cuda.get_current_stream().ptr)
+        self.library.describe(
+            "ConvolutionBiasActivationForward", self.handle, self._one, *x, *w,
+            self.windows[choice.math_type], choice.algorithm, workspace.data.ptr, workspace.size,
+            *z, self._bias, arrays["b"].data.ptr, self._activations[rectifies], *y,
         )  # fmt: skip

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from ctypes import c_void_p
+from functools import cached_property
 from time import perf_counter
 from typing import Any
 
@@ -15,9 +16,11 @@ import numpy as np
 from layertime.backends.cuda import cudnn_library, elementwise, layout
 from layertime.backends.cuda.blas import Blas
 from layertime.backends.cuda.ceilings import measure_ceilings
+from layertime.backends.cuda.compiling import compile_ahead
 from layertime.backends.cuda.cudnn_search import Descriptors, handle_for
 from layertime.backends.cuda.driver import version_text
 from layertime.backends.cuda.folded import FoldedKernel
+from layertime.backends.cuda.graphs import Graphs
 from layertime.backends.cuda.int8_inner_product import Int8InnerProduct
 from layertime.backends.cuda.kernel_table import KERNELS
 from layertime.backends.cuda.launcher import Launcher
@@ -32,10 +35,10 @@ from layertime.backends.kernel import AnyKernel
 from layertime.engines import DEFAULT_ENGINE, ENGINES, INT8
 from layertime.errors import LayertimeError, OutOfMemoryError, RunError
 from layertime.graph.plan import Slot
-from layertime.layers.base import Array, Layer, Shape
+from layertime.layers.base import Array, Layer, Shape, Tensors
 from layertime.layers.convolution import Convolution, ConvShape
 from layertime.layers.dense import InnerProduct
-from layertime.options import DeviceOptions
+from layertime.options import GRAPH, DeviceOptions
 
 DEFAULT_WORKSPACE = 2**30
 LIBRARY_RESERVE = 2**28  # for the code and buffers that CUDA, cuBLAS and cuDNN load as they go
@@ -72,6 +75,7 @@ class Gpu(Device):
             with self._explaining_failures(), self._card:
                 total = cupy.cuda.runtime.memGetInfo()[1]
                 self._pool = Pool(self, self._card, options.memory_cap(total))
+                self.memory_bytes: int = min(options.memory_cap(total) or total, total)
                 self.multiprocessors: int = self._attribute(_MULTIPROCESSOR_COUNT)
                 self.blas = Blas(self.number, options.float_precision)
                 self.int8_blas = Blas(self.number, INT8)
@@ -133,13 +137,21 @@ class Gpu(Device):
             raise
 
     def seed(self, seed: int) -> None:
-        self._seeds = random.Random(seed)
+        with self.running():
+            self._counter.set(np.array([random.Random(seed).getrandbits(64)], np.uint64))
+
+    @cached_property
+    def _counter(self) -> Array:
+        return cupy.zeros(1, np.uint64)
+
+    def draw_seed(self, seed: Array) -> None:
+        self._float_launch.each("next_seed", 1, self._counter, seed)
 
     def descriptors(self, conv: ConvShape, precision: str) -> Descriptors:
         if (conv, precision) not in self._descriptors:
             channels_last = self.channels_last or precision == INT8
             self._descriptors[conv, precision] = Descriptors(
-                self._start_cudnn(), conv, precision, channels_last
+                self._start_cudnn(), self.timeline, conv, precision, channels_last
             )
         return self._descriptors[conv, precision]
 
@@ -158,9 +170,6 @@ class Gpu(Device):
     def workspace_limit(self) -> int:
         asked = self.options.workspace_bytes()
         return DEFAULT_WORKSPACE if asked is None else asked
-
-    def next_seed(self) -> int:
-        return self._seeds.getrandbits(64)
 
     def memory_limit(self) -> int:
         with self.running():
@@ -181,6 +190,9 @@ class Gpu(Device):
 
     def clear(self, array: Array) -> None:
         (layout.as_stored(array) if layout.lies_channels_last(array) else array).fill(0)
+
+    def spoil(self, array: Array) -> None:
+        array.data.memset_async(0xFF, array.nbytes)
 
     def upload(self, target: Array, values: Array) -> None:
         if isinstance(values, cupy.ndarray):
@@ -205,14 +217,45 @@ class Gpu(Device):
         elementwise.weighted_sum(launch, total, [part] if first else [total, part])
 
     def uniform(self, shape: Shape) -> Array:
-        values = cupy.empty(shape, np.float32)
-        self._float_launch.each("uniform", values.size, values, self.next_seed())
+        values, seed = cupy.empty(shape, np.float32), cupy.empty(1, np.uint64)
+        self.draw_seed(seed)
+        self._float_launch.each("uniform", values.size, values, seed)
         return values
 
+    @contextlib.contextmanager
+    def for_plain_layers(self) -> Iterator[None]:
+        """Without CUB, whose kernels take seconds to compile, and are not the ones we test."""
+        core = cupy._core
+        reductions, routines = core.get_reduction_accelerators(), core.get_routine_accelerators()
+        core.set_reduction_accelerators([])
+        core.set_routine_accelerators([])
+        try:
+            yield
+        finally:
+            core.set_reduction_accelerators(reductions)
+            core.set_routine_accelerators(routines)
+
+    def compile(self, layers: Iterable[tuple[AnyKernel, Tensors]], apart: bool = False) -> None:
+        with self.running():
+            compile_ahead(self, layers, apart)
+
+    def capture(self, passes: Sequence[Sequence[Call]]) -> list[Call]:
+        graphs = Graphs(self._pool, self._card)
+        return [graphs.capture(calls) for calls in passes]
+
     def profile(self, calls: Sequence[Call]) -> Profile:
-        profile = self.timeline.profile(calls)
+        return self.timeline.profile(calls, with_stages=True)
+
+    def profile_calls(self, calls: Sequence[Call]) -> Profile:
+        profile = self.timeline.profile(calls, with_stages=False)
         self._sensors.glance()
         return profile
+
+    def trial_time(self, calls: Sequence[Call]) -> float:
+        """In a graph, Python's time does not count."""
+        if self.options.gpu_launch == GRAPH:
+            return self.profile_calls(calls).total
+        return self.wall_time(calls)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[Readings]:

@@ -34,6 +34,7 @@ def weighted_sum(
 class DropoutKernel(GpuKernel[Dropout]):
     def declare(self) -> None:
         self.traits = self.layer.traits
+        self.seed = self.scratch(1, dtype=np.uint64, kept=True)
         bottom = self.step.bottoms[0]
         self.order = (1, 1)
         if self.is_permuted(bottom):
@@ -42,11 +43,12 @@ class DropoutKernel(GpuKernel[Dropout]):
     def _apply(self, source: Array, target: Array) -> None:
         ratio = self.layer.ratio
         if ratio or source is not target:
-            mask = (self.seed, ratio, 1 / (1 - ratio), *self.order)
+            mask = (self.seed.array, ratio, 1 / (1 - ratio), *self.order)
             self.launch.each("dropout", source.size, source, target, *mask)
 
     def forward(self, t: Tensors) -> None:
-        self.seed = self.device.next_seed()
+        if self.layer.ratio:
+            self.device.draw_seed(self.seed.array)
         self._apply(t.x, t.y)
 
     def backward(self, t: Tensors) -> None:

@@ -46,8 +46,8 @@ class Lookup:
         axes += [[1, 1, 0, 0]] * (MOST_TABLES - len(axes))
         self.axes = tuple(field for fields in axes for field in fields)
         self.entries = (np.concatenate(places), np.concatenate(shares))
-        self.places = kernel.scratch(len(self.entries[0]), dtype=np.int32, kept=True)
-        self.shares = kernel.scratch(len(self.entries[1]), dtype=kernel.wide, kept=True)
+        self.places = kernel.scratch(len(self.entries[0]), dtype=np.int32, constant=True)
+        self.shares = kernel.scratch(len(self.entries[1]), dtype=kernel.wide, constant=True)
 
     def upload(self) -> None:
         for buffer, values in zip((self.places, self.shares), self.entries, strict=True):

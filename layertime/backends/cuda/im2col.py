@@ -19,6 +19,7 @@ from layertime.backends.cuda.blas import Matrices
 from layertime.backends.cuda.convolution import ConvolutionKernel
 from layertime.backends.kernel import Stages
 from layertime.backends.stages import bias_stage, im2col_stages, merged
+from layertime.engines import INT8
 from layertime.layers.base import Array, Tensors
 from layertime.layers.work import (
     WEIGHT_GRADIENT,
@@ -28,7 +29,8 @@ from layertime.layers.work import (
 )
 from layertime.units import ceil_div, round_up
 
-CHUNK_BYTES = 2**29
+# Each chunk costs launches, so a large card takes larger ones, as far as 32-bit indices reach.
+CHUNK_BYTES, CHUNK_SHARE, MOST_CHUNK_VALUES = 2**29, 1 / 8, 2**30
 GEMM_TILE = 128
 SHORTEST_SLICE = 1024
 FEW_GROUPS = 4
@@ -230,7 +232,7 @@ class Im2col(ConvolutionKernel):
         is_fixed = self.step.has_fixed_weights
         self.pads_in_each_pass = self.depth != conv.depth and not is_fixed
         if self.depth != conv.depth:
-            self.padded_filters = self.scratch(conv.filters * self.depth, kept=is_fixed)
+            self.padded_filters = self.scratch(conv.filters * self.depth, constant=is_fixed)
         if self.step.wanted.weights:
             self.parts = self.scratch(self.sum_slices, conv.filters, self.depth, dtype=self.wide)
 
@@ -270,7 +272,9 @@ class Im2col(ConvolutionKernel):
 
 
 def images_in_a_chunk(kernel: GpuKernel[Any], batch: int, image_bytes: int) -> int:
-    room = min(CHUNK_BYTES, kernel.device.scratch_budget * 3 // 4)
+    device, value_bytes = kernel.device, 1 if kernel.precision == INT8 else kernel.dtype.itemsize
+    room = max(CHUNK_BYTES, int(CHUNK_SHARE * device.memory_bytes))
+    room = min(room, MOST_CHUNK_VALUES * value_bytes, device.scratch_budget * 3 // 4)
     most = max(room // image_bytes, 1) if image_bytes else batch
     if most >= batch:
         return batch

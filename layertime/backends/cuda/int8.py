@@ -59,8 +59,8 @@ class Int8Kernel(GpuKernel[LayerT]):
                 f"a sum of over {quantized.LONGEST_SUM:,} products could overflow 32 bits"
             )
         shape = (outputs.groups, outputs.padded, padded_depth)
-        self.filters = self.scratch(*shape, dtype=np.int8, kept=True)
-        self.scales = self.scratch(outputs.groups * outputs.channels, kept=True)
+        self.filters = self.scratch(*shape, dtype=np.int8, constant=True)
+        self.scales = self.scratch(outputs.groups * outputs.channels, constant=True)
         self.factor = 1.0
 
     def prepare(self, t: Tensors) -> None:

@@ -6,7 +6,9 @@ argument is converted according to the kernel's own declaration.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
@@ -56,8 +58,26 @@ def divisor_argument(value: int, bits: int) -> Any:
     return np.array([(value, multiplier, shift)], fields)
 
 
+_rehearsed: ContextVar[list[Variant] | None] = ContextVar("rehearsed", default=None)
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[list[Variant]]:
+    """Inside it nothing runs, and the list gets the variants that would have been launched."""
+    variants: list[Variant] = []
+    token = _rehearsed.set(variants)
+    try:
+        yield variants
+    finally:
+        _rehearsed.reset(token)
+
+
+def is_rehearsal() -> bool:
+    return _rehearsed.get() is not None
+
+
 @cache
-def _compiled(variant: Variant) -> Any:
+def compiled(variant: Variant) -> Any:
     """CuPy loads it on each card that runs it, and keeps the code on disk for later runs."""
     return cupy.RawKernel(variant.program(), variant.name, options=NVRTC_OPTIONS)
 
@@ -87,11 +107,11 @@ class Launcher:
             "idx": np.int32 if self.index_bits == 32 else np.int64,
             "Divisor": partial(divisor_argument, bits=self.index_bits),
             "Settings": partial(settings_argument, wide=self.wide),
-            "seed_t": np.uint64,
             "wide": self.wide.type,
             "real*": _pointer_to(self.dtype),
             "wide*": _pointer_to(self.wide),
             "int*": _pointer_to(np.dtype(np.int32)),
+            "seed_t*": _pointer_to(np.dtype(np.uint64)),
             "int8*": _pointer_to(np.dtype(np.int8)),
         }
 
@@ -122,7 +142,10 @@ class Launcher:
             else:
                 passed.append(self._converters[parameter.type](value))
         variant = Variant(name, 8 * self.dtype.itemsize, self.index_bits, tuple(constants))
-        _compiled(variant)((blocks,), (BLOCK,), tuple(passed))
+        if (rehearsed := _rehearsed.get()) is not None:
+            rehearsed.append(variant)
+        else:
+            compiled(variant)((blocks,), (BLOCK,), tuple(passed))
 
 
 def _pointer_to(dtype: np.dtype[Any]) -> Callable[[Any], Any]:

@@ -7,6 +7,7 @@ after its last array has gone. Each array therefore holds a lease, which tells u
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import cupy
@@ -15,10 +16,15 @@ SMALLEST_CAP = 2**22  # room for the ceilings, which are measured before a net i
 
 
 class Pool:
-    """Make and use it while `card` is the current device. It serves until `owner` goes."""
+    """Make and use it while `card` is the current device. It serves until `owner` goes.
 
-    def __init__(self, owner: object, card: Any, cap: int | None) -> None:
-        self._card, self._blocks = card, cupy.cuda.MemoryPool()
+    Its blocks come from `source`, or else from the driver.
+    """
+
+    def __init__(
+        self, owner: object, card: Any, cap: int | None, source: Callable[[int], Any] | None = None
+    ) -> None:
+        self._card, self._blocks = card, cupy.cuda.MemoryPool(source)
         self._has_owner = True
         if cap is not None:
             self._blocks.set_limit(size=max(cap, SMALLEST_CAP))

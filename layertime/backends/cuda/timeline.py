@@ -3,16 +3,21 @@
 An event measures the card's time, including any that it spends waiting for Python. So a delay
 goes first, and the host queues the layers behind it. The launch queue holds only about a thousand
 entries, so a pass is cut into stretches. Each has its own delay, and ends before the next begins.
+
+Events take the card's time too. Each stretch begins with a few that have nothing between them, and
+the length of such an empty span is taken off every other.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
+from itertools import pairwise
+from statistics import median
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import cupy
 import numpy as np
@@ -20,7 +25,11 @@ import numpy as np
 from layertime.backends.device import Call, Profile
 
 STRETCH = 32  # layers or stages, which leaves room for about 30 launches in each
+ROOM_FOR_A_LAYER = 10  # of those; with fewer left, a stretch ends between layers, not inside one
+EMPTY_SPANS = 3
+TRIALS = 5
 FIRST_DELAY_S, SHORTEST_DELAY_S, LONGEST_DELAY_S = 0.01, 0.001, 0.1
+Rival = TypeVar("Rival")
 
 
 @cache
@@ -51,40 +60,53 @@ class Delay:
 class _Span(NamedTuple):
     call: int
     stage: str | None
-    start: Any
-    end: Any
 
 
 class Timeline:
     def __init__(self) -> None:
         self._events: list[Any] = []
-        self._delays: dict[int, list[Delay]] = {}  # for each pass, by the id of its first call
+        self._delays: dict[tuple[int, bool], list[Delay]] = {}  # for each pass
         self._pass: _Pass | None = None
 
     def lap(self, stage: str) -> None:
         """Bill the work queued since the previous lap to `stage`. Free outside a profile."""
         if self._pass is not None:
-            self._pass.close_span(stage)
-            self._pass.make_room()
+            self._pass.lap(stage)
 
-    def profile(self, calls: Sequence[Call]) -> Profile:
+    def profile(self, calls: Sequence[Call], with_stages: bool) -> Profile:
         if not calls:
             return Profile(0, [], [])
-        self._events += [cupy.cuda.Event() for _ in range(len(self._events), STRETCH + 1)]
-        self._pass = _Pass(self._events, self._delays.setdefault(id(calls[0]), []))
+        self._events += [
+            cupy.cuda.Event() for _ in range(len(self._events), 1 + EMPTY_SPANS + STRETCH)
+        ]
+        delays = self._delays.setdefault((id(calls[0]), with_stages), [])
+        self._pass = _Pass(self._events, delays, with_stages)
         try:
             return self._pass.run(calls)
         finally:
             self._pass = None
 
+    def quickest(self, rivals: Mapping[Rival, Call]) -> Rival:
+        """The one whose call takes the card least long, by the median of turns taken in a ring."""
+        names, calls = list(rivals), list(rivals.values())
+        if len(names) == 1:
+            return names[0]
+        for call in calls:  # loads its kernels
+            call()
+        seconds = self.profile(calls * TRIALS, with_stages=False).calls
+        return min(names, key=lambda name: median(seconds[names.index(name) :: len(names)]))
+
 
 class _Pass:
     """One profile as it is being taken."""
 
-    def __init__(self, events: list[Any], delays: list[Delay]) -> None:
-        self._events, self._delays = events, delays
+    def __init__(self, events: list[Any], delays: list[Delay], with_stages: bool) -> None:
+        self._events, self._delays, self._with_stages = events, delays, with_stages
         self._profile = Profile(0, [], [])
+        self._timed: list[tuple[_Span, float]] = []  # of the finished stretches, in seconds
+        self._empty_s: list[float] = []
         self._spans: list[_Span] = []  # of the current stretch
+        self._room = STRETCH  # in it, for more layers and stages
         self._stretch = 0
         self._began = 0.0  # when the host began to queue the current stretch
         self._waited_s = 0.0  # between stretches, during the current call
@@ -93,46 +115,61 @@ class _Pass:
         profile = self._profile
         self._begin_stretch()
         for call in calls:
-            self.make_room()
+            if self._spans and self._room < ROOM_FOR_A_LAYER:
+                self._next_stretch()
             profile.calls.append(0.0)
             profile.stages.append({})
             self._waited_s, start = 0.0, perf_counter()
             call()
             profile.launches.append(perf_counter() - start - self._waited_s)
-            self.close_span(None)
+            self._room -= 1
+            self._close_span(None)
         self._end_stretch()
-        profile.total = sum(profile.calls)
+        self._add_up()
         return profile
 
-    def close_span(self, stage: str | None) -> None:
-        start, end = self._events[len(self._spans)], self._events[len(self._spans) + 1]
-        end.record()
-        self._spans.append(_Span(len(self._profile.calls) - 1, stage, start, end))
+    def lap(self, stage: str) -> None:
+        self._room -= 1
+        if self._with_stages or not self._room:
+            self._close_span(stage if self._with_stages else None)
+        if not self._room:
+            self._next_stretch()
 
-    def make_room(self) -> None:
-        if len(self._spans) == STRETCH:
-            start = perf_counter()
-            self._end_stretch()
-            self._begin_stretch()
-            self._waited_s += perf_counter() - start
+    def _close_span(self, stage: str | None) -> None:
+        self._spans.append(_Span(len(self._profile.calls) - 1, stage))
+        self._events[EMPTY_SPANS + len(self._spans)].record()
+
+    def _next_stretch(self) -> None:
+        start = perf_counter()
+        self._end_stretch()
+        self._begin_stretch()
+        self._waited_s += perf_counter() - start
 
     def _begin_stretch(self) -> None:
         if self._stretch == len(self._delays):
             self._delays.append(Delay())
         spin(self._delays[self._stretch].seconds)
-        self._events[0].record()
         self._began = perf_counter()
+        for event in self._events[: 1 + EMPTY_SPANS]:
+            event.record()
 
     def _end_stretch(self) -> None:
         fell_behind = self._events[0].done  # the delay ended before the host had finished
         self._delays[self._stretch].adapt(perf_counter() - self._began, fell_behind)
         self._profile.host_fell_behind |= fell_behind
         cupy.cuda.get_current_stream().synchronize()
-        for call, stage, start, end in self._spans:
-            seconds = max(float(cupy.cuda.get_elapsed_time(start, end)), 0) / 1e3
-            self._profile.calls[call] += seconds
-            if stage is not None:
-                stages = self._profile.stages[call]
-                stages[stage] = stages.get(stage, 0) + seconds
-        self._spans = []
+        recorded = self._events[: 1 + EMPTY_SPANS + len(self._spans)]
+        seconds = [cupy.cuda.get_elapsed_time(*pair) / 1e3 for pair in pairwise(recorded)]
+        self._empty_s += seconds[:EMPTY_SPANS]
+        self._timed += zip(self._spans, seconds[EMPTY_SPANS:], strict=True)
+        self._spans, self._room = [], STRETCH
         self._stretch += 1
+
+    def _add_up(self) -> None:
+        profile, empty_s = self._profile, median(self._empty_s)
+        for (call, stage), span_s in self._timed:
+            seconds = max(span_s - empty_s, 0)
+            profile.calls[call] += seconds
+            if stage is not None:
+                profile.stages[call][stage] = profile.stages[call].get(stage, 0) + seconds
+        profile.total = sum(profile.calls)

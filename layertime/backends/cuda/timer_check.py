@@ -1,4 +1,4 @@
-"""Tests both of a GPU's timers against kernels whose length is known."""
+"""Tests a GPU's timers against kernels whose length is known."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from functools import partial
 
 from layertime.backends.cuda.timeline import STRETCH, Timeline, spin
 from layertime.backends.device import Call, Device, TimerCheck
+from layertime.options import GRAPH
 
 SHORT_S, MEDIUM_S, LONG_S = 0.0002, 0.002, 0.02
 SHARE_ALLOWED = 0.05
@@ -39,20 +40,22 @@ def _attempt(device: Device, timeline: Timeline) -> list[TimerCheck]:
             timeline.lap("each")
 
     long: Call = partial(spin, LONG_S)
-    profile = device.profile([partial(spin, SHORT_S), long, two_stages, many_stages])
-    return [
-        _judged("a short layer", SHORT_S, profile.calls[0], EVENT_SLACK_S),
-        _judged("a long layer", LONG_S, profile.calls[1], EVENT_SLACK_S),
-        _judged("a first stage", MEDIUM_S, profile.stages[2]["first"], EVENT_SLACK_S),
-        _judged("a second stage", 2 * MEDIUM_S, profile.stages[2]["second"], EVENT_SLACK_S),
-        _judged(
-            f"{2 * STRETCH} stages",
-            2 * STRETCH * SHORT_S,
-            profile.calls[3],
-            STRETCH * EVENT_SLACK_S,
-        ),
+    calls: list[Call] = [partial(spin, SHORT_S), long, two_stages, many_stages]
+    layers, stages = device.profile_calls(calls).calls, device.profile(calls).stages
+    many, many_s, many_slack_s = 2 * STRETCH, 2 * STRETCH * SHORT_S, STRETCH * EVENT_SLACK_S
+    checks = [
+        _judged("a short layer", SHORT_S, layers[0], EVENT_SLACK_S),
+        _judged("a long layer", LONG_S, layers[1], EVENT_SLACK_S),
+        _judged("a first stage", MEDIUM_S, stages[2]["first"], EVENT_SLACK_S),
+        _judged("a second stage", 2 * MEDIUM_S, stages[2]["second"], EVENT_SLACK_S),
+        _judged(f"{many} stages", many_s, stages[3]["each"], many_slack_s),
+        _judged(f"a layer of {many} stages", many_s, layers[3], many_slack_s),
         _judged("a whole pass", LONG_S, device.wall_time([long]), HOST_SLACK_S),
     ]
+    if device.options.gpu_launch == GRAPH:
+        replayed_s = device.wall_time(device.capture([[long, long]]))
+        checks.append(_judged("a replayed pass", 2 * LONG_S, replayed_s, HOST_SLACK_S))
+    return checks
 
 
 def _judged(what: str, known_s: float, measured_s: float, slack_s: float) -> TimerCheck:

@@ -21,7 +21,7 @@ from layertime.results.caffe_log.messages import (
     WRONG_LINE,
 )
 from layertime.results.result import UNKNOWN, LayerResult, Result, WrongLayer
-from layertime.results.unused_engines import plugin_never_ran
+from layertime.results.verdicts import took_no_layer
 
 FLOAT_BYTES = 4
 
@@ -53,8 +53,8 @@ def _wrong(wrong: WrongLayer) -> str:
 
 
 def _engine(result: Result) -> str:
-    """A log names no layer's engine, so it could not show that a plug-in never ran."""
-    return DEFAULT_ENGINE if plugin_never_ran(result) else result.settings.conv
+    """A log names no layer's engine, so it could not show that the one asked for never ran."""
+    return DEFAULT_ENGINE if took_no_layer(result) else result.settings.conv
 
 
 def _lines(result: Result) -> Iterator[tuple[str, str]]:

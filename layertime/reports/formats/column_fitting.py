@@ -5,9 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from wcwidth import wcswidth
-
 from layertime.reports.document import ABSENT, Table, is_bar
+
+try:
+    from wcwidth import wcswidth
+except ImportError:  # then tabulate counts characters too
+    wcswidth = len  # type: ignore[assignment]
+
+__all__ = ["GAP", "fit_columns", "fit_every_column", "wcswidth"]
 
 GAP = 2
 READABLE = 20  # longer words are shortened before any column goes

@@ -6,10 +6,9 @@ import textwrap
 from functools import cache
 
 from tabulate import tabulate
-from wcwidth import wcswidth
 
 from layertime.reports.document import Document, Table, printable
-from layertime.reports.formats.column_fitting import fit_columns, fit_every_column
+from layertime.reports.formats.column_fitting import fit_columns, fit_every_column, wcswidth
 from layertime.reports.shortening import shortened
 from layertime.units import listing
 

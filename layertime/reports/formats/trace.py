@@ -18,13 +18,14 @@ from layertime.results.result import Result
 Event = dict[str, Any]
 
 
-def render(labels: Sequence[str], runs: Sequence[Result]) -> str:
+def render(labels: Sequence[str], runs: Sequence[Result], reasons: Sequence[str]) -> str:
+    """`reasons` say why a run gets no verdict, if it does not."""
     events: list[Event] = []
-    for process, (label, run) in enumerate(zip(labels, runs, strict=True), 1):
+    for process, (label, run, why) in enumerate(zip(labels, runs, reasons, strict=True), 1):
         title: Event = {
             "ph": "M",
             "name": "process_name",
-            "args": {"name": label + partial_mark(run) + run_mark(run, runs) + _fusion(run)},
+            "args": {"name": label + partial_mark(run) + run_mark(why) + _fusion(run)},
         }
         events += [event | {"pid": process, "tid": 1} for event in (title, *_events(run))]
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, allow_nan=False) + "\n"

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from layertime.options import EAGER, GRAPH
 from layertime.reports.document import Document, Table, Text, ms_text, remarks_of
 from layertime.reports.pages import comparison_tables as tables
 from layertime.reports.pages.comparison_tables import difference_text, speedup_cells
 from layertime.reports.pages.fusion import shared_fusion_facts
-from layertime.reports.pages.header import backward_text, device_texts, partial_mark
-from layertime.reports.pages.no_verdict import unused_engine_lines, wrong_lines
+from layertime.reports.pages.header import backward_text, device_texts, gpu_facts, partial_mark
+from layertime.reports.pages.no_verdict import no_verdict_lines
 from layertime.reports.view import EVERY_ROW, View
 from layertime.results.comparison import Comparison, RivalComparison
 from layertime.results.noise import ALLOWANCE, other_hardware
 from layertime.results.result import UNKNOWN, Result
 from layertime.results.statistics import SAME_WITHIN, Speedup
-from layertime.results.unused_engines import can_be_judged
 from layertime.units import listing
 
 
@@ -63,8 +63,8 @@ def _about_hardware(comparison: Comparison) -> list[Text]:
 
 def _about_missing_verdicts(comparison: Comparison) -> list[str]:
     labels, runs = comparison.labels, comparison.runs
-    lines = wrong_lines(labels, runs) + unused_engine_lines(labels, runs)
-    if not can_be_judged(runs[0], runs) and sum(can_be_judged(run, runs) for run in runs) > 1:
+    lines, reasons = no_verdict_lines(labels, comparison), [*map(comparison.why_no_verdict, runs)]
+    if reasons[0] and reasons.count("") > 1:
         lines.append(
             f"The others get none either, because {labels[0]} is their baseline. Put another first."
         )
@@ -122,7 +122,7 @@ def shared_facts(labels: list[str], runs: list[Result]) -> list[tuple[str, str]]
         values = {getattr(run.settings, name) for run in runs}
         if len(values) == 1 and values.isdisjoint(unremarkable):
             facts.append((name, values.pop()))
-    facts += shared_fusion_facts(labels, runs)
+    facts += gpu_facts(runs) + shared_fusion_facts(labels, runs)
     return list(dict.fromkeys(facts + [("backward", backward_text(run)) for run in runs]))
 
 
@@ -158,7 +158,7 @@ def _verdict(speedup: Speedup, rival: str, baseline: str) -> str:
 def _conclusion(pair: RivalComparison) -> list[str]:
     baseline, run = pair.noise.a, pair.noise.b
     mark, lines = partial_mark(baseline) or partial_mark(run), []
-    if pair.is_wrong or pair.is_untried:
+    if pair.why_no_verdict:
         return []
     if pair.differences:
         lines.append(f"What differs: {'; '.join(pair.differences)}.")
@@ -180,9 +180,21 @@ def _conclusion(pair: RivalComparison) -> list[str]:
         lines.append(
             "Caffe cut each iteration to whole milliseconds; the interval allows for that."
         )
-    if pair.total.verdict_text not in ("same", "unclear"):
+    if [text.partition(":")[0] for text in pair.differences] == ["launch"]:
+        lines += _cost_of_launching(pair)
+    elif pair.total.verdict_text not in ("same", "unclear"):
         lines += _where(pair, baseline.net.batch)
     return lines
+
+
+def _cost_of_launching(pair: RivalComparison) -> list[str]:
+    """It lies between the layers, which are timed in the same way in both runs."""
+    times = {run.settings.launch: run.mean_ms for run in (pair.noise.a, pair.noise.b)}
+    if times.keys() != {EAGER, GRAPH} or pair.verdict not in ("faster", "slower"):
+        return []
+    cost = times[EAGER] - times[GRAPH]
+    text = f"Launching from Python costs {ms_text(cost)} ms an iteration"
+    return [f"{text}, {cost / times[EAGER]:.0%} of the eager run's time."] if cost > 0 else []
 
 
 def _where(pair: RivalComparison, batch: int) -> list[str]:

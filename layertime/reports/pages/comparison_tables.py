@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from layertime.reports.document import ABSENT, Table, ms_text
 from layertime.reports.pages.header import partial_mark
-from layertime.reports.pages.no_verdict import why_no_verdict
 from layertime.reports.view import Row, Traits, View, shape_of
 from layertime.results.comparison import Comparison, LayerComparison, RivalComparison
 from layertime.results.result import LayerResult
@@ -62,7 +61,7 @@ def runs_table(comparison: Comparison) -> Table:
         row.append(number_text(run.images_per_s) if run.images_per_s else ABSENT)
         if powered:
             row.append(number_text(run.energy.images_per_s_per_watt) if run.energy else ABSENT)
-        verdict[-1] = why_no_verdict(run, comparison.runs) or verdict[-1]
+        verdict[-1] = comparison.why_no_verdict(run) or verdict[-1]
         rows.append([*row, *verdict])
     drop_order = ("iterations", "batch", "forward images/s", "per watt", "ms", "95% interval")
     return Table("", headers, rows, (0, len(headers) - 1), drop_order=drop_order)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from layertime.engines import ENGINES
+import re
+
+from layertime.engines import ENGINES, INT8
+from layertime.options import EAGER, GRAPH
 from layertime.reports.pages.fusion import fused_mark, fusion_facts
 from layertime.reports.pages.no_verdict import wrong_mark
 from layertime.results.differences import GRADIENTS
@@ -10,6 +13,11 @@ from layertime.results.result import UNKNOWN, Ceilings, Result
 from layertime.units import bytes_text, listing, number_text, plural
 
 LIBRARY_NAMES = {"blas": "BLAS", "cuda": "CUDA", "cudnn": "cuDNN", "cupy": "CuPy", "numpy": "NumPy"}
+_LAUNCHES = {
+    GRAPH: "graph: whole passes are replayed from CUDA graphs",
+    EAGER: "eager: Python launches each kernel",
+}
+_FIRST_WITH_TF32 = 8.0
 
 
 def partial_mark(result: Result) -> str:
@@ -50,6 +58,27 @@ def device_facts(result: Result) -> list[tuple[str, str]]:
     return facts
 
 
+def gpu_facts(runs: list[Result]) -> list[tuple[str, str]]:
+    """How a card was driven, and what a reader would otherwise take for its best speed."""
+    on_gpu = [run for run in runs if run.settings.launch]
+    launches = [run.settings for run in on_gpu if run.settings.why_eager]
+    facts = [("launch", f"eager, because {settings.why_eager}") for settings in launches[:1]]
+    if not facts and len(ways := {run.settings.launch or "" for run in on_gpu}) == 1:
+        facts += [("launch", _LAUNCHES.get(way, way)) for way in ways]
+    if any(map(_leaves_tensor_cores_idle, on_gpu)):
+        text = "strict, so tensor cores are idle; PyTorch's convolutions default to -precision tf32"
+        facts.append(("fp32", text))
+    if any((x.engine, x.precision) == ("cudnn", INT8) for run in on_gpu for x in run.layers):
+        facts.append(("int8", "cuDNN's int8 with fp32 output, which is not its fastest form"))
+    return facts
+
+
+def _leaves_tensor_cores_idle(run: Result) -> bool:
+    capability = re.fullmatch(r"\d+\.\d+", str(run.machine.get("compute_capability")))
+    has_tf32 = capability is not None and float(capability[0]) >= _FIRST_WITH_TF32
+    return has_tf32 and run.settings.precision == "fp32"
+
+
 def _engine_text(result: Result) -> str:
     precision = result.settings.precision
     if precision in (UNKNOWN, "mixed"):
@@ -77,6 +106,7 @@ def facts_of(result: Result) -> list[tuple[str, str]]:
         *left_out_facts(result.net.skipped),
         *device_facts(result),
         ("engine", _engine_text(result)),
+        *gpu_facts([result]),
         *fusion_facts(result.settings.fuse, [layer.members for layer in result.layers]),
         ("backward", backward_text(result)),
         *((name, text) for name, text in (("label", result.label), ("date", result.date)) if text),

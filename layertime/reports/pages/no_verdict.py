@@ -1,11 +1,13 @@
-"""What the pages say about a run that computes wrongly, or whose engine took no layer."""
+"""What the pages say about a run that gets no verdict."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from layertime.results.comparison import Comparison
 from layertime.results.result import Result
-from layertime.results.unused_engines import is_untried_plugin, misses_its_race
+from layertime.results.sweep import Sweep
+from layertime.results.verdicts import RAN_EAGERLY, TOOK_NO_LAYER
 from layertime.units import listing
 
 
@@ -34,22 +36,19 @@ def wrong_mark(*runs: Result) -> str:
     return " (wrong results)" if any(run.wrong_layers for run in runs) else ""
 
 
-def unused_engine_lines(labels: Sequence[str], runs: Sequence[Result]) -> list[str]:
-    lines = []
-    for label, run in zip(labels, runs, strict=True):
-        if misses_its_race(run, runs):
-            place = "" if label == run.settings.conv else f" in {label}"
-            end = ", and it gets no verdict" if is_untried_plugin(run, runs) else ""
-            lines.append(f"{run.settings.conv} took no layer{place}: other kernels ran{end}.")
+def no_verdict_lines(labels: Sequence[str], race: Comparison | Sweep) -> list[str]:
+    lines = wrong_lines(labels, race.runs)
+    for label, run in zip(labels, race.runs, strict=True):
+        reason, engine = race.why_no_verdict(run), run.settings.conv
+        if reason == TOOK_NO_LAYER:
+            place = "" if label == engine else f" in {label}"
+            lines.append(
+                f"{engine} took no layer{place}: other kernels ran, and it gets no verdict."
+            )
+        elif reason == RAN_EAGERLY:
+            lines.append(f"{label} ran eagerly, so it gets no verdict.")
     return lines
 
 
-def why_no_verdict(run: Result, race: Sequence[Result]) -> str:
-    if run.wrong_layers:
-        return "wrong results"
-    return "took no layer" if is_untried_plugin(run, race) else ""
-
-
-def run_mark(run: Result, race: Sequence[Result]) -> str:
-    reason = why_no_verdict(run, race)
+def run_mark(reason: str) -> str:
     return f" ({reason})" if reason else ""

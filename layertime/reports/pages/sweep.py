@@ -14,12 +14,7 @@ from layertime.reports.document import (
 from layertime.reports.pages.comparison import remarks_of_runs, shared_facts
 from layertime.reports.pages.fusion import fused_layers
 from layertime.reports.pages.header import partial_mark
-from layertime.reports.pages.no_verdict import (
-    run_mark,
-    unused_engine_lines,
-    wrong_lines,
-    wrong_mark,
-)
+from layertime.reports.pages.no_verdict import no_verdict_lines, run_mark, wrong_mark
 from layertime.reports.pages.timing import STAGE_NAMES, stages_in
 from layertime.results.result import LayerResult
 from layertime.results.statistics import spread
@@ -36,7 +31,7 @@ def sweep_document(sweep: Sweep) -> Document:
             problems.append(f"{sweep.over} {point.value:.10g}, {point.label}: {point.problem}")
             continue
         run = sweep.runs[point.run]
-        start[1] += run_mark(run, sweep.runs)
+        start[1] += run_mark(sweep.why_no_verdict(run))
         rows.append(
             [
                 *start,
@@ -55,7 +50,7 @@ def sweep_document(sweep: Sweep) -> Document:
     if problems:
         blocks.append(Text(problems))
     labels = sweep.run_labels()
-    lines = wrong_lines(labels, sweep.runs) + unused_engine_lines(labels, sweep.runs)
+    lines = no_verdict_lines(labels, sweep)
     blocks.append(Text([*lines, sweep.crossover() + mark], headline=True))
     remarks = remarks_of_runs(labels, sweep.runs, [])
     facts = shared_facts([point.label for point, _ in sweep.measured()], sweep.runs)

@@ -135,6 +135,20 @@ KERNEL column_sums(FIXED int lanes, const real* a, const real* b, wide* sums, wi
   sum_columns(lanes, parts, matrices, rows, channels, slices, across, add_terms);
 }
 
+// The second step of sums that have many slices, which one thread would take long to add. It leaves
+// the totals in the first slice. A block takes `across` columns of `sums` or of `products`.
+KERNEL fold_slices(wide* sums, wide* products, idx count, int slices, FIXED int across) {
+  wide* parts = blockIdx.x % 2 ? products : sums;
+  if (!parts) return;
+  idx column = blockIdx.x / 2 * across + threadIdx.x % across;
+  wide sum = 0;
+  for (int slice = threadIdx.x / across; slice < slices && column < count; slice += BLOCK / across) {
+    sum += parts[slice * count + column];
+  }
+  sum = block_sum(sum, across);
+  if ((int)threadIdx.x < across && column < count) parts[column] = sum;
+}
+
 KERNEL sum_slices(idx count, const wide* parts, real* out, int slices) {
   FOR_EACH(i, count) out[i] = total(parts, i, count, slices);
 }

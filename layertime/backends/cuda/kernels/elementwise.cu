@@ -7,9 +7,15 @@ INLINE float random_at(seed_t seed, idx i) {
   return (unsigned)(mixed(seed, i) >> 40) * (1.f / 16777216);
 }
 
+// A graph replays each launch with the same arguments, so seeds come from a counter on the card.
+KERNEL next_seed(idx count, seed_t* counter, seed_t* seeds) {
+  FOR_EACH(i, count) seeds[i] = mixed(counter[i]++, 0);
+}
+
 // The mask is drawn in Caffe's order, so that both layouts drop the same values.
-KERNEL dropout(idx count, FIXED int lanes, const real* x, real* y, seed_t seed, wide rate,
+KERNEL dropout(idx count, FIXED int lanes, const real* x, real* y, const seed_t* seeds, wide rate,
                wide gain, FIXED idx pixels, FIXED idx inner) {
+  seed_t seed = seeds[0];
   for_each_pack(count, lanes, [&](idx i, int n) {
     Pack v = load(x + i, n);
     EACH_LANE(k, n) {
@@ -19,8 +25,8 @@ KERNEL dropout(idx count, FIXED int lanes, const real* x, real* y, seed_t seed, 
   });
 }
 
-KERNEL uniform(idx count, real* out, seed_t seed) {
-  FOR_EACH(i, count) out[i] = random_at(seed, i);
+KERNEL uniform(idx count, real* out, const seed_t* seeds) {
+  FOR_EACH(i, count) out[i] = random_at(seeds[0], i);
 }
 
 // out = p · a + q · b; b may be null.
