@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from layertime.backends.cpu.formulas import Formula
 from layertime.layers.activation import Activation
 from layertime.layers.base import Layer
+from layertime.measure.agreement import layer_agreement
 from layertime.options import DeviceOptions
 from layertime.runtime.setup import set_up
 from layertime.runtime.verification import plain_reference
 from tests.backends.geometries import MAPS
-from tests.backends.test_cpu_kernels import CUTS, assert_agrees
+from tests.backends.test_cpu_kernels import CUTS, assert_agrees, shrunk
 from tests.graph.fusable import KINKED, SMOOTH
 from tests.helpers import FORCE, conv, inputs, layer, plan_of
 
@@ -53,9 +54,27 @@ def test_every_activation_has_a_formula_and_a_case():
 )
 @hypothesis.settings(max_examples=6)
 def test_on_random_blobs(kind, settings, shape, cuts, precision, top):
-    beside = conv("x", "image") if kind == "PReLU" else ""
+    beside = conv("x", "image") if kind == "PReLU" else ""  # which makes its channels lie last
     text = FORCE + inputs(x=shape) + beside + layer(kind, "x", top, settings, name="tested")
     assert_agrees(text, cuts, "tuned", precision=precision)
+
+
+@given(
+    shape=st.lists(st.integers(1, 7), min_size=2, max_size=6),
+    cuts=CUTS,
+    settings=st.sampled_from(["", "prelu_param { channel_shared: true }", "param { lr_mult: 0 }"]),
+    force=st.sampled_from([FORCE, ""]),
+    after_a_sum=st.booleans(),
+    top=st.sampled_from("zy"),
+)
+@hypothesis.settings(max_examples=40)
+def test_prelu_far_from_any_convolution(shape, cuts, settings, force, after_a_sum, top):
+    before = layer("Eltwise", "a b", "z") if after_a_sum else layer("Split", "a", "z c")
+    text = force + inputs(a=shape, b=shape) + before + layer("PReLU", "z", top, settings)
+    plan = plan_of(text, fuse=after_a_sum)
+    with shrunk(cuts[1]):
+        found = layer_agreement(plan, plan.steps[-1], DeviceOptions(threads=cuts[0]))
+    assert found.engine == "tuned" and found.error <= 2e-5
 
 
 @pytest.mark.parametrize(("kind", "settings"), ANY_INPUT)

@@ -122,8 +122,12 @@ class PReLU(Formula, of=activation.PReLU):
         self.leaks = repeated(params[0].ravel(), width // params[0].size)
 
     def on_channels(self, channels: slice) -> Formula:
+        return self.with_leaks(self.leaks[channels])
+
+    def with_leaks(self, leaks: Array) -> Formula:
+        """For one piece, against which they broadcast."""
         part = copy.copy(self)
-        part.leaks = self.leaks[channels]
+        part.leaks = leaks
         return part
 
     def value(self, x: Array, y: Array, s: Spare) -> None:

@@ -17,6 +17,7 @@ from layertime.backends.cpu.matmul import MatMulKernel
 from layertime.backends.cpu.pooling import AveragePooling, DisjointMaxPooling, MaxPooling
 from layertime.backends.cpu.reducing import ReduceKernel
 from layertime.backends.cpu.resampling import ResamplingKernel
+from layertime.backends.cpu.row_major_prelu import RowMajorPReLUKernel
 from layertime.backends.cpu.unpooling import (
     MaskedDisjointMaxPooling,
     MaskedMaxPooling,
@@ -66,9 +67,9 @@ KERNELS: dict[type[Layer], list[type[AnyKernel]]] = {
     Pooling3D: [FramePooling],
     LRN: [LrnKernel, LrnWithinKernel],
     **{kind: [ActivationKernel] for kind in Formula.by_layer if kind is not activation.PReLU},
-    activation.PReLU: [PReLUKernel],
+    activation.PReLU: [PReLUKernel, RowMajorPReLUKernel],
     fused.FusedNormalization: [FusedNormalizationKernel],
-    fused.FusedSum: [FusedSumKernel, PReLUKernel],
+    fused.FusedSum: [FusedSumKernel, PReLUKernel, RowMajorPReLUKernel],
     activation.Dropout: [DropoutKernel],
     arithmetic.Eltwise: [EltwiseKernel],
     arithmetic.Scale: [ScaleKernel, broadcast.AnyScaleKernel],
