@@ -54,7 +54,7 @@ class Gather(Strict):
         self.indices = self._read_indices(shape[self.along])
         sizes = self._index_shape()
         before, _, after = around(shape, self.along)
-        distinct = len(set(self.indices))
+        distinct = 1 + int(np.count_nonzero(np.diff(np.sort(self.indices))))
         self.distinct_values = before * distinct * after
         self.repeats = distinct < len(self.indices)
         self.keeps_layout = len(sizes) == 1
@@ -64,14 +64,15 @@ class Gather(Strict):
         self.listed = (*shape[: self.along], len(self.indices), *shape[self.along + 1 :])
         return [(*shape[: self.along], *sizes, *shape[self.along + 1 :])]
 
-    def _read_indices(self, length: int) -> list[int]:
+    def _read_indices(self, length: int) -> Array:
         if "index" not in self.config:
             raise self.bad_setting("index is missing.", remedy="Set it in gather_param.")
-        for index in self.config["index"]:
+        indices = np.asarray(self.config["index"], np.int64)
+        for index in (indices.min(), indices.max()):
             if not -length <= index < length:
                 cause = f"index {index} is not on axis {self.along} of {self.describe(0)}."
                 raise self.error(cause, "index", remedy=f"Use {-length} to {length - 1}.")
-        return [index % length for index in self.config["index"]]
+        return indices % length if indices.min() < 0 else indices
 
     def _index_shape(self) -> Shape:
         count = len(self.indices)
@@ -90,14 +91,14 @@ class Gather(Strict):
         return self.distinct_values
 
     def table(self, axis: int) -> Table:
-        return Table.picking(np.array(self.indices, np.int64))
+        return Table.picking(self.indices)
 
     def constants(self) -> dict[str, Array]:
-        return {"indices": np.array(self.indices, np.int64)}
+        return {"indices": self.indices}
 
     def _places(self, t: Tensors) -> tuple[Array, ...]:
         """An index for the bottom. One place is a slice, which needs no copy."""
-        first = self.indices[0]
+        first = int(self.indices[0])
         along = slice(first, first + 1) if len(self.indices) == 1 else t.constants["indices"]
         return (*[slice(None)] * self.along, along)
 

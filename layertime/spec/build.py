@@ -8,6 +8,7 @@ build_spec("tiny", [
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from layertime.spec.message import Message
 from layertime.spec.netspec import NetSpec
 from layertime.spec.schema import SCHEMA, expected, fits
 
-Fields = Mapping[str, Any]  # a block is a mapping, and a repeated field may be a list
+Fields = Mapping[str, Any]  # a block is a mapping, and a repeated field may be a list or array
 
 
 def build_spec(name: str, layers: Sequence[Fields], **fields: Any) -> NetSpec:
@@ -36,10 +37,20 @@ def build_message(kind: str, fields: Fields, place: Place) -> Message:
         if name not in known:
             remedy = did_you_mean(name, known)
             raise InputError(f"{kind} has no field {name}.", place, remedy=remedy, field=name)
+        if known[name].repeated and isinstance(given, array) and given:
+            message.values[name] = _checked_array(name, given, known[name].kind, place)
+            continue
         is_list = known[name].repeated and isinstance(given, list | tuple)
         for value in given if is_list else [given]:
             message.add(name, _checked(name, value, known[name].kind, place), place)
     return message
+
+
+def _checked_array(name: str, numbers: array[int], kind: str, place: Place) -> Any:
+    """It stays packed, since it may hold millions."""
+    for extreme in (min(numbers), max(numbers)):
+        _checked(name, extreme, kind, place)
+    return numbers
 
 
 def _checked(name: str, value: Any, kind: str, place: Place) -> Any:

@@ -16,8 +16,11 @@ class Web:
     def __init__(self, sketch: Sketch) -> None:
         self.sketch, self.outputs = sketch, set(sketch.outputs)
         self.order: dict[Draft, int] = {}
-        self.readers: dict[Value, dict[Draft, None]] = defaultdict(dict)  # as ordered sets
+        # Each with the places among its bottoms, so that a wide Concat is never searched.
+        self.readers: dict[Value, dict[Draft, list[int]]] = defaultdict(dict)
+        self.examined: set[object] = set()  # by rules that look at all of a value's readers
         self._makers: dict[Value, Draft] = {}
+        self._places_among_tops: dict[Value, int] = {}
         for index, draft in enumerate(sketch.drafts):
             self.add(draft, index)
 
@@ -53,9 +56,11 @@ class Web:
 
     def add(self, draft: Draft, index: int) -> None:
         self.order[draft] = index
+        draft.bottoms = list(draft.bottoms)  # its own, since `redirect` writes into it
         self._makers.update(dict.fromkeys(draft.tops, draft))
-        for value in draft.bottoms:
-            self.readers[value][draft] = None
+        self._places_among_tops.update((value, place) for place, value in enumerate(draft.tops))
+        for place, value in enumerate(draft.bottoms):
+            self.readers[value].setdefault(draft, []).append(place)
 
     def remove(self, draft: Draft) -> None:
         del self.order[draft]
@@ -66,10 +71,12 @@ class Web:
 
     def redirect(self, old: Value, new: Value) -> None:
         """The readers of one value get another."""
-        for reader in self.readers.pop(old, {}):
-            reader.bottoms = [new if value is old else value for value in reader.bottoms]
-            self.readers[new][reader] = None
+        for reader, places in self.readers.pop(old, {}).items():
+            for place in places:
+                reader.bottoms[place] = new
+            self.readers[new].setdefault(reader, []).extend(places)
 
     def give_top(self, maker: Draft, old: Value, new: Value) -> None:
-        maker.tops[maker.tops.index(old)] = new
+        place = self._places_among_tops[new] = self._places_among_tops.pop(old)
+        maker.tops[place] = new
         self._makers[new] = self._makers.pop(old)

@@ -68,9 +68,14 @@ class Value:
         wanted = tuple(length if axis in axes else 1 for axis, length in enumerate(shape))
         return self.aligned(len(shape)) == wanted
 
+    @property
+    def _unrepeated(self) -> Array:
+        """Its data without the copies that an Expand stands for, which take no memory."""
+        return self.data[(*(slice(None if step else 1) for step in self.data.strides), ...)]
+
     def holds_only(self, number: float) -> bool:
         return self.data is not None and all(
-            bool((values == number).all()) for values in (self.data.flat[:8], self.data)
+            bool((values == number).all()) for values in (self.data.flat[:8], self._unrepeated)
         )
 
     @property
@@ -83,7 +88,7 @@ class Value:
         if self.data is None or self.is_uniform:
             return False
         with np.errstate(all="ignore"):
-            for values in (self.data.flat[:64], self.data):  # most weights fail at once
+            for values in (self.data.flat[:64], self._unrepeated):  # most weights fail at once
                 doubled = 2 * values.astype(np.float32)
                 if (doubled != np.round(doubled)).any():
                     return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -89,8 +90,10 @@ def _gather(node: Node) -> None:
         data = np.arange(indices.size) % length
     if data.min() < -length or data.max() >= length:
         raise InvalidNodeError(f"an index lies outside axis {axis}")
-    index = (data.ravel().astype(np.int64) % length).tolist()
-    if len(index) == length and index == list(range(length)):
+    index = array("q", [0]) * data.size  # a list would take several times the memory
+    places = np.asarray(index)
+    np.mod(data, np.int64(length), out=places.reshape(data.shape), casting="unsafe")
+    if len(index) == length and (places[1:] > places[:-1]).all():  # every place, in order
         node.add("Reshape")
     else:
         node.add("Gather", axis=axis, index=index, shape={"dim": list(indices.shape)})

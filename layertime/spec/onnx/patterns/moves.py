@@ -80,6 +80,9 @@ def _chunks(web: Web, draft: Draft) -> Draft | None:
     if not _is_plain_cut(draft) or draft.settings["start"] != [0]:
         return None
     axis = draft.settings["axis"]
+    if (draft.x, *axis) in web.examined:  # a second cut from the start overlaps the first
+        return None
+    web.examined.add((draft.x, *axis))
     cuts = [
         cut for cut in web.readers[draft.x] if _is_plain_cut(cut) and cut.settings["axis"] == axis
     ]
