@@ -123,9 +123,8 @@ class Request:
         return spec
 
     def with_weights(self, spec: NetSpec, listener: Listener) -> NetSpec:
-        """`caffe time` ignores -weights, so a command that it accepts must not fail on them."""
         files = [arguments.path("weights", file) for file in one_or_more(self.weights)]
-        return with_caffemodels(spec, files, is_optional=listener.is_command)
+        return with_caffemodels(spec, files)
 
     def plan(self, device: DeviceOptions, listener: Listener) -> Plan:
         options = self.net_options()

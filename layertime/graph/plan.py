@@ -13,6 +13,7 @@ from layertime.layers.base import Array, Layer, Shape, Values
 from layertime.layers.work import Wanted, Work
 from layertime.options import NetOptions
 from layertime.spec.netspec import NetSpec
+from layertime.spec.source import for_a_result
 
 
 class Layout(Enum):
@@ -163,7 +164,7 @@ class Plan:
         notes = list(self.notes)
         if self.spec and (mismatch := self.spec.note_on_precision(precision)):
             notes.append(mismatch)
-        return list(map(str, self.warnings)), list(map(str, notes))
+        return list(map(for_a_result, self.warnings)), list(map(for_a_result, notes))
 
     @property
     def batch(self) -> int:

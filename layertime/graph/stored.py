@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import dropwhile
 
-from layertime.errors import InputError, Kind, Place, Problem
+from layertime.errors import InputError, Kind, Place, Problem, all_at_once
 from layertime.graph.plan import Plan, Slot, Step
 from layertime.layers.base import Array, Shape
 from layertime.layers.inputs import Constant
 from layertime.spec.netspec import Weights
+from layertime.spec.source import file_name
 from layertime.units import listing, plural, shape_text
 
 
 def attach_weights(plan: Plan, files: Sequence[Weights]) -> None:
     """Set `stored` in the slots that the files fill, and remark on what will be timed."""
     used: list[Weights] = []
-    refusals = []
     for weights in files:
-        if weights.problem:
-            refusals.append((weights, weights.problem))
-            continue
         try:
             matches = _matches(plan.unfused, weights)
         except InputError as error:
-            if not (weights.is_optional or weights.is_own):
-                raise
-            refusals.append((weights, error.problems[0]))
+            _about_misfit(plan, weights, error.problems[0])
             continue
         for slot, values in matches.items():
             slot.stored = values.reshape(slot.shape)
@@ -34,26 +30,25 @@ def attach_weights(plan: Plan, files: Sequence[Weights]) -> None:
             used.append(weights)
         elif not weights.is_own:
             names = listing([name for name, blobs in weights.layers.items() if blobs], most=3)
-            cause = f"none of its layers with weights ({names}) is in the net."
-            refusals.append((weights, Problem(Kind.INVALID, cause, "", Place(weights.file))))
-    for weights, refusal in refusals:
-        if weights.is_own:
-            cause = (
-                f"at width {plan.options.width:g} its weights do not fit; synthetic ones are used."
+            raise InputError(
+                f"none of its layers with weights ({names}) is in the net.",
+                Place(weights.file),
+                remedy="Give the weights of this net, or leave -weights out.",
             )
-            plan.notes.append(Problem(Kind.NOTE, cause, "", refusal.place))
-        else:
-            plan.warnings.append(_unused(refusal, used))
     if not all(weights.is_own for weights in used):
         plan.notes.append(_note_on_sources(plan, used))
 
 
-def _unused(refusal: Problem, used: Sequence[Weights]) -> Problem:
-    instead = "synthetic ones"
-    if used:
-        instead = f"those of {listing([weights.file for weights in used])}"
-    cause = f"{refusal.cause} These weights are not used: the net is timed with {instead}."
-    return Problem(Kind.NOTE, cause, refusal.remedy, refusal.place, refusal.layer)
+def _about_misfit(plan: Plan, weights: Weights, misfit: Problem) -> None:
+    """Weights that the user asked for must be used. A model's own give way to -width."""
+    width = plan.options.width
+    if weights.is_own:
+        cause = f"at width {width:g} its weights do not fit; synthetic ones are used."
+        plan.notes.append(Problem(Kind.NOTE, cause, "", misfit.place))
+        return
+    if width != 1:
+        misfit = replace(misfit, remedy=f"This is at width {width:g}: leave -weights out.")
+    raise all_at_once([misfit]) from None
 
 
 def slots_to_fill(step: Step) -> list[Slot]:
@@ -97,7 +92,7 @@ def _described(shapes: Sequence[Shape]) -> str:
 def _note_on_sources(plan: Plan, used: Sequence[Weights]) -> Problem:
     weighted = [step for step in plan.unfused if step.weights]
     synthetic = [step.name for step in weighted if step.weights[0].data.stored is None]
-    files = listing([weights.file for weights in used])
+    files = listing([file_name(weights.file) for weights in used])
     cause = f"the weights of {plural(len(weighted) - len(synthetic), 'layer')} are from {files}"
     return Problem(
         Kind.NOTE, f"{cause}; synthetic in {listing(synthetic)}." if synthetic else f"{cause}."

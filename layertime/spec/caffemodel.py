@@ -28,15 +28,8 @@ class _DamagedError(Exception):
     pass
 
 
-def with_caffemodels(spec: NetSpec, files: list[str], is_optional: bool = False) -> NetSpec:
-    added = []
-    for file in files:
-        try:
-            added.append(Weights(file, read_caffemodel(file), is_optional=is_optional))
-        except InputError as error:
-            if not is_optional:
-                raise
-            added.append(Weights(file, {}, is_optional=True, problem=error.problems[0]))
+def with_caffemodels(spec: NetSpec, files: list[str]) -> NetSpec:
+    added = [Weights(file, read_caffemodel(file)) for file in files]
     return replace(spec, weights=(*spec.weights, *added))
 
 

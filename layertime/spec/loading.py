@@ -13,7 +13,7 @@ from layertime.options import NetOptions
 from layertime.spec.file_kinds import is_onnx, refuse_foreign
 from layertime.spec.netspec import NetSpec
 from layertime.spec.prototxt.reader import read_prototxt, spec_from_text
-from layertime.spec.source import MAX_FILE_BYTES, bundled_files, decode, opened
+from layertime.spec.source import MAX_FILE_BYTES, bundled_files, decode, opened, read_on
 
 MAX_ONNX_BYTES = 2**31  # protobuf's own limit
 TEXT = "<prototxt>"  # where a message places a line of a model that is in no file
@@ -33,7 +33,7 @@ def load_model(model: str, options: NetOptions) -> tuple[NetSpec, list[str]]:
             head = file.read(_HEAD)
             if not is_onnx(head):
                 refuse_foreign(head, model)
-            raw = head + file.read(MAX_ONNX_BYTES if is_onnx(head) else MAX_FILE_BYTES)
+            raw = read_on(file, MAX_ONNX_BYTES if is_onnx(head) else MAX_FILE_BYTES, head)
     except (FileNotFoundError, IsADirectoryError) as error:
         return _bundled(
             model, "is a folder" if isinstance(error, IsADirectoryError) else "no such file"

@@ -52,8 +52,6 @@ class Weights:
     file: str
     layers: Mapping[str, Sequence[Any]]
     is_own: bool = False  # they came in the model's file
-    is_optional: bool = False  # if they do not fit the net, that is a warning and no error
-    problem: Problem | None = None  # why an optional file could not be read
 
 
 @runtime_checkable

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import io
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib import resources
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, BinaryIO
 
-from layertime.errors import InputError
+from layertime.errors import InputError, Problem
 
 if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
 
 MAX_FILE_BYTES = 16 * 2**20
+_PIECE_BYTES = 2**18
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -56,9 +59,31 @@ def opened(path: str) -> Iterator[BinaryIO]:
 
 
 def read_bytes(path: str, limit: int) -> bytes:
-    """Up to `limit` + 1 bytes, so that an endless or huge file is refused quickly."""
     with opened(path) as file:
-        return file.read(limit + 1)
+        return read_on(file, limit)
+
+
+def read_on(file: BinaryIO, limit: int, head: bytes = b"") -> bytes:
+    """`head` and what follows, up to `limit` + 1 bytes, so that an endless file can be refused.
+
+    It goes piece by piece, because `file.read(n)` reserves n bytes however few there are.
+    """
+    content = io.BytesIO()
+    content.write(head)
+    while piece := file.read(min(max(limit + 1 - content.tell(), 0), _PIECE_BYTES)):
+        content.write(piece)
+    return content.getvalue()
+
+
+def file_name(path: str) -> str:
+    """For results, which get passed on, and so must not show a user's folders."""
+    return PureWindowsPath(path).name or path  # which splits at both kinds of slash
+
+
+def for_a_result(problem: Problem) -> str:
+    """In words, with its place given by the file's name alone."""
+    place = problem.place and problem.place._replace(file=file_name(problem.place.file))
+    return str(replace(problem, place=place))
 
 
 def decode(raw: bytes, name: str) -> str:

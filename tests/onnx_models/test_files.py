@@ -216,3 +216,20 @@ def test_only_onnx_files_need_the_extra():
     }
     assert [done.returncode for done in ran.values()] == [0, 1]
     assert "needs the onnx extra" in ran["model.onnx"].stderr
+
+
+def test_a_result_names_a_model_and_its_absent_data_without_folders(cli, tmp_path):
+    folder = tmp_path / "private"
+    (folder / "secret").mkdir(parents=True)
+    path = small_cnn(("N", 3, 8, 8)).save(
+        path=folder / "model.onnx",
+        save_as_external_data=True,
+        location="secret/weights.bin",
+        size_threshold=0,
+    )
+    (folder / "secret" / "weights.bin").unlink()
+    done = cli("inspect -format json -model", path)
+    assert "private" not in done.out and "secret" not in done.out
+    assert any(
+        n.startswith("model.onnx: its weights are in weights.bin") for n in done.json["notes"]
+    )

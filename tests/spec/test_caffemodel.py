@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 import layertime
+from layertime.spec.caffemodel import with_caffemodels
+from layertime.spec.loading import load_spec
 from tests.helpers import DATA, assert_close, dense, inputs
+from tests.spec.costs import peak_bytes
 
 FOLDER = DATA / "weights"
 NET, TODAY = FOLDER / "net.prototxt", FOLDER / "today.caffemodel"
@@ -77,32 +80,32 @@ UNUSABLE = {
     "do not fill its shape": saved_layer("a", blob([1, 2], field(5, bytes(4)))),
     "layer b: the file has 2×1 and 1, but the net needs 1×2 and 1": A
     + saved_layer("b", blob([[1], [2]]), blob([0])),
+    "none of its layers with weights": saved_layer("gone", blob([1])),
     "the file has 1×2, but": saved_layer("b", blob([[1, 2]])),
 }
 
 
 @pytest.mark.parametrize("cause", UNUSABLE)
-def test_unusable_weights_are_an_error_in_python_and_a_warning_in_a_command(
-    cause, cli, make_net, write
-):
+def test_unusable_weights_are_an_error(cause, cli, make_net, write):
     if UNUSABLE[cause] is not None:
         write(UNUSABLE[cause], "w.caffemodel")
     with pytest.raises(layertime.InputError, match=cause):
         make_net(TINY, weights="w.caffemodel")
-    result = cli(f"time -model net.prototxt -weights w.caffemodel {QUICK}").json
-    [warning] = [line for line in result["warnings"] if "w.caffemodel" in line]
-    assert cause in warning and "timed with synthetic ones" in warning
-    assert not any("are from" in note for note in result["notes"])
+    done = cli(f"time -model net.prototxt -weights w.caffemodel {QUICK}")
+    assert done.status == 2 and cause in done.err and "w.caffemodel" in done.err
 
 
-def test_weights_of_another_net_are_a_warning(make_net):
-    with pytest.warns(UserWarning, match="none of its layers with weights .* is in the net"):
-        make_net(TINY, weights=TODAY)
+COMMANDS = ["time", "compare -conv im2col,dft", "sweep -over batch=1,2", "explain -layer a"]
 
 
-@pytest.mark.parametrize(
-    "command", ["time", "compare -conv im2col,dft", "sweep -over batch=1,2", "explain -layer a"]
-)
+@pytest.mark.parametrize("command", COMMANDS)
+def test_no_command_runs_without_the_weights_that_it_was_given(command, cli, write):
+    write(TINY)
+    done = cli(f"{command} -model net.prototxt -weights absent -iterations 1")
+    assert done.status == 2 and "absent: no such file" in done.err
+
+
+@pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_times_with_them_and_counts_denormals(command, cli, write):
     write(TINY)
     write(saved_layer("a", blob([[1e-40, -1e-45, 0], [2e-38, 1, 1]]), blob([1e-39, 1])), "w")
@@ -115,7 +118,21 @@ def test_every_command_times_with_them_and_counts_denormals(command, cli, write)
 def test_a_sweep_over_width_says_where_they_do_not_fit(cli, write):
     write(TINY)
     write(A + B, "w.caffemodel")
-    runs = cli(f"sweep -model net.prototxt -weights w.caffemodel -over width=1,2 {QUICK}").json[
-        "runs"
+    done = cli(f"sweep -model net.prototxt -weights w.caffemodel -over width=1,2 {QUICK}")
+    assert done.status == 2 and "This is at width 2: leave -weights out." in done.err
+
+
+def test_a_result_names_the_files_of_a_solver_and_of_weights_without_folders(cli, write):
+    write("default_forward_type: FLOAT16 mystery: 1 " + TINY, "private/nets/net.prototxt")
+    solver = write('net: "nets/net.prototxt"', "private/solver.prototxt")
+    done = cli(f"time {QUICK} -model", solver, "-weights", write(A, "private/w.caffemodel"))
+    assert "private" not in done.out and done.json["warnings"][0].startswith("net.prototxt:1:31: ")
+    assert done.json["notes"][:2] == [
+        "solver.prototxt is a solver file; using its net in net.prototxt.",
+        "the weights of 1 layer are from w.caffemodel; synthetic in b.",
     ]
-    assert ["not used" in " ".join(run["warnings"]) for run in runs] == [False, True]
+
+
+def test_small_files_are_read_in_little_memory(write):
+    net, weights = str(write(TINY)), str(write(A, "w.caffemodel"))
+    assert peak_bytes(lambda: with_caffemodels(load_spec(net), [weights])) < 2**20

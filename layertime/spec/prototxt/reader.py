@@ -12,6 +12,7 @@ from layertime.spec.prototxt.checker import Checker
 from layertime.spec.prototxt.parser import Field, parse
 from layertime.spec.prototxt.solver import files_of_solver, is_solver, net_of_solver
 from layertime.spec.prototxt.upgrade import upgrade
+from layertime.spec.source import file_name
 
 
 @collector_paused()
@@ -21,8 +22,8 @@ def read_prototxt(text: str, file: str, phase: str) -> tuple[NetSpec, list[str]]
     if not is_solver(fields):
         return _check(fields, file), []
     net_fields, net_file = net_of_solver(fields, phase)
-    note = Problem(Kind.NOTE, f"{file} is a solver file; using its net in {net_file}.")
-    return _check(net_fields, net_file, note), files_of_solver(fields)
+    cause = f"{file_name(file)} is a solver file; using its net in {file_name(net_file)}."
+    return _check(net_fields, net_file, Problem(Kind.NOTE, cause)), files_of_solver(fields)
 
 
 def spec_from_text(text: str, file: str = "net.prototxt") -> NetSpec:
