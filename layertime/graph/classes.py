@@ -6,27 +6,25 @@ from layertime.errors import Kind, Problem
 from layertime.graph.width import WEIGHTED_BLOCKS
 from layertime.layers.base import find_type
 from layertime.layers.dense import InnerProduct
-from layertime.spec.netspec import LayerSpec, NetSpec
+from layertime.spec.netspec import LayerSpec
 from layertime.units import listing
 
 CLASSES = 10
 _BLOCK = "inner_product_param"
 
 
-def assume_classes(net: NetSpec, specs: list[LayerSpec]) -> tuple[list[LayerSpec], list[Problem]]:
+def assume_classes(specs: list[LayerSpec]) -> tuple[list[LayerSpec], list[Problem]]:
     """Give a `num_output` to each InnerProduct that lacks one, unless a weighted layer follows."""
-    for warning in net.warnings:
-        if warning.kind is Kind.MISSPELT_FIELD and warning.field.startswith(f"{_BLOCK}."):
-            return specs, []  # it is more likely mistyped than left out
     top_k = (spec.fields["accuracy_param"]["top_k"] for spec in specs)
     classes = max(CLASSES, max(top_k, default=0))
     feeds_weights: set[str] = set()
     completed, assumed = [], []
     for spec in reversed(specs):
         hidden = not feeds_weights.isdisjoint(spec.tops)
-        if hidden or any(block in spec.fields for block in WEIGHTED_BLOCKS):
+        is_dense = _is_inner_product(spec)
+        if hidden or is_dense or any(block in spec.fields for block in WEIGHTED_BLOCKS):
             feeds_weights.update(spec.bottoms)
-        if hidden or not _lacks_outputs(spec):
+        if hidden or not (is_dense and _lacks_outputs(spec)):
             completed.append(spec)
         else:
             completed.append(spec.with_settings(_BLOCK, {"num_output": [classes]}))
@@ -40,7 +38,13 @@ def assume_classes(net: NetSpec, specs: list[LayerSpec]) -> tuple[list[LayerSpec
 
 
 def _lacks_outputs(spec: LayerSpec) -> bool:
-    if _BLOCK not in spec.fields or "num_output" in spec.fields[_BLOCK]:
-        return False
+    """Not if the count may stand in another block, or under another name."""
+    is_written = any(
+        "num_output" in spec.fields[name] for name in ("other_param", *WEIGHTED_BLOCKS)
+    )
+    return not (is_written or spec.fields[_BLOCK].ignored)
+
+
+def _is_inner_product(spec: LayerSpec) -> bool:
     found = find_type(spec.type)
     return found is not None and found[1] is InnerProduct

@@ -17,7 +17,7 @@ MOST_ROUNDS = 4  # each takes time in proportion to the net
 
 def connect(net: NetSpec, options: NetOptions) -> Wiring:
     """It never refuses: the wiring holds its own problems."""
-    specs, notes = assume_classes(net, net.layers(options.phase, options.stage, options.level))
+    specs, notes = assume_classes(net.layers(options.phase, options.stage, options.level))
     if options.width != 1:
         scaled = scale_width(specs, options.width)
         if all(old.fields == new.fields for old, new in zip(specs, scaled, strict=True)):

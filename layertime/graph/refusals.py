@@ -37,7 +37,7 @@ def likely_causes(wiring: Wiring) -> list[Problem]:
         causes.append(_advice_to_skip(wiring))
     if not wiring.problems:
         return causes
-    causes += [warning for warning in wiring.net.warnings if warning.kind is Kind.MISSPELT_FIELD]
+    causes += _ignored_in_refused_layers(wiring)
     if wiring.refusals:  # an assumed shape may be what was refused
         causes += wiring.notes
     if wiring.refusals and wiring.options.width != 1:
@@ -52,6 +52,16 @@ def likely_causes(wiring: Wiring) -> list[Problem]:
         )
         causes.append(Problem(Kind.NOTE, f"This is with -batch {wiring.options.batch}.", remedy))
     return causes
+
+
+def _ignored_in_refused_layers(wiring: Wiring) -> list[Problem]:
+    """What such a layer lacks may stand under a name that layertime does not know."""
+    ignored = set()
+    for index in wiring.refusals:
+        layer = wiring.specs[index].fields
+        blocks = [layer[name] for name in layer.values if name.endswith("_param")]
+        ignored |= {f"{block.kind}.{name}" for block in (layer, *blocks) for name in block.ignored}
+    return [warning for warning in wiring.net.warnings if warning.field in ignored]
 
 
 def _advice_to_skip(wiring: Wiring) -> Problem:

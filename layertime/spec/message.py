@@ -20,6 +20,7 @@ class Message:
     places: dict[str, list[Place]] = field(default_factory=dict)
     # In a layer: the blocks that may be a fork's, each with the reason.
     unread: dict[str, Problem] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list, compare=False)  # the names of forks' fields
     written: Sequence[Any] = field(default=(), compare=False)  # a layer's fields, if it was text
 
     def __contains__(self, name: str) -> bool:

@@ -83,12 +83,22 @@ def test_layers_out_of_order_are_told_so():
     "text",
     [
         layer("InnerProduct", "x", "a", "inner_product_param { }") + dense("a", "y"),
-        layer("InnerProduct", "x", "y", "inner_product_param { num_outputs: 5 }"),
+        layer("InnerProduct", "x", "a", "inner_product_param { }")
+        + layer("InnerProduct", "a", "y"),
+        layer("InnerProduct", "x", "y", "inner_product_param { units: 5 }"),
+        layer("InnerProduct", "x", "y", "fc_param { num_output: 5 }"),
+        layer("InnerProduct", "x", "y", "convolution_param { num_output: 5 }"),
     ],
-    ids=["hidden", "misspelt"],
+    ids=["hidden", "before a bare one", "another name", "unknown block", "wrong block"],
 )
 def test_num_output_is_assumed_only_for_a_classifier(text):
     assert "num_output is missing" in refusal(X + text)
+
+
+@pytest.mark.parametrize("settings", ["", "inner_product_param { }"])
+def test_a_classifier_needs_no_block_of_settings(settings):
+    plan = plan_of(inputs(x=(2, 3)) + layer("InnerProduct", "x", "y", settings))
+    assert plan.blobs["y"].shape == (2, 10) and "assuming num_output is 10" in plan.notes[0].cause
 
 
 def test_skipping_alone_is_advised_only_if_something_would_remain():

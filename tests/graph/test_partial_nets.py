@@ -112,9 +112,9 @@ def test_a_bridge_is_not_blamed_for_the_batch():
         partial(text, batch=4)
 
 
-def test_a_bridge_is_not_blamed_for_a_typo():
-    with pytest.raises(InputError, match=r"(?s)kernel_size is missing.*Did you mean kernel_size"):
-        partial(ACTIVE + conv("b", "c", "num_output: 4 kernel_sise: 3"))
+def test_a_bridge_is_not_blamed_for_a_missing_setting():
+    with pytest.raises(InputError, match=r"(?s)kernel_size is missing.*window is ignored"):
+        partial(ACTIVE + conv("b", "c", "num_output: 4 window: 3"))
 
 
 def test_a_bridge_is_taken_away_if_it_spoils_a_shared_parameter():

@@ -62,11 +62,9 @@ def test_built_values_follow_the_schema(config, message):
 
 def test_a_refusal_is_a_list_of_problems_with_their_parts():
     with pytest.raises(InputError) as refusal:
-        plan_of(
-            inputs(x=(1, 1, 4, 4)) + conv("x", "y", "num_output: 1 kernel_size: 5 padd: 1 z: 1")
-        )
-    too_large, typo = refusal.value.problems
+        plan_of(inputs(x=(1, 1, 4, 4)) + conv("x", "y", "num_output: 1 kernel_size: 5 z: 1"))
+    too_large, ignored = refusal.value.problems
     assert (too_large.layer, too_large.field) == ("y", "kernel_size")
     assert too_large.place == Place("net.prototxt", 2, 98)
     assert too_large.remedy == "Use a smaller kernel, more pad or a larger input."
-    assert (typo.kind, typo.remedy) == (Kind.MISSPELT_FIELD, "Did you mean pad?")
+    assert (ignored.kind, ignored.field) == (Kind.UNKNOWN_FIELD, "convolution_param.z")

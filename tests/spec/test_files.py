@@ -117,18 +117,20 @@ def test_unusable_files(cli, write, content, message):
 
 
 def test_an_unknown_field_warns_once_with_its_line(cli, write):
-    odd = "num_output: 2 kernel_size: 1 strid: 2"
+    odd = "num_output: 2 kernel_size: 1 sparsity: 2"
     done = cli(
         "time -iterations 1 -model",
         write(inputs(x=(1, 1, 4, 4)) + conv("x", "a", odd) + conv("a", "b", odd)),
     )
-    assert done.status == 0 and done.err.count("strid ") == 1
-    assert "net.prototxt:2:" in done.err and "Did you mean stride?" in done.err
+    assert done.status == 0 and done.err.count("sparsity ") == 1
+    assert "net.prototxt:2:" in done.err
 
 
-def test_a_typo_that_breaks_a_layer_is_named(cli, write):
-    done = cli(
-        "inspect -model",
-        write(inputs(x=(1, 1, 4, 4)) + conv("x", "a", "num_output: 2 kernal_size: 1")),
-    )
-    assert done.status == 2 and "kernal_size is ignored. Did you mean kernel_size?" in done.err
+def test_convert_escapes_what_a_terminal_would_obey(cli, write):
+    name = "größe\x7f\u009b2J\u202e\u200f卷"
+    printed = cli(
+        "convert -model", write(inputs(x=(1, 1, 4, 4)) + conv("x", "y").replace('"y"', f'"{name}"'))
+    ).out
+    assert r'name: "größe\177\302\2332J\342\200\256\342\200\217卷"' in printed
+    assert printed.replace("\n", "").isprintable()
+    assert cli("inspect -format json -model", write(printed)).json["layers"][-1]["name"] == name

@@ -9,6 +9,7 @@ from typing import Any
 
 from layertime.errors import InputError, Kind, Place, Problem, did_you_mean
 from layertime.spec.message import Message
+from layertime.spec.prototxt import slips
 from layertime.spec.prototxt.parser import Field
 from layertime.spec.prototxt.tokens import Token
 from layertime.spec.schema import (
@@ -28,8 +29,9 @@ _INTEGER = re.compile(r"(-?)(?:0[xX]([0-9a-fA-F]{1,30})|0([0-7]{0,30})|([1-9][0-
 _FLOAT = re.compile(r"(-?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)[fF]?")
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 _MOST_WARNINGS = 100
+_MOST_JUDGED = 1000  # different unknown names, since looking for a near one is slow
 # Where layertime's own types keep their settings, by names without case or underscores.
-_BLOCKS_BY_TYPE = {name.removesuffix("_param").replace("_", ""): name for name in OWN_BLOCKS}
+_BLOCKS_BY_TYPE = {slips.squeezed(name): name for name in OWN_BLOCKS}
 _BLOCKS_BY_TYPE["logsoftmax"] = "softmax_param"
 
 
@@ -40,12 +42,16 @@ class Checker:
         self.problems: list[Problem] = []
         self._unknown: dict[tuple[str, str], list[Place]] = {}
         self._partly_read: dict[str, tuple[list[Field], Place]] = {}
-        self._unknown_members: dict[tuple[str, str], list[tuple[str, Token]]] = {}
+        self._unknown_members: dict[tuple[str, str], list[Token]] = {}
+        self._layer = slips.LayerKind("", False)  # the one being read
+        self._slips: dict[tuple[str, slips.LayerKind | str], str] = {}
 
     def message(self, kind: str, fields: list[Field], place: Place) -> Message:
         message = Message(kind, place)
         if kind == "layer":
             message.unread, message.written = _unread_blocks(fields), fields
+            has_bottoms = any(item.name == "bottom" for item in fields)
+            self._layer = slips.LayerKind(_written_type(fields), has_bottoms)
             fields = self._without_clues(message, fields)
         for item in fields:
             try:
@@ -56,7 +62,7 @@ class Checker:
 
     def _without_clues(self, layer: Message, fields: list[Field]) -> list[Field]:
         """Read the sizes that forks name alike, and return the fields that are still to check."""
-        is_data_layer = all(item.name != "bottom" for item in fields)
+        is_data_layer = not self._layer.has_bottoms
         rest = []
         for item in fields:
             entries = [] if isinstance(item.value, Token) else item.value
@@ -67,7 +73,7 @@ class Checker:
                 added = [entry for entry in entries if entry.name not in SCHEMA[item.name]]
                 unread = _read_clues(layer, "other_data_param", added, item.place)
                 item = item._replace(value=stock + unread)
-            elif is_data_layer and entries and _is_a_forks_block(layer, item.name):
+            elif is_data_layer and entries and self._is_a_forks(layer, item):
                 unread = _read_clues(layer, "other_data_param", entries, item.place)
                 if len(unread) < len(entries):
                     if unread:
@@ -76,21 +82,50 @@ class Checker:
             rest.append(item)
         return rest
 
+    def _is_a_forks(self, layer: Message, item: Field) -> bool:
+        return _declared(layer, item.name) is None and not self._slip(layer, item.name)
+
+    def _slip(self, message: Message, name: str) -> str:
+        """How to put an unknown name right. Nothing if it is taken for a fork's."""
+        key = (name, self._layer if message.kind == "layer" else message.kind)
+        if key not in self._slips and len(self._slips) < _MOST_JUDGED:
+            self._slips[key] = slips.remedy(*key)
+        return self._slips.get(key, "")
+
     def _add(self, message: Message, item: Field) -> None:
         declared = _declared(message, item.name)
         if declared is None:
-            self._unknown.setdefault((message.kind, item.name), []).append(item.place)
-            if item.name == "layer":
-                cause = f"a layer starts inside the block from line {message.place.line}."
-                raise InputError(cause, item.place, remedy="Add the missing `}`.")
+            self._add_unknown(message, item)
         elif item.name in message and not declared.repeated:
             cause = f"{item.name} is already set on line {message.place_of(item.name).line}."
             raise InputError(cause, item.place, remedy="Keep one of the two.")
         elif member := _unknown_member(item, declared.kind):
-            uses = self._unknown_members.setdefault((item.name, member.text), [])
-            uses.append((declared.kind, member))
+            self._add_unknown_member(message, item.name, declared.kind, member)
         else:
             message.add(item.name, self._value(item, declared.kind), item.place)
+
+    def _add_unknown(self, message: Message, item: Field) -> None:
+        """A fork's field is ignored. Ignoring a slip would time another net than the one meant."""
+        self._unknown.setdefault((message.kind, item.name), []).append(item.place)
+        message.ignored.append(item.name)
+        if item.name == "layer":
+            cause = f"a layer starts inside the block from line {message.place.line}."
+            raise InputError(cause, item.place, remedy="Add the missing `}`.")
+        if remedy := self._slip(message, item.name):
+            raise InputError(
+                f"unknown field {item.name}.",
+                item.place,
+                remedy=f"{remedy} If it is a fork's own, remove it.",
+                kind=Kind.MISSPELT_FIELD,
+                field=f"{message.kind}.{item.name}",
+            )
+
+    def _add_unknown_member(self, message: Message, name: str, enum: str, member: Token) -> None:
+        if meant := slips.meant_by(member.text, members(enum)):
+            cause, remedy = f"unknown {name} {member}.", f"Did you mean {meant}?"
+            raise InputError(cause, member.place, remedy=remedy, kind=Kind.MISSPELT_FIELD)
+        self._unknown_members.setdefault((name, member.text), []).append(member)
+        message.ignored.append(name)
 
     def _value(self, item: Field, kind: str) -> Any:
         if kind == "any":
@@ -114,11 +149,9 @@ class Checker:
         """One for each unknown field, however often it recurs."""
         found = []
         for (block_kind, name), places in list(self._unknown.items())[:_MOST_WARNINGS]:
-            known = [other for other in SCHEMA[block_kind] if other not in OWN_BLOCKS]
-            hint = "" if name in OWN_BLOCKS else did_you_mean(name, known, cutoff=0.8)
-            kind = Kind.MISSPELT_FIELD if hint else Kind.UNKNOWN_FIELD
             cause = f"unknown field {name} is ignored{_again(len(places))}."
-            found.append(Problem(kind, cause, hint, places[0], field=f"{block_kind}.{name}"))
+            field = f"{block_kind}.{name}"
+            found.append(Problem(Kind.UNKNOWN_FIELD, cause, "", places[0], field=field))
         if (rest := len(self._unknown) - _MOST_WARNINGS) > 0:
             found.append(Problem(Kind.UNKNOWN_FIELD, f"{rest} more unknown fields are ignored."))
         for name, (unread, place) in list(self._partly_read.items())[:_MOST_WARNINGS]:
@@ -126,10 +159,8 @@ class Checker:
             cause = f"unknown block {name} is read for the input's shape, ignoring {names}."
             found.append(Problem(Kind.UNKNOWN_FIELD, cause, "", place, field=f"layer.{name}"))
         for (name, _), uses in list(self._unknown_members.items())[:_MOST_WARNINGS]:
-            enum, token = uses[0]
-            cause = f"unknown {name} {token} is ignored{_again(len(uses))}."
-            hint = did_you_mean(token.text, members(enum), cutoff=0.8)
-            found.append(Problem(Kind.UNKNOWN_FIELD, cause, hint, token.place, field=name))
+            cause = f"unknown {name} {uses[0]} is ignored{_again(len(uses))}."
+            found.append(Problem(Kind.UNKNOWN_FIELD, cause, "", uses[0].place, field=name))
         return found
 
 
@@ -140,11 +171,14 @@ def _declared(message: Message, name: str) -> FieldType | None:
     return SCHEMA[message.kind].get(name)
 
 
+def _written_type(layer: list[Field]) -> str:
+    written = next((item.value for item in layer if item.name == "type"), None)
+    return written.text if isinstance(written, Token) else ""
+
+
 def _unread_blocks(layer: list[Field]) -> dict[str, Problem]:
     """The blocks of settings that would make one of layertime's own types a fork's, and why."""
-    written = next((item.value for item in layer if item.name == "type"), None)
-    type_name = written.text if isinstance(written, Token) else ""
-    unread = {}
+    type_name, unread = _written_type(layer), {}
     for item in layer:
         if item.name.endswith("_param") and (problem := _why_unread(item, type_name)):
             unread[item.name] = problem
@@ -152,7 +186,7 @@ def _unread_blocks(layer: list[Field]) -> dict[str, Problem]:
 
 
 def _why_unread(item: Field, type_name: str) -> Problem | None:
-    if item.name == _BLOCKS_BY_TYPE.get(type_name.replace("_", "").lower()):
+    if item.name == _BLOCKS_BY_TYPE.get(slips.squeezed(type_name)):
         return Checker().first_problem(item)  # on trial, so that a fork's leaves no errors behind
     if item.name in OWN_BLOCKS or item.name not in SCHEMA["layer"]:
         return Problem(Kind.BAD_SETTING, f"{item.name} is unknown.", place=item.place)
@@ -168,11 +202,6 @@ def _unknown_member(item: Field, kind: str) -> Token | None:
     if kind not in OPEN_ENUMS or not isinstance(item.value, Token):
         return None
     return None if fits(_convert(item.value, kind), kind) else item.value
-
-
-def _is_a_forks_block(layer: Message, name: str) -> bool:
-    """Not known, and no slip of the keyboard either."""
-    return _declared(layer, name) is None and not did_you_mean(name, DATA_BLOCKS, cutoff=0.9)
 
 
 def _read_clues(layer: Message, home: str, entries: list[Field], place: Place) -> list[Field]:

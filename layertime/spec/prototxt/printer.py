@@ -14,7 +14,6 @@ from layertime.spec.schema import SCHEMA
 
 WIDTH = 100
 MOST_REPEATS = 6  # more values of one field are written as a list
-_ESCAPES = {code: f"\\{code:03o}" for code in range(32)} | {ord('"'): '\\"', ord("\\"): "\\\\"}
 Entry = tuple[str, "str | list[Entry]"]
 
 
@@ -42,10 +41,19 @@ def _as_written(fields: Sequence[Field]) -> list[Entry]:
 
 def _scalar(value: Any, kind: str) -> str:
     if kind == "string":
-        return f'"{value.translate(_ESCAPES)}"'
+        return '"' + "".join(map(_escaped, value)) + '"'
     if kind == "bool":
         return str(value).lower()
     return str(value).removesuffix(".0") if kind == "float" else str(value)
+
+
+def _escaped(character: str) -> str:
+    """A terminal would obey a control or a bidirectional character. Any Caffe reads octal bytes."""
+    if character in '"\\':
+        return f"\\{character}"
+    if character.isprintable():
+        return character
+    return "".join(f"\\{byte:03o}" for byte in character.encode("utf-8", "replace"))
 
 
 def _lines(entries: list[Entry], indent: str) -> Iterator[str]:
