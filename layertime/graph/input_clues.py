@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from layertime.graph.size_evidence import fields_disagree, name_disagrees, text_disagrees
 from layertime.layers.base import Shape
 from layertime.spec.netspec import LayerSpec
 from layertime.spec.schema import DATA_BLOCKS
@@ -28,6 +30,8 @@ _UNSIZED_DATA_SETS = (
     "mscoco",
 )
 _HOME = re.compile(r"/(home|Users)/[^/]+")  # a person's name says nothing of the data
+_GREY = re.compile(r"(?<![a-z])gr[ae]y(scale)?(?![a-z])")
+_COLOUR = re.compile(r"(?<![a-z])(rgb|colou?r(ed)?)(?![a-z])")
 _MOST_CHANNELS_A_FRAME = 4
 
 
@@ -41,9 +45,19 @@ class Guess(NamedTuple):
 
 
 class Clues:
-    """`classes` is how many the net tells apart, if that is known."""
+    """`classes` is how many the net tells apart, if that is known.
 
-    def __init__(self, spec: LayerSpec, net_name: str, classes: int | None = None) -> None:
+    `namesakes` are the layers that make the same blob in any phase or stage.
+    """
+
+    def __init__(
+        self,
+        spec: LayerSpec,
+        net_name: str,
+        classes: int | None = None,
+        namesakes: Sequence[LayerSpec] = (),
+    ) -> None:
+        self._namesakes = namesakes
         self._spec, self._net_name, self._classes = spec, net_name, classes
         self._blocks = [spec.fields[name] for name in _BLOCKS if name in spec.fields]
         self._transform = spec.fields["transform_param"]
@@ -56,12 +70,14 @@ class Clues:
         """The likeliest first. `volumes` says that a later layer needs five axes."""
         size, clue = self._stated_size()
         data_set = self._data_set(size)
-        if not size and data_set:
+        if not size and data_set and self._has_usual_size(data_set):
             size, clue = _DATA_SETS[data_set][1:], f'the name "{data_set}"'
         is_video = self.written("new_length") is not None or "video_data_param" in self._spec.fields
         if not size or (volumes and not is_video):
             return []
         channels, why = self._frame_channels() if is_video else self._image_channels(data_set)
+        if not channels:
+            return []
         reason, batch = f"size from {clue}; {why}", self._batch()
         if batch is None:
             batch, reason = 1, f"{reason}; no batch_size given"
@@ -98,13 +114,37 @@ class Clues:
         sizes["new_height and new_width"] = (self.written("new_height"), self.written("new_width"))
         return next(((size, clue) for clue, size in sizes.items() if all(size)), ((), ""))
 
+    def _source(self) -> tuple[str, str]:
+        """Its folder and its name."""
+        source = _HOME.sub("", self.written("source", "").replace("\\", "/"))
+        folder, _, name = source.rstrip("/").rpartition("/")
+        return folder, name
+
+    def _has_usual_size(self, data_set: str) -> bool:
+        """Whether nothing in the file says otherwise."""
+        _, side, _ = _DATA_SETS[data_set]
+        folder, name = self._source()
+        names = [name, *(part for part in folder.split("/") if data_set in part.lower())]
+        return not (
+            any(name_disagrees(each, side, _CLASSES[data_set]) for each in names)
+            or text_disagrees(self._net_name, side)
+            or fields_disagree(self._spec.fields.written, side)
+            or any(Clues(other, "")._rules_out(side) for other in self._namesakes)
+        )
+
+    def _rules_out(self, side: int) -> bool:
+        """Whether this layer shows that the stored images have another size. A crop may be less."""
+        shapes = self._spec.fields["input_param"]["shape"][:1]
+        stated = [length for shape in shapes for length in shape["dim"][2:]]
+        size, _ = self._stated_size()
+        return any(length != side for length in stated) or max(size, default=0) > side
+
     def _data_set(self, size: Shape) -> str:
         """The one that the source is named after; or else a weaker clue, if nothing disagrees.
 
         People copy a net, and keep its name and its folder, but they have to change its source.
         """
-        source = _HOME.sub("", self.written("source", "").replace("\\", "/"))
-        folder, _, name = source.rstrip("/").rpartition("/")
+        folder, name = self._source()
         if found := _data_set_in(name):
             return found if found in _DATA_SETS else ""
         found = next(filter(None, map(_data_set_in, (folder, self._spec.name, self._net_name))), "")
@@ -134,11 +174,15 @@ class Clues:
         stated, why = self._stated_channels()
         if stated:
             return stated, why
+        name = self._source()[1].lower()
+        if found := _GREY.search(name) or _COLOUR.search(name):
+            return 1 if found.re is _GREY else 3, f'channels from the name "{found[0]}"'
         if data_set:
             return _DATA_SETS[data_set][0], f"channels as in {data_set}"
         return 3, "colour images"
 
     def _frame_channels(self) -> tuple[int, str]:
+        """0 for frames of a kind that only a fork knows."""
         flow, modality = (2, "optical flow, 2 channels a frame"), self.written("modality")
         if modality == "FLOW" or (modality is None and self.written("is_flow")):
             return flow
@@ -152,6 +196,8 @@ class Clues:
             return means, "one channel a frame for each mean_value"
         if means > 1 and frames and means % frames == 0:
             return means // frames, "one mean_value for each channel of each frame"
+        if any("modality" in block.ignored for block in self._blocks):
+            return 0, ""
         # Only TSN's fork has segments, and flow is its default.
         return flow if self.written("num_segments") else (3, "colour frames")
 

@@ -7,7 +7,7 @@ from layertime.graph.input_clues import Clues, Guess
 from layertime.layers.base import Shape, find_type
 from layertime.layers.sliding import KERNEL, PAD, STRIDE, Sliding, written_values
 from layertime.options import NetOptions
-from layertime.spec.netspec import LayerSpec
+from layertime.spec.netspec import LayerSpec, NetSpec, layer_spec
 
 _LEGACY_AXES = ("num", "channels", "height", "width")
 _LABEL_READERS = ("SoftmaxWithLoss", "Accuracy", "InfogainLoss")
@@ -17,8 +17,9 @@ _CHANGING_RANK = ("Reshape", "Flatten", "InnerProduct", "Reduction", "Embed")
 class InputShapes:
     """Offers shapes for inputs, in the file's order. The first input decides what -batch moves."""
 
-    def __init__(self, net_name: str, specs: list[LayerSpec], options: NetOptions) -> None:
-        self.net_name, self.options = net_name, options
+    def __init__(self, net: NetSpec, specs: list[LayerSpec], options: NetOptions) -> None:
+        self.net_name, self.options = net.name, options
+        self._sources = _sources_by_first_top(net, options.phase)
         self.first_axis: int | None = None
         self._volumes = _blobs_needed_as_volumes(specs)
         self._classes = _count_classes(specs)
@@ -32,7 +33,7 @@ class InputShapes:
             return [Guess(self._rebatched(shape))]
         if top > 0:
             return []
-        clues = Clues(spec, self.net_name, self._classes)
+        clues = Clues(spec, self.net_name, self._classes, self._sources.get(spec.tops[0], ()))
         return [
             guess._replace(
                 shape=self._rebatched(guess.shape), alternative=self._rebatched(guess.alternative)
@@ -71,6 +72,15 @@ def label_guesses(image: Shape | None, scores: Shape | None) -> list[Guess]:
     if scores:
         guesses.append(Guess(scores, "one target for each output"))
     return list(dict.fromkeys(guesses))
+
+
+def _sources_by_first_top(net: NetSpec, phase: str) -> dict[str, list[LayerSpec]]:
+    """The layers without bottoms, whatever their rules."""
+    sources: dict[str, list[LayerSpec]] = {}
+    for layer in net.fields["layer"]:
+        if layer["top"] and not layer["bottom"]:
+            sources.setdefault(layer["top"][0], []).append(layer_spec(layer, phase))
+    return sources
 
 
 def _reads_labels(spec: LayerSpec) -> bool:

@@ -47,7 +47,7 @@ class Wiring:
         self.bridges: dict[int, Bridge] = {}
         self.input_names: set[str] = set()
         self.unknown = UnknownLayers()
-        self._shapes = InputShapes(net.name, specs, options)
+        self._shapes = InputShapes(net, specs, options)
         self._pending = PendingInputs(self._shapes)
         self._shared = SharedShapes()
         self._edges: dict[str, Edge | None] = {}  # None where the layer that makes it is left out

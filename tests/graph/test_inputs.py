@@ -220,6 +220,55 @@ def test_a_name_that_the_file_contradicts_is_no_clue(settings, rest):
         first_input(settings, rest, name="mnist")
 
 
+def source(path, more=""):
+    return f"{DATABASE.replace('db', path)} {more}"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        source("mnist_100x100"),
+        source("cifar10_224_lmdb"),
+        source("cluttered_mnist"),
+        source("data/mnist64/train"),
+        source("56X40/mnist_train"),
+        source("mnist", 'transform_param { mean_file: "mean_64x64.binaryproto" }'),
+        source("mnist", "transform_param { crop_h: 20 }"),
+        source("mnist", "my_param { img_size: 96 }"),
+        video("modality: DEPTH"),
+    ],
+)
+def test_no_shape_is_guessed_against_the_evidence(settings):
+    with pytest.raises(InputError, match="Pass -shape data="):
+        first_input(settings, TEN_CLASSES)
+
+
+@pytest.mark.parametrize(
+    ("settings", "shape"),
+    [
+        (source("mnist_28x28_train_60000").replace(": 6", ": 64"), (64, 1, 28, 28)),
+        (source("/mnt/disk20/cifar-100/train_50k_v2"), (6, 3, 32, 32)),
+        (source("mnist_100x100", "transform_param { crop_size: 96 }"), (6, 1, 96, 96)),
+        (source("cifar10_gray"), (6, 1, 32, 32)),
+        (source("colored_mnist"), (6, 3, 28, 28)),
+    ],
+)
+def test_what_else_a_sources_name_says(settings, shape):
+    assert first_input(settings, dense("data", "y")) == shape
+
+
+def test_another_phase_may_show_that_the_images_are_larger():
+    def with_test_layer(kind, settings):
+        other = layer(kind, "", "data", f"{settings} include {{ phase: TEST }}")
+        return first_input(source("cifar10", "include { phase: TRAIN }"), other + TEN_CLASSES)
+
+    assert with_test_layer("Data", "transform_param { crop_size: 28 }") == (6, 3, 32, 32)
+    with pytest.raises(InputError, match="Pass -shape data="):
+        with_test_layer("Data", "transform_param { crop_size: 64 }")
+    with pytest.raises(InputError, match="Pass -shape data="):
+        with_test_layer("Input", "input_param { shape { dim: [1, 3, 24, 24] } }")
+
+
 def test_a_mistaken_group_does_not_double_the_channels():
     grouped = conv("data", "y", "num_output: 4 kernel_size: 1 group: 2")
     with pytest.raises(InputError, match=r"(?s)3 input channels do not.*assuming data is 6×3×9×9"):
