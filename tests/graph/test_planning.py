@@ -208,3 +208,11 @@ def test_width_keeps_a_group_norms_groups_whole():
     text = inputs(x=(1, 3, 4, 4)) + conv("x", "a", "num_output: 12 kernel_size: 1")
     text += layer("GroupNorm", "a", "b", "group_norm_param { group: 4 }") + conv("b", "c")
     assert plan_of(text, width=0.6).blobs["b"].shape[1] == 8
+
+
+@pytest.mark.parametrize("between", ["Flatten", "Split"])
+def test_an_in_place_layer_changes_only_the_blob_that_it_names(make_net, between):
+    text = inputs(x=(1, 2)) + layer("Power", "x", "a") + layer(between, "a", "b")
+    net = make_net(text + layer("ReLU", "b", "b", name="relu"))
+    assert net.forward(x=[[-1, 2]])["b"].tolist() == [[0, 2]]
+    assert net.blobs["a"].data.tolist() == [[-1, 2]]
