@@ -22,6 +22,20 @@ def test_every_piece_is_done_once_and_threads_share_them():
     assert sorted(done) == list(range(500))
 
 
+def test_threads_share_no_iterator():
+    class Pieces(list):
+        """Other threads run in the middle of each step, as they do in free-threaded Python."""
+
+        def __iter__(self):
+            for piece in super().__iter__():
+                time.sleep(0.001)
+                yield piece
+
+    done = []
+    Team(8).run(lambda worker, piece: done.append(piece), Pieces(range(40)))
+    assert sorted(done) == list(range(40))
+
+
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 def test_an_error_stops_the_job_and_leaves_the_team_usable(error):
     crew, done = Team(2), []

@@ -50,14 +50,20 @@ class Worker:
 
 
 class _Job(Generic[Piece]):
-    def __init__(self, task: Callable[[Worker, Piece], object], pieces: Iterator[Piece]) -> None:
-        self.task, self.pieces = task, pieces
+    def __init__(self, task: Callable[[Worker, Piece], object], pieces: Sequence[Piece]) -> None:
+        self.task = task
+        # Threads may share a deque. An iterator is safe only under the interpreter lock, if at all.
+        self.pieces = deque(pieces)
         self.error: BaseException | None = None
 
     def work(self, worker: Worker) -> None:
         start = worker.mark = perf_counter()
         try:
-            for piece in self.pieces:
+            while self.pieces:
+                try:
+                    piece = self.pieces.popleft()
+                except IndexError:  # another thread has just taken the last
+                    break
                 self.task(worker, piece)
         except BaseException as error:
             self.stop(error)
@@ -66,7 +72,7 @@ class _Job(Generic[Piece]):
     def stop(self, error: BaseException) -> None:
         """Leave no piece for anyone to start."""
         self.error = self.error or error
-        deque(self.pieces, maxlen=0)
+        self.pieces.clear()
 
 
 # A helper holds its turn while it works. The caller takes it to wait for a helper at work, or to
@@ -91,7 +97,7 @@ class Team:
             task(self.caller(), pieces[0])
             return
         start = perf_counter()
-        job = _Job(task, iter(pieces))
+        job = _Job(task, pieces)
         workers = [Worker(index) for index in range(max(min(self.size, len(pieces)), 1))]
         turns = {helper: threading.RLock() for helper in workers[1:]}
         started = finished = False
