@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM. Both raise `KeyboardInterrupt`, so that finished work is reported.
+"""Ctrl-C, SIGTERM and SIGHUP. Each raises `KeyboardInterrupt`, so that finished work is reported.
 
 An exception can get lost on its way up, so the signal is also remembered: `stop_if_asked` raises
 it again, and the exit status shows it.
@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# A terminal sends SIGHUP as it closes. Windows has no such signal.
+SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 # `timeout` and some launchers send a signal twice, and the second must not cut off the report.
 REPEAT_S = 1.0
 
@@ -24,7 +25,7 @@ _postponing = False
 
 def catch() -> None:
     for number in SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:  # a shell's background job ignores Ctrl-C
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under `nohup`, or in a background job
             signal.signal(number, _on_signal)
     sys.unraisablehook = _on_unraisable
 

@@ -1,11 +1,13 @@
 """`time -repeats`: times one plan in several fresh processes, one after another.
 
-Each gets the net as a pickle that this process has just made, since the model's file may have been
-a pipe. It answers on its stdout in lines of JSON: its progress, and then a result or an error.
+Each gets the net on its stdin, as a pickle that this process has just made, since the model's file
+may have been a pipe. It answers on its stdout in lines of JSON: its progress, and then a result or
+an error. The pickle's file has no name, so nothing is left behind however the processes end.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import pickle
@@ -14,8 +16,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from layertime.cli import interrupts
 from layertime.errors import InputError, Interrupted, LayertimeError, RunError
@@ -26,7 +27,7 @@ from layertime.measure.timing import time_plan
 from layertime.options import DeviceOptions
 from layertime.plugins.loading import load_files, load_installed
 from layertime.progress import Progress
-from layertime.results.files import load_result, save_result
+from layertime.results.json_form import from_json, to_json
 from layertime.results.repeats import joined
 from layertime.results.result import Result
 
@@ -34,11 +35,11 @@ MOST_REPEATS = 1000
 # It takes this process's import path, so that it runs the very same layertime.
 _START = """
 import sys
-sys.path[:] = sys.argv[2:]
+sys.path[:] = sys.argv[1:]
 from layertime.cli import interrupts
 interrupts.catch()
 from layertime.cli.repeats import work
-work(sys.argv[1])
+work()
 """
 
 
@@ -84,45 +85,56 @@ class Processes:
 
     def _run_all(self, count: int) -> None:
         try:
-            with tempfile.TemporaryDirectory(prefix="layertime-") as folder:
-                with open(Path(folder, "job"), "wb") as file:
-                    pickle.dump((self._plugins, self._job), file)
+            with tempfile.TemporaryFile() as job:
+                pickle.dump((self._plugins, self._job), job)
+                job.flush()
                 for number in range(1, count + 1):
-                    self._run_one(Path(folder), f"process {number} of {count}")
+                    self._run_one(job, f"process {number} of {count}")
         except OSError as error:
             remedy = "It needs to start Python, and room in the temporary folder."
             raise RunError(f"-repeats failed: {error.strerror}.", remedy=remedy) from None
 
-    def _run_one(self, folder: Path, name: str) -> None:
-        answer, said = folder / "result.json", {}
-        answer.unlink(missing_ok=True)
-        command = [sys.executable, "-c", _START, str(folder), *sys.path]
-        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as child:
-            assert child.stdout
+    def _run_one(self, job: IO[bytes], name: str) -> None:
+        os.lseek(job.fileno(), 0, os.SEEK_SET)  # the process before has moved it
+        command = [sys.executable, "-c", _START, *sys.path]
+        said: dict[str, Any] = {}
+        with subprocess.Popen(command, stdin=job, stdout=subprocess.PIPE) as child:
             try:
+                assert child.stdout
                 for line in child.stdout:
-                    said = json.loads(line)
+                    said = self._hear(line)
                     if "task" in said:
                         self._progress(f"{name}: {said['task']}", said["done"], said["total"])
+                child.wait()
             except KeyboardInterrupt:
-                child.terminate()  # it saves the iterations that have finished
-                try:
-                    child.communicate()
-                finally:
-                    child.kill()
-                self._runs += [load_result(answer)] if answer.exists() else []
+                child.terminate()  # it answers with the iterations that have finished
+                for line in child.stdout or ():
+                    self._hear(line)
                 raise
+            finally:
+                child.kill()
+                child.wait()
         if "error" in said:
             raise (InputError if said["is_input"] else RunError)(said["error"])
-        if not answer.exists():
+        if "result" not in said:
             raise RunError(
                 f"{name.capitalize()} ended with status {child.returncode}, and gave no result.",
                 remedy="If the system killed it for memory, use a smaller -batch.",
             )
-        self._runs.append(load_result(answer))
+
+    def _hear(self, line: bytes) -> dict[str, Any]:
+        """Keeps a result. A line that a signal has cut short says nothing."""
+        said: dict[str, Any] = {}
+        with contextlib.suppress(json.JSONDecodeError):
+            said = json.loads(line)
+        if "result" in said:
+            result = from_json(Result, said["result"])
+            assert isinstance(result, Result)
+            self._runs.append(result)
+        return said
 
 
-def work(folder: str) -> None:
+def work() -> None:
     """The whole life of one such process."""
     channel = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what a library prints must not get in between
@@ -138,8 +150,7 @@ def work(folder: str) -> None:
         say(task=task, done=done, total=total)
 
     try:
-        with open(Path(folder, "job"), "rb") as file:
-            plugins, (spec, net, options, schedule) = pickle.load(file)
+        plugins, (spec, net, options, schedule) = pickle.load(sys.stdin.buffer)
         load_installed()  # the first process has said which of them fail
         load_files(plugins)
         try:
@@ -147,7 +158,7 @@ def work(folder: str) -> None:
         except Interrupted as stop:
             result = stop.partial
         interrupts.ignore()
-        save_result(result, Path(folder, "result.json"))
+        say(result=to_json(result))
     except KeyboardInterrupt:
         sys.exit(interrupts.exit_status())
     except Exception as error:

@@ -1,7 +1,8 @@
-"""Ctrl-C and SIGTERM. Each process signals itself at a chosen point, so no test has to wait."""
+"""Ctrl-C, SIGTERM and SIGHUP. Each process signals itself at a chosen point, so no test waits."""
 
 import configparser
 import json
+import signal
 import sys
 
 import pytest
@@ -47,6 +48,12 @@ from layertime.cli import interrupts, output
 interrupts.REPEAT_S = {repeat_s}
 write_file = output.write_file
 output.write_file = lambda *arguments: (send(), write_file(*arguments))
+"""
+ON_RENAME = """
+import pathlib
+signal.signal(signal.SIGHUP, signal.{disposition})
+replace = pathlib.Path.replace
+pathlib.Path.replace = lambda *arguments: (send(), replace(*arguments))
 """
 SIGNALS = [("SIGINT", 130), ("SIGTERM", 143)]
 RUN = "-model small.prototxt -warmup 0 -iterations 5 -output a.json"
@@ -115,3 +122,11 @@ def test_a_first_signal_waits_for_a_finished_runs_files(signalled, tmp_path):
     hook = ON_SAMPLE.format(call=0, action="pass") + ON_WRITE.format(repeat_s=1000)
     assert signalled(f"time {RUN}", "SIGTERM", hook).returncode == 143
     assert (tmp_path / "a.json").exists()
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="Windows has no SIGHUP")
+@pytest.mark.parametrize(("disposition", "status"), [("SIG_DFL", 129), ("SIG_IGN", 0)])
+def test_a_hangup_leaves_no_draft_and_nohup_holds(signalled, saved, tmp_path, disposition, status):
+    hook = ON_RENAME.format(disposition=disposition)
+    assert signalled("report old.json -output a.md", "SIGHUP", hook).returncode == status
+    assert (tmp_path / "a.md").exists() == (status == 0) and not list(tmp_path.glob(".*"))

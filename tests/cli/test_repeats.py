@@ -1,8 +1,10 @@
 """`time -repeats`, with real processes."""
 
 import json
+import tempfile
 from datetime import datetime, timedelta, timezone
 
+import psutil
 import pytest
 
 from layertime.cli import repeats
@@ -37,9 +39,7 @@ def children(monkeypatch, small):
 
     def call(when=None, action="pass"):
         hook = QUICK.format(when=when, action=action)
-        monkeypatch.setattr(
-            repeats, "_START", repeats._START.replace("work(sys", f"{hook}work(sys")
-        )
+        monkeypatch.setattr(repeats, "_START", repeats._START.replace("work()", f"{hook}work()"))
 
     return call
 
@@ -75,10 +75,17 @@ def test_a_model_in_a_pipe_is_read_once(shell, tmp_path):
     )
 
 
-def test_ctrl_c_keeps_the_iterations_that_finished(children, cli, tmp_path):
-    children((2, 3), "os.kill(os.getppid(), signal.SIGINT); time.sleep(60)")
+def test_a_signal_keeps_the_finished_iterations_and_leaves_nothing(
+    children, cli, tmp_path, monkeypatch
+):
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    look = "open('seen', 'w').write(' '.join(os.listdir('temporary')))"
+    children((2, 3), f"{look}; os.kill(os.getppid(), signal.SIGINT); time.sleep(60)")
     assert cli(f"{RUN} -repeats 3").status == 130
     assert [process["iterations"] for process in saved(tmp_path)["processes"]] == [4, 2]
+    assert (tmp_path / "seen").read_text() == ""  # so not even SIGKILL would leave a file
+    assert not any(psutil.pid_exists(int(pid)) for pid in (tmp_path / "pids").read_text().split())
 
 
 @pytest.mark.parametrize(
