@@ -23,7 +23,7 @@ _ARCHIVES = "7z bz2 gz rar tar tgz xz zip zst"
 _DATA = "db feather h5 hdf5 mat npy npz parquet pickle pkl sqlite"
 _WEIGHTS = "binaryproto caffemodel onnx pb pt pth safetensors solverstate"
 _BINARY = f"{_IMAGES} {_OFFICE} {_ARCHIVES} {_DATA} {_WEIGHTS}".split()
-_OTHER_TEXT = ("ipynb", "jsonl", "tex", "toml", "tsv", "xml", "yaml", "yml")
+_OTHER_TEXT = ("ipynb", "jsonl", "prototxt", "py", "tex", "toml", "tsv", "xml", "yaml", "yml")
 
 
 def extension_of(path: str) -> str:
@@ -41,14 +41,21 @@ def is_figure(path: str) -> bool:
     return extension_of(path) in FIGURE_KINDS
 
 
-def cannot_hold_text(path: str) -> bool:
-    return is_figure(path) or extension_of(path) in _BINARY
+def is_report(path: str) -> bool:
+    """Whether the name is that of a report or a figure."""
+    return is_figure(path) or format_for(path) is not None or extension_of(path) == "txt"
+
+
+def is_prototxt(path: str) -> bool:
+    return extension_of(path) == "prototxt"
 
 
 def misleads(path: str, written_format: str) -> bool:
     """Whether the name promises something other than this format."""
     extension = extension_of(path)
-    if cannot_hold_text(path) or extension in _OTHER_TEXT:
+    if written_format == "prototxt" and extension in ("prototxt", "pt"):  # both are in use
+        return False
+    if is_figure(path) or extension in (*_BINARY, *_OTHER_TEXT):
         return True
     if extension == "log":
         return written_format not in ("caffe", "table")

@@ -9,7 +9,10 @@ import click
 import layertime
 from layertime.cli import flags as f
 from layertime.cli.output import Output, fail_if_wrong
+from layertime.cli.report import report
+from layertime.cli.unused_flags import refuse_idle_time_limit, typed_flags
 from layertime.errors import InputError
+from layertime.functions.compare import refuse_flags_of_a_run
 from layertime.reports.rendering import RIVAL_FORMATS
 from layertime.results import gate
 from layertime.results.comparison import Comparison
@@ -30,6 +33,7 @@ OWN = [
         "fail-if-slower", "PERCENT", "Exit 1 on a significant slowdown beyond this.", type=float
     ),
 ]
+FOR_SAVED_FILES = [*(option.opts[0] for option in report.params), "-fail-if-slower"]
 
 
 @f.command(
@@ -66,9 +70,12 @@ def compare(files: tuple[str, ...], fail_if_slower: float | None, **flags: Any) 
         return comparison
 
     if files:
+        refuse_flags_of_a_run(typed_flags(), FOR_SAVED_FILES)
         comparison = load_comparison(files, flags["batch"], for_gate=fail_if_slower is not None)
         output.record(with_caveats(comparison))
     else:
+        if fail_if_slower is None:
+            refuse_idle_time_limit(flags)
         keywords = f.keywords(flags, output.console, takes_lists=True)
         comparison = output.run(lambda: with_caveats(layertime.compare(**keywords)))
     fail_if_wrong(comparison.labels, comparison.runs)

@@ -11,10 +11,12 @@ from layertime import extensions
 from layertime.atomic import check_writable, descriptor_of, is_same_file, is_stream
 from layertime.cli import plot_names
 from layertime.errors import InputError
+from layertime.overwriting import check_replaceable
 from layertime.reports.rendering import require_report_extra
 from layertime.streams import STDERR, STDOUT, Stream
 
 STANDARD_STREAM = "-"
+PROTOTXT = "prototxt"
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ def destinations_from(flags: dict[str, Any], formats: Sequence[str]) -> list[Des
     """Reports first, then figures. Without -output, the report goes to a standard stream."""
     reports, figures = [], [_plot(written) for written in flags.get("plot", ())]
     for path in flags["output"]:
-        if extensions.is_figure(path) and "plot" in flags:
-            figures.append(_figure(path))
+        if _names_a_figure(path) and "plot" in flags:
+            figures.append(_plot(path))
         else:
             reports.append(path)
     wanted = [_report(path, flags["format"], formats) for path in reports or [STANDARD_STREAM]]
@@ -54,6 +56,7 @@ def destinations_from(flags: dict[str, Any], formats: Sequence[str]) -> list[Des
 
 
 def refuse_overwriting(destinations: Sequence[Destination], inputs: Iterable[str]) -> None:
+    """Of the command's own inputs, not even a report or a prototxt may be replaced."""
     for source in filter(os.path.isfile, inputs):
         for path in (destination.path for destination in destinations):
             if path != STANDARD_STREAM and is_same_file(path, source):
@@ -64,19 +67,33 @@ def refuse_overwriting(destinations: Sequence[Destination], inputs: Iterable[str
                 )
 
 
+def refuse_losing_files(destinations: Sequence[Destination]) -> None:
+    for destination in destinations:
+        if destination.path != STANDARD_STREAM:
+            check_replaceable(destination.path, replaces_prototxt=destination.format == PROTOTXT)
+
+
+def _names_a_figure(written: str) -> bool:
+    return extensions.is_figure(written) or plot_names.is_file_and_name(written)
+
+
 def _report(path: str, asked: str | None, formats: Sequence[str]) -> Destination:
-    if extensions.is_figure(path):
+    if asked == PROTOTXT and PROTOTXT in formats and extensions.misleads(path, PROTOTXT):
+        raise InputError(
+            f"-output {path}: this command writes a prototxt.", remedy="End its name in .prototxt."
+        )
+    if _names_a_figure(path):
         raise InputError(
             f"-output {path} names a figure, and this command draws none.",
             remedy="End its name in .txt, .md, .csv or .json.",
         )
-    if not asked and extensions.cannot_hold_text(path):
+    name = asked or extensions.format_for(path) or "table"
+    if not asked and extensions.misleads(path, name):
         remedy = "End its name in .txt, .md, .csv or .json."
         if "html" in formats:
             remedy = "End its name in .txt, .md, .csv, .json or .html; for a figure, .png or .svg."
         extension = extensions.extension_of(path)
         raise InputError(f"-output {path}: layertime writes no .{extension} files.", remedy=remedy)
-    name = asked or extensions.format_for(path) or "table"
     if name not in formats:
         raise InputError(
             f"This command has no {name} format.", remedy=f"Give -format {', '.join(formats)}."

@@ -14,6 +14,7 @@ from layertime.cli.destinations import (
     STANDARD_STREAM,
     Destination,
     destinations_from,
+    refuse_losing_files,
     refuse_overwriting,
 )
 from layertime.engines import is_plugin
@@ -50,6 +51,7 @@ class Output:
         self._unsaved: list[str] = []
         self._holds_measurement = False
         self.protect([*inputs, *flags["input_files"], *flags.get("plugin", ())])
+        refuse_losing_files(self._destinations)
         streams = [destination.stream for destination in self._destinations if destination.stream]
         if len(streams) == len(self._destinations):  # with no file to write, a run would be in vain
             streams[0].check_open()
@@ -78,7 +80,7 @@ class Output:
         return {destination.format for destination in self._destinations}
 
     def run(self, measure: Callable[[], RecordT]) -> RecordT:
-        """Measure and report. After Ctrl-C or SIGTERM, report what had finished."""
+        """Measure and report. After Ctrl-C or another signal, report what had finished."""
         self._holds_measurement = True
         try:
             with self.listening():
@@ -102,12 +104,6 @@ class Output:
             return _render_record(shown, document.title, destination, view)
 
         self._send_report(document, render, on_stdout)
-        for destination in self._destinations:
-            if destination.is_figure and destination.figure is None:
-                names = list(rendering.named_plots(record))
-                self.console.remark(plot_names.stem_note(destination.path, names))
-            elif not destination.is_figure:
-                self.console.remark(plot_names.suffix_note(destination.path))
 
     def _view(self, record: Record, format: str) -> View:
         if self._top is not None:
@@ -132,8 +128,6 @@ class Output:
         self._send_report(document, render, document)
 
     def prototxt(self, text: str) -> None:
-        for destination in self._destinations:
-            self._warn_about_name(destination.path, "prototxt")
         self._send(lambda destination: text)
         self._raise_failures()
 
@@ -230,10 +224,11 @@ def _top_from(written: str | None) -> int | None:
 def _render_record(record: Record, title: str, destination: Destination, view: View) -> str | bytes:
     if not destination.is_figure:
         return rendering.render(record, destination.format, view=view)
-    if not rendering.plots_of(record):
+    if not (names := list(rendering.named_plots(record))):
         raise RunError(f"Nothing was measured, so {destination.path} is not written.")
+    name = destination.figure or plot_names.named_by_file(destination.path, names)
     try:
-        plot = rendering.plot_named(record, destination.figure)
+        plot = rendering.plot_named(record, name)
     except InputError as error:  # as such, it would keep the table from being shown
         [problem] = error.problems
         cause = f"{destination.path} is not written. {problem.cause}"

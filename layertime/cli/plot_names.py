@@ -1,4 +1,4 @@
-"""Reads -plot FILE:NAME, and advises those who may have meant it."""
+"""Reads -plot FILE:NAME, and tells which figure a file is to get."""
 
 from __future__ import annotations
 
@@ -34,24 +34,18 @@ def path_and_name(written: str) -> tuple[str, str | None]:
     return parts[1], parts[2]
 
 
-def stem_note(path: str, names: Sequence[str]) -> list[str]:
-    """For the main figure's file, if it is named after another of `names`, the result's figures."""
+def is_file_and_name(written: str) -> bool:
+    parts = _FILE_AND_NAME.fullmatch(written)
+    return parts is not None and kind_of(parts[2]) in figure_names.EVERY_NAME
+
+
+def named_by_file(path: str, names: Sequence[str]) -> str | None:
+    """The figure that a file such as roofline.png is named after, if the result has it."""
     stem = os.path.splitext(os.path.basename(path))[0].lower()
     stem = re.split("[=:]", stem)[0]  # as in roofline=out.png
-    main, *others = names
-    meant = [name for name in others if kind_of(name) == stem]
-    if not meant or kind_of(main) == stem:
-        return []
-    name = stem if stem in meant else meant[0]
-    return [f"note: {path} gets the main figure, {main}. For {name}, give {_flag(name, path)}."]
-
-
-def suffix_note(path: str) -> list[str]:
-    """For a report's file, if it is named as -plot names a figure."""
-    parts = _FILE_AND_NAME.fullmatch(path)
-    if not parts or kind_of(parts[2]) not in figure_names.EVERY_NAME:
-        return []
-    return [f"note: {path} gets the report. For a figure, give {_flag(parts[2], parts[1])}."]
+    if stem in names:
+        return stem
+    return next((name for name in names if kind_of(name) == stem), None)
 
 
 def _flag(name: str, path: str) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from layertime import arguments, extensions
 from layertime.errors import InputError, Kind
+from layertime.file_names import shown_name
 from layertime.functions.keywords import RIVALS, Model, check_keywords, load_plugins, request_for
 from layertime.functions.listeners import Listener, attended
 from layertime.functions.request import Path, Request, one_or_more
@@ -22,7 +23,7 @@ from layertime.results.files import load_comparison
 from layertime.results.matching import distinct
 from layertime.results.result import Result
 from layertime.spec.loading import is_prototxt_text
-from layertime.units import shape_text
+from layertime.units import listing, shape_text
 
 Key = Path | int  # of a model: its name or text, or else its identity
 
@@ -43,16 +44,25 @@ def compare(*models: Model | Result | Sequence[Model | Result], **flags: Any) ->
     given = [each for model in (*models, flags.get("model")) for each in one_or_more(model)]
     if not given:
         raise InputError("There is nothing to compare.", remedy="Give a model, or several results.")
-    load_plugins(flags)
 
     def work(listener: Listener) -> Comparison:
         if not listener.is_command and any(map(_has_been_timed, given)):
             return _of_results(given, flags)
+        load_plugins(flags)
         plan, rivals = _rivals(given, flags, listener)
         listener.expect_runs([rival.label for rival in rivals])
         return time_rivals(plan, rivals, request_for(None, flags).schedule(), listener.progress)
 
     return attended(work)
+
+
+def refuse_flags_of_a_run(given: Iterable[str], for_reading: Sequence[str]) -> None:
+    """Saved results take only the flags for reading and showing them, so a new flag is refused."""
+    if unused := [name for name in given if name not in for_reading]:
+        raise InputError(
+            f"Results are compared as they were timed, so {listing(unused)} cannot change them.",
+            remedy=f"Leave {'it' if len(unused) == 1 else 'those'} out, or give the models.",
+        )
 
 
 def _has_been_timed(given: object) -> bool:
@@ -67,9 +77,7 @@ def _of_results(given: list[Any], flags: Mapping[str, Any]) -> Comparison:
             "Give either models, to run now, or results and files that end in .json or .log.",
             remedy="To set a model against a result, time it first, with time_net.",
         )
-    if unused := [name for name in flags if name not in ("model", "batch", "plugin")]:
-        cause = f"Results are compared as they were timed, so {unused[0]} cannot change them."
-        raise InputError(cause, remedy="Leave it out, or give the models.")
+    refuse_flags_of_a_run(flags, for_reading=("model", "batch"))
     saved = [each if isinstance(each, Result) else arguments.path("a file", each) for each in given]
     return load_comparison(saved, flags.get("batch"))
 
@@ -153,9 +161,10 @@ def _names(plans: Mapping[Key, Plan], listener: Listener) -> dict[Key, str]:
         for key in plans
         if isinstance(key, str | os.PathLike) and (listener.is_command or not is_prototxt_text(key))
     }
-    if len(set(map(os.path.basename, paths.values()))) == len(paths):
-        paths = {key: os.path.basename(path) for key, path in paths.items()}
-    return {key: paths.get(key, plan.name) for key, plan in plans.items()}
+    return {
+        key: shown_name(paths[key], among=paths.values()) if key in paths else plan.name
+        for key, plan in plans.items()
+    }
 
 
 def _plans(

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from layertime.errors import OutOfMemoryError, Place, RunError
+from layertime.file_names import shown_name
 from layertime.layers.base import Array, Arrays, Shape
 from layertime.plugins.lines import Line, innermost_line
 from layertime.units import listing, plural, shape_text
@@ -145,7 +146,12 @@ class LayerBackward(UserFunction):
 
 
 def describe(error: BaseException) -> str:
-    text = " ".join(str(error).split())
+    text = str(error)
+    if isinstance(error, OSError):  # it quotes the whole path of a file that it could not open
+        for file in (error.filename, error.filename2):
+            if isinstance(file, str):
+                text = text.replace(repr(file), repr(shown_name(file)))
+    text = " ".join(text.split())
     return f"{type(error).__name__}: {text.rstrip('.')}." if text else f"{type(error).__name__}."
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import FrameType
 
 from layertime.errors import Place
+from layertime.file_names import shown_name
 
 ENTRY_POINTS = "layertime.plugins"
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
@@ -32,9 +33,15 @@ class Line:
 
     @property
     def place(self) -> Place:
+        """Without folders, because even a plug-in's error may become a line of a report."""
         if cell := _cell_name(self.file):
             return CellPlace(cell, self.number)
-        return Place(self.file, self.number)
+        return Place(shown_name(self.file), self.number)
+
+    @property
+    def full_place(self) -> Place:
+        """For a message that no report will hold."""
+        return self.place if _cell_name(self.file) else Place(self.file, self.number)
 
     @property
     def text(self) -> str:
@@ -78,7 +85,7 @@ def short_traceback(error: BaseException) -> list[str]:
         for frame, number in frames
         if _is_the_users(frame, installed)
     ]
-    shown = [f"{line.place}: {line.text}" for line in dict.fromkeys(lines) if line.text]
+    shown = [f"{line.full_place}: {line.text}" for line in dict.fromkeys(lines) if line.text]
     return [*shown, f"{type(error).__name__}: {error}"]
 
 

@@ -37,7 +37,7 @@ def _load(entry: EntryPoint) -> list[str]:
             if callable(loaded):
                 loaded()
     except (Exception, SystemExit) as error:
-        where = f" at {line.place}" if (line := innermost_line(error)) else ""
+        where = f" at {line.full_place}" if (line := innermost_line(error)) else ""
         return [
             f"The installed plug-in {entry.name} ({entry.value}) failed to load{where}: "
             f"{describe(error)} Repair or uninstall it."
@@ -80,4 +80,4 @@ def _run(path: str) -> None:
             cause = f"{type(error).__name__}: {error.msg}."  # without its place
         elif isinstance(error, InputError):
             cause = str(error)
-        raise InputError(cause, line.place, remedy=line.quoted) from None
+        raise InputError(cause, line.full_place, remedy=line.quoted) from None

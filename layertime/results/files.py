@@ -12,7 +12,9 @@ from typing import Any
 from layertime import arguments, extensions
 from layertime.atomic import write_file
 from layertime.errors import InputError, Place
+from layertime.file_names import shown_name
 from layertime.options import check_count
+from layertime.overwriting import check_replaceable
 from layertime.results.caffe_log import Log, read_log
 from layertime.results.comparison import Comparison
 from layertime.results.decoding import DamageError, decode
@@ -27,11 +29,12 @@ _REMEDY = "Give a file saved with -format json, or a log of `caffe time`."
 
 
 def save_result(result: Record, path: str | os.PathLike[str]) -> None:
-    """Write a result as JSON. An existing file is replaced only once the new one is complete."""
+    """Write a result as JSON. It replaces only an old report, and only once it is complete."""
     if type(result) not in FORMATS:
         wanted = "a Result, or what explain, compare or sweep has returned"
         raise arguments.wrong_type("result", wanted, result)
     file = arguments.path("path", path)
+    check_replaceable(file)
     try:
         text = to_text(to_json(result))
     except (TypeError, ValueError) as error:
@@ -71,14 +74,13 @@ def load_comparison(
     """
     labels, runs, notes = [], [], []
     files = [file for file in saved if isinstance(file, str)]
-    short = len({os.path.basename(file) for file in files}) == len(set(files))
+    contents = _read_all(files, batch)
     for file in saved:
         if isinstance(file, Result):
             labels.append(file.label or file.net.name)
             runs.append(file)
             continue
-        label = os.path.basename(file) if short else file
-        content = _read(file, batch)
+        label, content = shown_name(file, among=files), contents[file]
         if isinstance(content, Log) and len(content.finished) > 1 and len(saved) == 1:
             raise InputError(
                 f"{file} holds several runs, but `compare` takes only a log's last.",
@@ -117,12 +119,12 @@ def load_record(file: str, batch: int | None = None) -> Record:
 
     A log of several runs gives its last.
     """
-    return _record_of(_read(file, batch), every_run=False)
+    return _record_of(_read_all([file], batch)[file], every_run=False)
 
 
 def load_every_and_last(file: str, batch: int | None) -> tuple[Record, Record]:
     """A log of several runs as a comparison, and its last run. Any other file's record, twice."""
-    content = _read(file, batch)
+    content = _read_all([file], batch)[file]
     return _record_of(content, every_run=True), _record_of(content, every_run=False)
 
 
@@ -135,8 +137,20 @@ def _record_of(content: Record | Log, every_run: bool) -> Record:
     return Comparison(labels=labels, runs=list(content.finished.values()), notes=content.notes)
 
 
-def _read(file: str, batch: int | None) -> Record | Log:
+def _read_all(files: Sequence[str], batch: int | None) -> dict[str, Record | Log]:
+    """A run's own batch stands, so `batch` is refused unless some log's run has got it."""
     check_count("-batch", batch, 1)
+    contents = {file: _read(file, batch) for file in dict.fromkeys(files)}
+    logs = [content for content in contents.values() if isinstance(content, Log)]
+    if batch and all(run.net.batch != batch for log in logs for run in log.finished.values()):
+        raise InputError(
+            f"-batch {batch} has no effect: it is for a Caffe log that does not show its own.",
+            remedy="Leave it out, or time the model at that batch.",
+        )
+    return contents
+
+
+def _read(file: str, batch: int | None) -> Record | Log:
     try:
         raw = read_bytes(file, MAX_FILE_BYTES)
     except OSError as error:

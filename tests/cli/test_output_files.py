@@ -50,8 +50,8 @@ def inputs(write, small, saved):
 )
 def test_an_input_is_never_written_over(cli, inputs, tmp_path, line):
     before = contents(tmp_path)
-    done = cli(line)
-    assert done.status == 2 and "already in use as an input" in done.err
+    done = cli(f"{line} -format csv")
+    assert done.status == 2 and "Write to another file." in done.err
     assert contents(tmp_path) == before
 
 
@@ -63,12 +63,13 @@ def test_a_link_to_an_input_is_that_input(cli, saved, tmp_path, link, flag):
     assert done.status == 2 and "an input of this command, old.json" in done.err
 
 
-@pytest.mark.parametrize("line", ["models", "models lenet", "inspect -model lenet"])
+@pytest.mark.parametrize("line", ["models", "models lenet", "convert -model lenet"])
 def test_a_bundled_net_is_an_input_too(cli, tmp_path, monkeypatch, line):
     (tmp_path / "prototxt").mkdir()
     shutil.copy(ROOT / "prototxt" / "lenet.prototxt", tmp_path / "prototxt")
     monkeypatch.setattr("layertime.spec.source.resources.files", lambda package: tmp_path)
-    done = cli(f"{line} -output prototxt/lenet.prototxt")
+    asked = "-format table" if line == "models" else ""
+    done = cli(f"{line} {asked} -output prototxt/lenet.prototxt")
     assert done.status == 2 and "already in use as an input" in done.err
 
 
@@ -83,9 +84,9 @@ def test_every_output_and_plot_is_written(cli, saved, tmp_path):
 
 
 def test_a_bundled_net_goes_to_every_output(cli, tmp_path):
-    done = cli("models lenet -output a.prototxt -output b.json")
-    assert (tmp_path / "a.prototxt").read_text() == (tmp_path / "b.json").read_text() != ""
-    assert done.err == "warning: the format for b.json is prototxt, in spite of its name.\n"
+    done = cli("models lenet -output a.prototxt -output b.pt")
+    assert (tmp_path / "a.prototxt").read_text() == (tmp_path / "b.pt").read_text() != ""
+    assert done.err == ""
 
 
 def test_two_formats_cannot_share_a_file(cli, saved, tmp_path):
@@ -119,11 +120,15 @@ def test_an_output_named_as_a_figure_is_the_figure(cli, saved, tmp_path):
         (f"{QUICK} -output a.pdf", "writes no .pdf files"),
         (f"{QUICK} -output a.JPG", "for a figure, .png or .svg"),
         (f"{QUICK} -output a.json.gz", "writes no .gz files"),
+        (f"{QUICK} -output a.yaml", "writes no .yaml files"),
+        (f"{QUICK} -output a.py", "writes no .py files"),
+        ("convert -model lenet -output a.onnx", "this command writes a prototxt"),
+        ("models lenet -output a.json", "this command writes a prototxt"),
         ("models -output a.xlsx", "writes no .xlsx files"),
         ("inspect -model lenet -output a.png", "this command draws none"),
     ],
 )
-def test_text_is_not_written_under_a_binary_name(cli, small, tmp_path, line, message):
+def test_nothing_is_written_under_another_formats_name(cli, small, tmp_path, line, message):
     done = cli(line)
     assert done.status == 2 and message in done.err and list(tmp_path.iterdir()) == [small]
 
@@ -133,7 +138,6 @@ def test_text_is_not_written_under_a_binary_name(cli, small, tmp_path, line, mes
     [
         ("-format json -output a.html", True),
         ("-format csv -output a.xls", True),
-        ("-output a.yaml", True),
         ("-format trace -output a.json", False),
         ("-format table -output a.log", False),
         ("-format json -output a.txt", False),

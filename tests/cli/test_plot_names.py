@@ -51,25 +51,25 @@ def test_a_runs_figure_is_named_by_its_label_or_number(cli, titles, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("path", "advice"),
+    ("path", "title"),
     [
-        ("batch=8.png", ""),
-        ("runs/a=b/x.png", ""),
-        ("layers=8.png", ""),
-        ("a.png:roofline.png", ""),
-        ("layers.png", ""),
-        ("speedup.png", ""),
-        ("roofline=a.png", "For roofline, give -plot roofline=a.png:roofline."),
-        ("runs/roofline.png", "For roofline, give -plot runs/roofline.png:roofline."),
+        ("batch=8.png", "Time by layer"),
+        ("runs/a=b/x.png", "Time by layer"),
+        ("layers=8.png", "Time by layer"),
+        ("a.png:roofline.png", "Time by layer"),
+        ("speedup.png", "Time by layer"),
+        ("roofline=a.png", "Roofline"),
+        ("runs/roofline.png", "Roofline"),
     ],
 )
-def test_a_plain_file_gets_the_main_figure(cli, saved, titles, tmp_path, path, advice):
+def test_a_file_gets_the_figure_of_its_name_or_the_main_one(
+    cli, saved, titles, tmp_path, path, title
+):
     if ":" in path and tmp_path.drive:
         pytest.skip("Windows has no such files")
     (tmp_path / "runs" / "a=b").mkdir(parents=True)
     done = cli("report old.json -plot", path)
-    assert done.status == 0 and (tmp_path / path).read_text() == "Time by layer"
-    assert advice in done.err and bool(done.err) == bool(advice)
+    assert (done.status, done.err, (tmp_path / path).read_text()) == (0, "", title)
 
 
 @pytest.mark.parametrize(
@@ -117,8 +117,6 @@ def test_a_missing_figure_costs_nothing_else(cli, saved, titles, tmp_path, files
     assert {path.name for path in tmp_path.glob("?.*")} == {"b.png", "c.csv"}
 
 
-def test_a_report_that_is_named_like_a_figure_gets_advice(cli, saved, tmp_path):
-    if tmp_path.drive:
-        pytest.skip("Windows has no such files")
-    done = cli("report old.json -output a.png:roofline")
-    assert done.status == 0 and "For a figure, give -plot a.png:roofline." in done.err
+def test_an_output_takes_a_figures_name_too(cli, saved, titles, tmp_path):
+    assert cli("report old.json -output a.png:roofline").status == 0
+    assert (tmp_path / "a.png").read_text() == "Roofline"

@@ -6,6 +6,7 @@ import re
 import pytest
 
 import layertime
+from layertime.results.files import load_record
 from tests.helpers import DATA
 
 LOGS = DATA / "logs"
@@ -48,8 +49,9 @@ def test_nor_does_ctrl_c_on_the_same_net(load, stop):
     assert result == load(LENET)
 
 
-def test_nor_does_an_aborted_run_lend_its_start_to_a_cut_one(load):
-    result = load(LENET[: LENET.index("Setting up conv2")] + "\n" + text_of("cut-start"))
+def test_nor_does_an_aborted_run_lend_its_start_to_a_cut_one(write):
+    log = write(LENET[: LENET.index("Setting up conv2")] + "\n" + text_of("cut-start"), "time.log")
+    result = layertime.report(log, batch=8)
     assert (result.net.batch, result.machine["device"]) == (8, "unknown")
 
 
@@ -89,15 +91,15 @@ def test_what_a_cut_log_does_not_say_is_unknown(cli):
     table = cli("report -batch 8", LOGS / "cut-start.log").out
     assert re.search(r"device +unknown", table) and "unknown precision" in table
     assert "unknown gradients" in table and "phase unknown" in table
-    both = cli("compare -format json", LOGS / "cut-start.log", LOGS / "prefix.log").json
+    both = cli("compare -batch 8 -format json", LOGS / "cut-start.log", LOGS / "prefix.log").json
     assert "does not say which gradients" in both["comparisons"][0]["other_work"]
     assert not any("unknown" in fact for fact in both["comparisons"][0]["differences"])
 
 
 def test_the_batch_flag_outweighs_a_later_layer_but_not_the_input(cli):
-    assert cli("report -batch 2 -format json", LOGS / "cut-start.log").json["net"]["batch"] == 2
-    assert cli("report -batch 2 -format json", LOGS / "prefix.log").json["net"]["batch"] == 8
-    assert "If that is wrong, pass -batch" in cli("report", LOGS / "cut-start.log").err
+    both = cli("report -batch 2 -format json", LOGS / "cut-start.log", LOGS / "prefix.log").json
+    assert [run["net"]["batch"] for run in both["runs"]] == [2, 8]
+    assert cli("report", LOGS / "cut-start.log").status == 2
 
 
 def test_a_log_cut_inside_its_echo_keeps_the_later_types(load):
@@ -240,10 +242,9 @@ def test_rewriting_a_log_invents_and_loses_nothing(cli, name):
         layers = [(x.name, x.type, x.geometry, x.parameters, x.gradients) for x in result.layers]
         return result.machine, result.settings, result.totals.resolution_ms, layers
 
-    assert cli("report -output again.log", LOGS / f"{name}.log").status == 0
-    assert facts(layertime.load_result("again.log")) == facts(
-        layertime.load_result(LOGS / f"{name}.log")
-    )
+    log, batch = LOGS / f"{name}.log", 8 if name == "cut-start" else None
+    assert cli("report -output again.log", log, *(["-batch", batch] if batch else [])).status == 0
+    assert facts(layertime.load_result("again.log")) == facts(load_record(str(log), batch))
 
 
 WORK = text_of("other-work")
@@ -270,9 +271,9 @@ def test_marks_that_touch_each_line_change_nothing(load, form):
     assert load("\n".join(map(form.format, WORK.splitlines()))) == load(WORK)
 
 
-def test_a_shape_without_its_layer_still_gives_the_batch(load):
-    result = load("".join(re.findall(r".*(?:caffe\.cpp|Top shape).*\n", WORK)))
-    assert result.net.batch == 4 and "If that is wrong, pass -batch" in result.notes[0]
+def test_a_shape_without_its_layer_only_hints_at_the_batch(load):
+    with pytest.raises(layertime.InputError, match=r"Pass -batch\. .* suggests 4"):
+        load("".join(re.findall(r".*(?:caffe\.cpp|Top shape).*\n", WORK)))
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -283,9 +284,10 @@ def test_a_log_that_starts_in_its_table_may_lack_rows(cli, write, order):
     assert "the nets differ" not in cli("compare -batch 4", *files[::order]).out
 
 
-def test_a_batch_that_is_not_used_gets_a_note(cli, write):
-    assert "-batch 16 is not used" in cli("report -batch 16", write(WORK, "time.log")).err
-    assert "not used" not in cli("report -batch 4", write(WORK, "time.log")).err
+def test_a_batch_that_no_log_takes_is_refused(cli, write):
+    done = cli("report -batch 16", write(WORK, "time.log"))
+    assert done.status == 2 and "-batch 16 has no effect" in done.err
+    assert cli("report -batch 4", write(WORK, "time.log")).status == 0
 
 
 def test_an_older_run_does_not_pass_the_gate_for_one_that_crashed(cli, write):

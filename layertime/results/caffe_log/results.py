@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from layertime.errors import InputError, Kind
+from layertime.file_names import shown_name
 from layertime.results.caffe_log.facts import Facts
 from layertime.results.caffe_log.folded import milliseconds
 from layertime.results.caffe_log.messages import Says
@@ -45,7 +46,7 @@ def result_of(run: Run, file: str, batch: int | None) -> Result:
     is_ours = facts.engine() != "caffe"
     result = Result(
         net=NetInfo(
-            name=facts.name() or file,
+            name=facts.name() or shown_name(file),
             batch=_batch(facts, batch),
             skipped=facts.skipped(),
             untimed=_untimed(facts, layers),
@@ -66,7 +67,7 @@ def result_of(run: Run, file: str, batch: int | None) -> Result:
         totals=totals_of(run, forward / divisor, None if backward is None else backward / divisor),
     )
     result.warnings = _warnings(result, run)
-    result.notes = _notes(result, facts, batch)
+    result.notes = _notes(result, facts)
     return result
 
 
@@ -118,14 +119,15 @@ def _untimed(facts: Facts, layers: dict[Key, LayerResult]) -> list[str]:
 
 
 def _batch(facts: Facts, given: int | None) -> int:
-    batch = facts.input_batch() or given or facts.first_batch()
-    if batch is None:
-        raise InputError(
-            "has no `Top shape` line from which its batch can be read.",
-            remedy="Pass -batch.",
-            kind=Kind.MISSING_SHAPE,
-        )
-    return batch
+    """A later layer's first axis is only a hint: it may count regions, crops or time steps."""
+    if batch := facts.input_batch() or given:
+        return batch
+    hint = f" The first shape in it suggests {first}." if (first := facts.first_batch()) else ""
+    raise InputError(
+        "has no `Top shape` line of the net's input, from which its batch could be read.",
+        remedy=f"Pass -batch.{hint}",
+        kind=Kind.MISSING_SHAPE,
+    )
 
 
 def _backward_mode(gradients: str, is_ours: bool) -> str:
@@ -152,18 +154,8 @@ def _warnings(result: Result, run: Run) -> list[str]:
     return warnings
 
 
-def _notes(result: Result, facts: Facts, given_batch: int | None) -> list[str]:
+def _notes(result: Result, facts: Facts) -> list[str]:
     notes = []
-    if not facts.input_batch() and not given_batch:
-        notes.append(
-            f"the log does not show which blob is the net's input, so the batch of "
-            f"{result.net.batch} is the first axis of another shape in it. "
-            "If that is wrong, pass -batch."
-        )
-    if given_batch not in (None, result.net.batch):
-        notes.append(
-            f"-batch {given_batch} is not used: the log shows a batch of {result.net.batch}."
-        )
     if iteration_count(facts.run) is None:
         notes.append("the log does not say how many iterations ran, so its means count as one.")
     # Twice, because a GPU's timers for a layer and for a pass need not agree exactly.

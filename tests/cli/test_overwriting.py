@@ -1,0 +1,93 @@
+"""An output replaces an earlier report, and never a model, weights or source code."""
+
+import numpy as np
+import pytest
+
+import layertime
+from layertime.overwriting import check_replaceable
+from layertime.reports.rendering import FORMATS
+from tests.helpers import DATA, SMALL_CAFFENET, result_of
+from tests.onnx_models.graphs import small_cnn
+
+ONNX = small_cnn().model().SerializeToString()
+WEIGHTS = np.linspace(0, 1, 50, dtype=np.float32).tobytes()
+NOT_PROTOTXTS = {
+    "model.onnx": ONNX,
+    "model.json": ONNX,
+    "model.caffemodel": WEIGHTS,
+    "model.onnx.data": WEIGHTS,
+    "weights": WEIGHTS,
+    "weights.png": WEIGHTS,
+    "weights.dat": "1,2,3,4,5,6\n",
+    "pointer.onnx": "version https://git-lfs.github.com/spec/v1\n",
+    "keras.json": '{"class_name": "Sequential"}',
+    "yolo.cfg": "[net]\nbatch=1\n",
+    "helper.py": "NAME = 'mine'\n",
+    "kernel.cu": "__global__ void f() {}\n",
+    "Makefile": "all:\n\ttrue\n",
+    "script.txt": "#!/bin/sh\n",
+    "lesson.ipynb": '{\n "cells": []\n}\n',
+}
+PROTOTXTS = {
+    "old.prototxt": SMALL_CAFFENET,
+    "unfinished.prototxt": "lay",
+    "net.txt": f"# A net\n\n{SMALL_CAFFENET}",
+    "wide.txt": SMALL_CAFFENET.encode("utf-16"),
+    "solver.txt": 'base_lr: 0.1\nnet: "old.prototxt"\n',
+}
+KEPT = NOT_PROTOTXTS | PROTOTXTS
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_what_is_no_report_is_kept(cli, saved, write, name):
+    file = write(KEPT[name], name)
+    before = file.read_bytes()
+    for line in ("report old.json -format csv -output", "models lenet -output"):
+        assert cli(line, name).status == 2
+    if name not in PROTOTXTS:
+        assert cli("convert -model lenet -output", name).status == 2
+    with pytest.raises(layertime.InputError, match="would be lost"):
+        layertime.save_result(result_of({"a": [1, 2, 3]}), file)
+    assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", PROTOTXTS)
+def test_convert_replaces_a_prototxt(cli, write, name):
+    file = write(PROTOTXTS[name], name)
+    assert cli("convert -model lenet -output", name).status == 0 and "LeNet" in file.read_text()
+
+
+def test_an_unedited_copy_of_a_bundled_net_may_be_made_again(cli):
+    assert [cli("models lenet -output mine.prototxt").status for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize("flag", ["-output link.txt", "-plot link.svg"])
+def test_a_link_is_judged_by_its_file(cli, saved, write, tmp_path, flag):
+    (tmp_path / flag.split()[1]).symlink_to(write("NAME = 'mine'\n", "helper.py"))
+    done = cli(f"report old.json {flag}")
+    assert done.status == 2 and "would be lost" in done.err
+
+
+@pytest.mark.parametrize(
+    ("line", "formats"),
+    [
+        (["report", DATA / "result-v1.json"], FORMATS),
+        (["report", DATA / "caffe-lenet.log"], ["table", "markdown", "caffe"]),
+        (["report", DATA / "comparison-v1.json"], FORMATS[:4]),
+        (["report", DATA / "sweep-v1.json"], FORMATS[:4]),
+        (["explain -input 1,1,3,3 -kernel 1 -filters 1 -iterations 1"], FORMATS[:4]),
+        (["inspect -model lenet"], FORMATS[:4]),
+        (["device_query"], FORMATS[:4]),
+    ],
+)
+def test_a_report_is_known_under_any_name(cli, line, formats):
+    for name in formats:
+        assert cli(*line, "-format", name, "-output", "run.1").status == 0
+        check_replaceable("run.1")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("tmp.x7Qa", ""), ("comment.md", "Pending."), ("a.png", b"\x89PNG\r\n\0")]
+)
+def test_placeholders_and_figures_are_replaced(write, name, content):
+    check_replaceable(str(write(content, name)))

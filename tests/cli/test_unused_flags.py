@@ -1,0 +1,47 @@
+"""A flag that can have no effect is refused."""
+
+import pytest
+
+import layertime
+from layertime.cli.dispatch import COMMANDS
+from layertime.functions.keywords import RIVALS
+
+FOR_SAVED_FILES = {"format", "output", "plot", "top", "fail_if_slower", "files"}
+PLUGIN = "import layertime\nlayertime.register_layer('Same', lambda x: x)\n"
+
+
+def test_saved_results_take_no_flag_of_a_run(cli, saved, write, plugins):
+    write(PLUGIN, "1")
+    assert cli("compare old.json new.json -top 3 -format csv").status == 0
+    for option in COMMANDS["compare"].params:
+        if option.name not in FOR_SAVED_FILES:
+            done = cli(f"compare old.json new.json {option.opts[0]}=1")
+            assert done.status == 2 and option.opts[0] in done.err
+
+
+@pytest.mark.parametrize("keyword", [*RIVALS, "plugin"])
+def test_nor_do_they_in_python(saved, tmp_path, keyword):
+    with pytest.raises(layertime.InputError, match=f"{keyword}( 1 has no effect| cannot change)"):
+        layertime.compare(tmp_path / "old.json", tmp_path / "new.json", **{keyword: 1})
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "report old.json -batch 10",
+        "report old.json new.json -batch 4",
+        "models lenet -format json",
+        "models lenet -model vgg16",
+        "time -model lenet -time-limit 1",
+        "compare -model lenet -time-limit 1",
+        "sweep -model lenet -over batch=1 -time-limit 1",
+        "explain -model lenet -iterations 3 -time-limit 1",
+    ],
+)
+def test_other_commands_refuse_theirs(cli, saved, line):
+    done = cli(line)
+    assert done.status == 2 and "has no effect" in done.err and line.split()[-2] in done.err
+
+
+def test_a_time_limit_goes_with_auto(cli, small):
+    assert cli("time -model small.prototxt -iterations auto -time-limit 0.001").status == 0
