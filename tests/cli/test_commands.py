@@ -126,7 +126,7 @@ def test_plot(cli, small, tmp_path, name, start):
         (f"{QUICK} -format xml", "no xml format"),
         (f"{QUICK} -output nowhere/a.json", "its folder does not exist"),
         (f"{QUICK} -output .", "is a folder"),
-        (f"{QUICK} -output small.prototxt", "already in use"),
+        (f"{QUICK} -format csv -output small.prototxt", "already in use"),
         (f"{QUICK} -plot a.pdf", "must end in .png or .svg"),
         ("compare", "Give either -model"),
         ("compare -model lenet -conv dft", "only one rival"),

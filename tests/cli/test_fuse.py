@@ -109,7 +109,7 @@ def test_rivals_get_the_same_data_and_weights(cli, mode, order):
 def test_saved_files_and_sweeps(cli):
     for state in ("off", "on"):
         cli(f"time {QUICK} -fuse {state} -output {state}.json")
-    shown = words(cli("compare -fuse off.json on.json").out)
+    shown = words(cli("compare off.json on.json").out)
     assert "fuse: off → on" in shown and "In the 2 fused rows together" in shown
     assert "different work" not in shown
     sweep = cli(f"sweep {QUICK} -fuse off,on -over batch=1,2 -format json").json
