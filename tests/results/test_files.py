@@ -1,5 +1,6 @@
 import json
 import re
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -149,3 +150,14 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(layertime.RunError, match="No space left"):
         layertime.save_result(result_of({"a": [1.0]}), tmp_path / "run.json")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("name", ["result-v1.json", "caffe-lenet.log"])
+def test_a_small_file_is_read_in_little_memory(name):
+    tracemalloc.start()
+    try:
+        load_record(str(DATA / name))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2**25
