@@ -10,7 +10,7 @@ import layertime
 from layertime.cli import flags as f
 from layertime.cli.output import Output, fail_if_wrong
 from layertime.cli.report import report
-from layertime.cli.unused_flags import refuse_idle_time_limit, typed_flags
+from layertime.cli.unused_flags import typed_flags
 from layertime.errors import InputError
 from layertime.functions.compare import refuse_flags_of_a_run
 from layertime.reports.rendering import RIVAL_FORMATS
@@ -22,6 +22,7 @@ EXAMPLES = (
     "-model caffenet -batch 32 -iterations 10",
     "-model old.prototxt -model new.onnx -inference",
     "-model caffenet -gpu 0 -conv im2col,cudnn",
+    "-model resnet20 -gpu 0 -launch eager,graph",
     "-model resnet20 -devices cpu,0",
     "-model resnet50 -batch 1 -inference -fuse off,on",
     "old.json new.json -fail-if-slower 10",
@@ -53,10 +54,9 @@ FOR_SAVED_FILES = [*(option.opts[0] for option in report.params), "-fail-if-slow
 def compare(files: tuple[str, ...], fail_if_slower: float | None, **flags: Any) -> None:
     """Say which is faster, where, and whether that is real.
 
-    Several -models, and the lists in -conv, -devices, -precision, -layout and -fuse, run
-    interleaved; with none of them, the device's engines do. FILES are saved results or
-    `caffe time` logs.
-    The first rival is the baseline.
+    Several -models, and the lists in -conv, -devices, -precision, -layout, -launch and -fuse,
+    run interleaved; with none of them, the device's engines do. FILES are saved results or
+    `caffe time` logs. The first rival is the baseline.
     """
     output = Output(flags, RIVAL_FORMATS, files)
     if fail_if_slower is not None and not 0 <= fail_if_slower < 1e9:
@@ -74,8 +74,6 @@ def compare(files: tuple[str, ...], fail_if_slower: float | None, **flags: Any) 
         comparison = load_comparison(files, flags["batch"], for_gate=fail_if_slower is not None)
         output.record(with_caveats(comparison))
     else:
-        if fail_if_slower is None:
-            refuse_idle_time_limit(flags)
         keywords = f.keywords(flags, output.console, takes_lists=True)
         comparison = output.run(lambda: with_caveats(layertime.compare(**keywords)))
     fail_if_wrong(comparison.labels, comparison.runs)

@@ -7,7 +7,6 @@ from typing import Any
 import layertime
 from layertime.cli import flags as f
 from layertime.cli.output import Output, fail_if_wrong
-from layertime.cli.unused_flags import refuse_idle_time_limit
 from layertime.functions.explain import ITERATIONS, TIME_LIMIT_S
 
 EXAMPLES = (
@@ -32,7 +31,6 @@ OWN = [f.flag("layer", "NAME", "The layer to explain; without it, the whole net.
 )
 def explain(layer: str | None, **flags: Any) -> None:
     """Show why a layer, or a whole net, costs what it does."""
-    refuse_idle_time_limit(flags)
     output = Output(flags, FORMATS)
     keywords = f.keywords(flags, output.console)
     runs = output.run(lambda: layertime.explain(layer=layer, **keywords)).runs

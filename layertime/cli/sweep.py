@@ -7,7 +7,6 @@ from typing import Any
 import layertime
 from layertime.cli import flags as f
 from layertime.cli.output import Output, fail_if_wrong
-from layertime.cli.unused_flags import refuse_idle_time_limit
 from layertime.reports.rendering import RIVAL_FORMATS
 
 EXAMPLES = (
@@ -38,9 +37,8 @@ OWN = [
 def sweep(over: str | None, **flags: Any) -> None:
     """Time a net, or one convolution, over a range of one setting; find the crossover.
 
-    -conv, -devices, -precision, -layout and -fuse take lists.
+    -conv, -devices, -precision, -layout, -launch and -fuse take lists.
     """
-    refuse_idle_time_limit(flags)
     output = Output(flags, RIVAL_FORMATS)
     keywords = f.keywords(flags, output.console, takes_lists=True)
     result = output.run(lambda: layertime.sweep(over=over or None, **keywords))

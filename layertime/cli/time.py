@@ -9,7 +9,6 @@ from layertime import arguments
 from layertime.cli import flags as f
 from layertime.cli.output import Output
 from layertime.cli.repeats import MOST_REPEATS, Processes
-from layertime.cli.unused_flags import refuse_idle_time_limit
 from layertime.measure.timing import time_plan
 from layertime.reports.rendering import FORMATS
 
@@ -42,7 +41,6 @@ OWN = [
 )
 def time(**flags: Any) -> None:
     """Time every layer forward and backward, and report images/s."""
-    refuse_idle_time_limit(flags)
     output = Output(flags, FORMATS)
     console, request = output.console, f.request_from(flags, output.console)
     schedule = replace(

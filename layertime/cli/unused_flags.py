@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import click
 from click.core import ParameterSource
 
@@ -24,9 +22,3 @@ def typed_flags() -> list[str]:
 def refuse_if_typed(flag: str, because: str, remedy: str = "Leave it out.") -> None:
     if flag in typed_flags():
         raise InputError(f"{flag} has no effect, because {because}.", remedy=remedy)
-
-
-def refuse_idle_time_limit(flags: dict[str, Any]) -> None:
-    if flags["iterations"] != "auto":
-        because = f"-iterations is {flags['iterations']}"
-        refuse_if_typed("-time-limit", because, "Give -iterations auto, or leave it out.")

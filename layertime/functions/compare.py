@@ -32,9 +32,9 @@ def compare(*models: Model | Result | Sequence[Model | Result], **flags: Any) ->
     """Say which is faster, where, and whether that is real. The first rival is the baseline.
 
     A model is a file, a bundled name, a prototxt's text or a `Net`. The keywords are the command's
-    flags. Several models, and the lists in `conv`, `devices`, `precision`, `layout` and `fuse`, run
-    interleaved; with none of them, the device's engines do. Results, and files that end in .json or
-    .log, are compared as they were timed.
+    flags. Several models, and the lists in `conv`, `devices`, `precision`, `layout`, `launch` and
+    `fuse`, run interleaved; with none of them, the device's engines do. Results, and files that end
+    in .json or .log, are compared as they were timed.
 
         compare("caffenet", conv=["im2col", "dft"], batch=16)
         compare("old.onnx", "new.onnx", inference=True)
@@ -149,6 +149,7 @@ def _device_words(rival: Rival) -> list[str]:
         "cpu" if device.gpu is None else f"gpu {device.gpu}",
         device.precision,
         device.gpu_layout or "",
+        device.gpu_launch or "",
         f"threads {device.threads}" if device.threads else "",
         FUSION_LABELS[net.fuse if rival.fuse is None else rival.fuse],
     ]

@@ -54,7 +54,7 @@ def lone_plan(
     }
     try:
         spec = lone_convolution(tuple(described["input"]), fields)
-        return make_plan(request.with_weights(spec, listener), options)
+        return make_plan(request.with_weights(spec), options)
     except InputError as error:
         raise all_at_once([_about_flags(problem) for problem in error.problems]) from None
 

@@ -107,7 +107,7 @@ class Request:
         spec = self._read(options, listener)
         if self.phase is None and options.phase == "TRAIN":
             spec = replace(spec, notes=(*spec.notes, *about_test_only_layers(spec, options)))
-        return self.with_weights(spec, listener)
+        return self.with_weights(spec)
 
     def _read(self, options: NetOptions, listener: Listener) -> NetSpec:
         model = self.model
@@ -124,7 +124,7 @@ class Request:
         listener.protect(files)
         return spec
 
-    def with_weights(self, spec: NetSpec, listener: Listener) -> NetSpec:
+    def with_weights(self, spec: NetSpec) -> NetSpec:
         files = [arguments.path("weights", file) for file in one_or_more(self.weights)]
         return with_caffemodels(spec, files)
 

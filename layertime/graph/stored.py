@@ -7,11 +7,11 @@ from dataclasses import replace
 from itertools import dropwhile
 
 from layertime.errors import InputError, Kind, Place, Problem, all_at_once
+from layertime.file_names import shown_name
 from layertime.graph.plan import Plan, Slot, Step
 from layertime.layers.base import Array, Shape
 from layertime.layers.inputs import Constant
 from layertime.spec.netspec import Weights
-from layertime.spec.source import file_name
 from layertime.units import listing, plural, shape_text
 
 
@@ -92,7 +92,7 @@ def _described(shapes: Sequence[Shape]) -> str:
 def _note_on_sources(plan: Plan, used: Sequence[Weights]) -> Problem:
     weighted = [step for step in plan.unfused if step.weights]
     synthetic = [step.name for step in weighted if step.weights[0].data.stored is None]
-    files = listing([file_name(weights.file) for weights in used])
+    files = listing([shown_name(weights.file, [each.file for each in used]) for weights in used])
     cause = f"the weights of {plural(len(weighted) - len(synthetic), 'layer')} are from {files}"
     return Problem(
         Kind.NOTE, f"{cause}; synthetic in {listing(synthetic)}." if synthetic else f"{cause}."

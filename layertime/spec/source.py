@@ -9,10 +9,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib import resources
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from layertime.errors import InputError, Problem
+from layertime.file_names import shown_name
 
 if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
@@ -75,14 +76,9 @@ def read_on(file: BinaryIO, limit: int, head: bytes = b"") -> bytes:
     return content.getvalue()
 
 
-def file_name(path: str) -> str:
-    """For results, which get passed on, and so must not show a user's folders."""
-    return PureWindowsPath(path).name or path  # which splits at both kinds of slash
-
-
 def for_a_result(problem: Problem) -> str:
     """In words, with its place given by the file's name alone."""
-    place = problem.place and problem.place._replace(file=file_name(problem.place.file))
+    place = problem.place and problem.place._replace(file=shown_name(problem.place.file))
     return str(replace(problem, place=place))
 
 

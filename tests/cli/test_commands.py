@@ -76,8 +76,8 @@ def test_flags_work_as_caffes_do(cli, line):
 
 
 def test_the_caffe_format_goes_to_stderr(cli, small):
-    done = cli(f"{QUICK} -format caffe -weights unread.caffemodel")
-    assert done.out == "" and "Average Forward pass" in done.err and "synthetic ones" in done.err
+    done = cli(f"{QUICK} -format caffe")
+    assert done.out == "" and "Average Forward pass" in done.err
 
 
 @pytest.mark.parametrize(

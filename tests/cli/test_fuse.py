@@ -86,7 +86,7 @@ def test_with_nothing_to_fuse_nothing_is_called_fused(cli, write, command):
 def test_a_trace_marks_fusion_whatever_the_labels_say():
     plain, fused = result_of({"a": [1.0]}), result_of({"a+b+c": [1.0]}, fuse=True)
     fused.layers[0].members = ["a", "b", "c"]
-    events = json.loads(trace.render(["old", "not fused"], [plain, fused]))["traceEvents"]
+    events = json.loads(trace.render(["old", "not fused"], [plain, fused], ["", ""]))["traceEvents"]
     names = [event["args"]["name"] for event in events if event["ph"] == "M"]
     assert names == ["old", "not fused, 3 layers fused"]
 

@@ -80,7 +80,7 @@ from types import SimpleNamespace as Fake
 from layertime.cli import main
 from layertime.measure import check
 found = check.Agreement("tuned", "fp32", error=1.0, tolerance=0.1)
-check.run_checks = lambda *_: [(Fake(type="ReLU", title="small"), found)]
+check.run_checks = lambda *_: [("fp32", [(Fake(type="ReLU", title="small"), found)])]
 main.main()
 """
     done = spawn([sys.executable, "-c", script, "check"], stdout=closed_pipe)

@@ -32,16 +32,8 @@ def test_nor_do_they_in_python(saved, tmp_path, keyword):
         "report old.json new.json -batch 4",
         "models lenet -format json",
         "models lenet -model vgg16",
-        "time -model lenet -time-limit 1",
-        "compare -model lenet -time-limit 1",
-        "sweep -model lenet -over batch=1 -time-limit 1",
-        "explain -model lenet -iterations 3 -time-limit 1",
     ],
 )
 def test_other_commands_refuse_theirs(cli, saved, line):
     done = cli(line)
     assert done.status == 2 and "has no effect" in done.err and line.split()[-2] in done.err
-
-
-def test_a_time_limit_goes_with_auto(cli, small):
-    assert cli("time -model small.prototxt -iterations auto -time-limit 0.001").status == 0

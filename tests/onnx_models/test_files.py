@@ -41,7 +41,7 @@ def test_external_weights_are_used_and_protected_and_may_be_absent(cli, tmp_path
     (tmp_path / "models").mkdir()
     path = small_cnn().save(path="models/m.onnx", **EXTERNAL)
     agreeing_net(path)
-    assert "already in use as an input" in refusal(cli, path, "-output models/w.data")
+    assert "would be lost" in refusal(cli, path, "-output models/w.data")
     os.remove("models/w.data")
     result = cli("time -iterations 1 -format json -model", path).json
     assert any("w.data, not found, so synthetic" in note for note in result["notes"])

@@ -41,10 +41,9 @@ def test_one_that_takes_no_layer_gets_no_verdict(rivals, tmp_path):
     assert "images/s: choosy" not in race._repr_html_()
 
 
-def test_a_built_in_one_that_takes_no_layer_keeps_its_figures_and_says_so():
+def test_nor_does_a_built_in_one():
     race = layertime.compare(NET, conv=["im2col", "winograd"], **QUICK)
-    assert race.comparisons[0].speedup > 0
-    assert "winograd took no layer: other kernels ran." in words(race)
+    assert race.comparisons[0].speedup is None and "winograd took no layer" in words(race)
 
 
 def test_a_race_between_models_does_not_need_the_engine():
@@ -66,12 +65,16 @@ def with_times(sweep, *times):
     return sweep
 
 
-def test_a_built_in_one_that_takes_no_layer_still_runs_in_a_sweep():
-    sweep = layertime.sweep(NET, {"batch": [1]}, conv=["winograd", "right"], **QUICK)
-    assert with_times(sweep, 100, 1).crossover() == "right is faster at every batch tried."
-    assert with_times(sweep, 1, 100).crossover() == "winograd is faster at every batch tried."
-    assert "winograd took no layer in batch 1, winograd: other kernels ran." in words(sweep)
-    assert with_times(sweep, 1, 1).crossover() == "No clear lead at any batch tried."
+def test_nor_does_a_built_in_one_lead_a_sweep():
+    sweep = layertime.sweep(NET, {"batch": [1]}, conv=["winograd", "right", "im2col"], **QUICK)
+    assert with_times(sweep, 1, 10, 100).crossover().startswith("right is fastest at every batch")
+    assert with_times(sweep, 1, 10, 10).crossover() == "No clear lead at any batch tried."
+
+
+def test_a_lone_engines_best_point_is_one_that_it_ran():
+    layer = {"input": (1, 2, 8, 8), "filters": 2, "conv": "winograd"}
+    sweep = layertime.sweep(over={"kernel": [1, 3]}, **layer, **QUICK)
+    assert with_times(sweep, 1, 100).crossover().endswith("came at kernel 3.")
 
 
 def test_a_sweep_says_that_its_leader_beat_only_some():
@@ -141,7 +144,9 @@ def test_a_sweep_names_no_wrong_point_the_fastest():
     sweep = layertime.sweep(NET, {"batch": [1, 2]}, conv="wrong", **QUICK)
     assert sweep.crossover().startswith("Every point computes wrong results")
     sweep.runs[0].wrong_layers, sweep.runs[0].totals.forward_samples_ms = [], [1000] * 3
-    assert sweep.crossover() == "The most images/s with right results, 1.00, came at batch 1."
+    assert sweep.crossover() == (
+        "The most images/s of the runs that get a verdict, 1.00, came at batch 1."
+    )
 
 
 @pytest.mark.parametrize(("engine", "is_counted"), [("right", False), ("im2col", True)])

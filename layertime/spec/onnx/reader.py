@@ -9,6 +9,7 @@ from pathlib import Path
 from onnx import defs
 
 from layertime.errors import InputError, Kind, Problem
+from layertime.file_names import shown_name
 from layertime.gc_pause import collector_paused
 from layertime.layers.base import Shape
 from layertime.options import NetOptions
@@ -24,7 +25,6 @@ from layertime.spec.onnx.patterns import restore_layers
 from layertime.spec.onnx.rebatching import rebatch
 from layertime.spec.onnx.tracing import Tracer
 from layertime.spec.onnx.values import BatchPlace
-from layertime.spec.source import file_name
 from layertime.units import listing, shape_text
 
 # How PyTorch's two exporters name the weights into which they have folded a BatchNorm.
@@ -149,7 +149,7 @@ class OnnxReader:
             notes.append(
                 (f"the batch of {name} is dynamic; using 1.", "To change it, pass -batch.")
             )
-        if absent := list(map(file_name, model.tensors.absent)):
+        if absent := list(map(shown_name, model.tensors.absent)):
             cause = f"its weights are in {listing(absent)}, not found, so synthetic ones are used."
             notes.append((cause, "To time the trained ones, put that beside the model."))
         elif self._unstored:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from layertime.errors import InputError, Kind, Place, Problem, all_at_once
+from layertime.file_names import shown_name
 from layertime.gc_pause import collector_paused
 from layertime.spec.message import Message
 from layertime.spec.netspec import NetSpec
@@ -12,7 +13,6 @@ from layertime.spec.prototxt.checker import Checker
 from layertime.spec.prototxt.parser import Field, parse
 from layertime.spec.prototxt.solver import files_of_solver, is_solver, net_of_solver
 from layertime.spec.prototxt.upgrade import upgrade
-from layertime.spec.source import file_name
 
 
 @collector_paused()
@@ -22,7 +22,7 @@ def read_prototxt(text: str, file: str, phase: str) -> tuple[NetSpec, list[str]]
     if not is_solver(fields):
         return _check(fields, file), []
     net_fields, net_file = net_of_solver(fields, phase)
-    cause = f"{file_name(file)} is a solver file; using its net in {file_name(net_file)}."
+    cause = f"{shown_name(file)} is a solver file; using its net in {shown_name(net_file)}."
     return _check(net_fields, net_file, Problem(Kind.NOTE, cause)), files_of_solver(fields)
 
 
