@@ -2,7 +2,7 @@ PYTHON ?= python3
 TEST_EXTRAS ?= dev,report
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-report
 
 demo: .venv/has-report,onnx
 	$(BIN)/layertime time -model prototxt/caffenet.prototxt -iterations 3
@@ -14,6 +14,10 @@ lint: .venv/has-$(TEST_EXTRAS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# It installs nothing, and so uses the Python that has CuPy already.
+gpu-report:
+	$(PYTHON) benchmarks/gpu_report.py $(ARGS)
 
 .venv/has-%: setup.cfg
 	test -d .venv || $(PYTHON) -m venv .venv

@@ -21,8 +21,9 @@ from layertime import load_result
 from layertime.backends.cpu.host import usable_cores
 from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan
+from layertime.measure.launching import capture_graphs
 from layertime.measure.sampler import Sampler
-from layertime.options import DeviceOptions, NetOptions
+from layertime.options import GRAPH, DeviceOptions, NetOptions
 from layertime.runtime.setup import set_up
 from layertime.spec.loading import load_spec
 from layertime.spec.prototxt.printer import to_prototxt
@@ -133,16 +134,24 @@ def make_step(tool: str, option: str, model: str, keywords: dict[str, Any]) -> C
     device = "cpu" if options.gpu is None else f"cuda:{options.gpu}"
     if options.gpu is not None:
         torch.cuda.set_device(options.gpu)
-    return iteration(plan, set(option.split("+")), device, options.precision, only_convolutions)
+    ways = {*option.split("+"), options.gpu_launch}
+    return iteration(plan, ways, device, options.precision, only_convolutions)
 
 
 def _our_step(plan: Plan, options: DeviceOptions, only_convolutions: bool) -> Callable[[], None]:
     net = set_up(plan, options)
-    calls = Sampler(net).calls()
+    sampler = Sampler(net)
+    capture_graphs([sampler])
+    if sampler.why_eager:
+        raise SystemExit(f"The contestants would not launch alike: {sampler.why_eager}.")
+    calls = sampler.calls()
     if only_convolutions:
         net.run(calls)  # leaves real gradients where each convolution reads them
         both = [*net.forward_calls.items(), *net.backward_calls.items()]
         calls = [call for step, call in both if step.type == "Convolution"]
+        if options.gpu_launch == GRAPH:
+            with net.running():
+                calls = net.device.capture([calls])
 
     def step() -> None:
         with net.running():

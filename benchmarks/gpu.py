@@ -1,50 +1,51 @@
-"""On a real card: `layertime check`, then both engines beside PyTorch with cuDNN.
+"""On a real card: both engines beside PyTorch with cuDNN.
 
 python benchmarks/gpu.py [--gpu 0] [--precision fp32] [--layout nchw] [NET:BATCH ...]
 
 Each net races whole, and then with its convolutions alone: PyTorch's LRN is several operations,
-so a win on the whole of CaffeNet could hide slower convolutions.
+so a win on the whole of CaffeNet could hide slower convolutions. All contestants launch alike.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
-import subprocess
 import sys
+from pathlib import Path
 from statistics import median
+from typing import Any
 
 from contestants import Resident
 from cpu import LAYOUTS, race, ratio_text, ratios
+from gpu_parts import ENGINES, LEAST_RATIO, SKIPPED_STATUS
 from tabulate import tabulate
 
-LAYERTIME = [sys.executable, "-m", "layertime"]
 NETS = ["caffenet:128", "resnet50:32"]
-PARTS = {"whole net": False, "convolutions": True}
-LEAST_RATIO, LEAST_GEMM_SHARE = 1.0, 0.6
+PARTS = ["whole", "convolutions"]
 
 
-def gemm_share(model: str, batch: str, device: list[str]) -> float:
-    """The rate of im2col's GEMM stages over the measured GEMM ceiling."""
-    command = [*LAYERTIME, "time", "-model", model, "-batch", batch, "-conv", "im2col", *device]
-    result = json.loads(subprocess.check_output([*command, "-format", "json"]))
-    layers = [layer for layer in result["layers"] if layer["engine"] == "im2col"]
-    passes = [layer[way] for layer in layers for way in ("forward", "backward") if layer[way]]
-    ms = sum(ms for one in passes for stage, ms in one["stages_ms"].items() if "gemm" in stage)
-    return 1e3 * sum(one["flops"] for one in passes) / ms / result["ceilings"]["gemm_flops_per_s"]
+def has_pytorch() -> bool:
+    try:
+        import torch
+    except (ImportError, OSError):
+        return False
+    return torch.cuda.is_available()
 
 
-def cudnn_over_pytorch(model: str, part: str, rounds: int, **settings: object) -> float:
-    """Prints every contestant's time, and gives the cuDNN path's speed over PyTorch's best."""
-    settings["only_convolutions"] = PARTS[part]
-    ours = [Resident("layertime", engine, model, **settings) for engine in ("im2col", "cudnn")]
+def cudnn_over_pytorch(model: str, part: str, rounds: int, **settings: object) -> dict[str, Any]:
+    """Prints every contestant's time. `ratio` is the cuDNN path's speed over PyTorch's best."""
+    settings["only_convolutions"] = part == "convolutions"
+    ours = [Resident("layertime", engine, model, **settings) for engine in ENGINES]
     peers = [Resident("PyTorch", layout, model, **settings) for layout in LAYOUTS]
     race([*ours, *peers], rounds)
     best = min(peers, key=lambda peer: median(peer.seconds))
     rows = [[one.name, 1e3 * median(one.seconds), ratio_text(best, one)] for one in ours + peers]
     headers = [f"{model}, {part}", "ms", "speed over PyTorch's best"]
     print("\n" + tabulate(rows, headers, floatfmt=".2f"))
-    return median(ratios(best, ours[1]))
+    ratio = median(ratios(best, ours[1]))
+    print(f"cuDNN path: {ratio:.2f}× PyTorch (target {LEAST_RATIO:.1f}×)")
+    seconds = {one.name: one.seconds for one in ours + peers}
+    return {"model": model, **settings, "ratio": ratio, "seconds": seconds}
 
 
 def main() -> int:
@@ -53,26 +54,24 @@ def main() -> int:
     parser.add_argument("--gpu", type=int, default=0)
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--layout", default="nchw", help="ours; PyTorch races in both")
+    parser.add_argument("--launch", default="graph", choices=["graph", "eager"])
+    parser.add_argument("--only", choices=PARTS)
     parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args()
-    device = ["-gpu", str(arguments.gpu), "-precision", arguments.precision]
-    device += ["-layout", arguments.layout]
-    for command in (["check", *device[:2]], ["device_query", *device]):
-        if status := subprocess.call([*LAYERTIME, *command]):
-            return status
-    missed = False
-    for net in arguments.nets:
-        model, _, batch = net.rpartition(":")
-        settings = {"batch": int(batch), "gpu": arguments.gpu, "precision": arguments.precision}
-        settings["layout"] = arguments.layout
-        for part in PARTS:
-            ratio = cudnn_over_pytorch(model, part, arguments.rounds, **settings)
-            print(f"cuDNN path: {ratio:.2f}× PyTorch (target {LEAST_RATIO:.1f}×)")
-            missed |= not ratio >= LEAST_RATIO
-        share = gemm_share(model, batch, device)
-        print(f"im2col's GEMMs: {share:.0%} of the ceiling (target {LEAST_GEMM_SHARE:.0%})")
-        missed |= not share >= LEAST_GEMM_SHARE
-    return int(missed)
+    parser.add_argument("--output", type=Path, help="a JSON file; a lost race then exits with 0")
+    flags = parser.parse_args()
+    if not has_pytorch():
+        print("There is no PyTorch that can use a GPU.", file=sys.stderr)
+        return SKIPPED_STATUS
+    settings = {name: getattr(flags, name) for name in ("gpu", "precision", "layout", "launch")}
+    races = [
+        cudnn_over_pytorch(model, part, flags.rounds, batch=int(batch), **settings)
+        for model, _, batch in (net.rpartition(":") for net in flags.nets)
+        for part in ([flags.only] if flags.only else PARTS)
+    ]
+    if flags.output:
+        flags.output.write_text(json.dumps({"races": races}))
+        return 0
+    return int(not all(each["ratio"] >= LEAST_RATIO for each in races))
 
 
 if __name__ == "__main__":

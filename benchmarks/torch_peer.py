@@ -112,7 +112,27 @@ def iteration(
         for x in inputs:
             x.grad = None  # or PyTorch would pay for adding to it
         torch.autograd.backward(run(*inputs), gradients)
-        if device != "cpu":
-            torch.cuda.synchronize()
 
-    return step
+    if device == "cpu":
+        return step
+    launch = _captured(step).replay if "graph" in options else step
+
+    def step_and_wait() -> None:
+        launch()
+        torch.cuda.synchronize()
+
+    step_and_wait.arrays = step  # a graph does not keep its weights and inputs alive
+    return step_and_wait
+
+
+def _captured(step: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    """cuDNN's search must be over by then, and PyTorch wants that done on a side stream."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=side):
+        step()
+    return graph

@@ -23,5 +23,6 @@ def device_query(**flags: Any) -> None:
     machine, ceilings = device.describe(), device.ceilings()
     document = device_document(machine, ceilings, options.precision)
     document.remarks = remarks_of(problems, [])
-    content = {"machine": machine, "ceilings": ceilings, "problems": problems}
+    content: dict[str, Any] = {"machine": machine, "ceilings": ceilings, "problems": problems}
+    content["precisions"] = device.precisions()
     output.overview(document, content, [machine | ceilings])

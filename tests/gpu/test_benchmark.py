@@ -27,14 +27,13 @@ def test_a_win_on_all_of_caffenet_hides_no_loss(script, monkeypatch, slow, statu
     benchmark = script("gpu")
     monkeypatch.setattr(benchmark, "Resident", resident)
     monkeypatch.setattr(benchmark, "race", lambda *_: None)
-    monkeypatch.setattr(benchmark, "gemm_share", lambda *_: 0.7)
-    monkeypatch.setattr("subprocess.call", lambda _: 0)
+    monkeypatch.setattr(benchmark, "has_pytorch", lambda: True)
     monkeypatch.setattr("sys.argv", ["gpu.py"])
     assert benchmark.main() == status
 
 
 def test_the_convolutions_race_alone(card, script, small, monkeypatch):
-    settings = {"batch": 2, "gpu": 0, "only_convolutions": True}
+    settings = {"batch": 2, "gpu": 0, "only_convolutions": True, "launch": "eager"}
     step, timed = script("contestants").make_step("layertime", "cudnn", str(small), settings), []
     monkeypatch.setattr(
         "layertime.backends.cuda.device.Gpu.wall_time", lambda _, c: timed.extend(c)
@@ -47,3 +46,12 @@ def test_the_convolutions_race_alone(card, script, small, monkeypatch):
         ("conv2", "backward"),
         ("conv1", "backward"),
     ]
+
+
+@pytest.mark.parametrize(("only_convolutions", "graphs"), [(True, 1), (False, 2)])
+def test_our_contestants_replay_graphs(card, script, small, only_convolutions, graphs):
+    settings = {"batch": 1, "gpu": 0, "only_convolutions": only_convolutions}
+    step = script("contestants").make_step("layertime", "cudnn", str(small), settings)
+    card.log.clear()
+    step()
+    assert len(card.logged("graph")) == graphs and len(card.logged("cudnn")) == 5

@@ -1,15 +1,16 @@
 """Runs the notebook's code cells. layertime runs on the simulated card; pip is only recorded."""
 
 import json
+import os
 import subprocess
 import sys
+import zipfile
 from types import SimpleNamespace
 
 import pytest
 
 from layertime.backends.cuda.driver import newest_cuda
 from layertime.errors import RunError
-from layertime.measure.check_cases import CASES
 from tests.helpers import ROOT
 
 TEXT = (ROOT / "examples" / "gpu.ipynb").read_text(encoding="utf-8")
@@ -57,7 +58,7 @@ def notebook(card, cli, small, monkeypatch):
     real_run, real_popen = subprocess.run, subprocess.Popen
     monkeypatch.setattr(subprocess, "run", start)
     monkeypatch.setattr(subprocess, "Popen", start)
-    monkeypatch.setattr("layertime.measure.check.CASES", CASES[:1])
+    monkeypatch.setenv("PYTHONPATH", "")  # the notebook sets it
     machine = SimpleNamespace(run=run_cells, started=started, has_cupy=True, checkout=ROOT)
     return machine
 
@@ -68,16 +69,17 @@ def installed(notebook):
 
 def test_every_cell_runs_on_the_cupy_that_is_there(notebook, tmp_path):
     notebook.run(len(CELLS))
-    commands = [words[3] for words in notebook.started if words[2] == "layertime"]
-    assert commands == ["device_query", "device_query", "check", "time", "compare"]
-    assert installed(notebook) == [str(ROOT)]
+    commands = [words[3] for words in notebook.started if words[2:3] == ["layertime"]]
+    assert commands == ["device_query", "device_query", "time", "compare"]
+    assert [sys.executable, str(ROOT / "benchmarks" / "gpu_report.py")] in notebook.started
+    assert installed(notebook) == []
     assert json.loads((tmp_path / "engines.json").read_text())["labels"] == ["im2col", "cudnn"]
 
 
 def test_without_cupy_the_suitable_extra_gets_a_fresh_environment(notebook):
     notebook.has_cupy = False
     notebook.run(2)
-    assert installed(notebook) == [str(ROOT), f"{ROOT}[cuda13]"]
+    assert installed(notebook) == [f"{ROOT}[cuda13]"]
     assert notebook.started[-1][0].endswith("layertime-env/bin/python")
 
 
@@ -88,14 +90,22 @@ def test_a_cudnn_that_loads_but_does_not_start_does_not_serve(notebook, monkeypa
     monkeypatch.setenv("STAND_IN_FAILS", "Create")
     monkeypatch.setenv("STAND_IN_STATUS", "3007")
     notebook.run(2)
-    assert installed(notebook) == [str(ROOT), f"{ROOT}[cuda13]"]
+    assert installed(notebook) == [f"{ROOT}[cuda13]"]
 
 
 def test_without_a_card_no_extra_is_installed(card, notebook, monkeypatch):
     monkeypatch.setattr(card.driver, "status", 100)
     with pytest.raises(SystemExit, match="Choose a GPU"):
         notebook.run(2)
-    assert installed(notebook) == [str(ROOT)]
+    assert installed(notebook) == []
+
+
+def test_a_zip_of_the_source_is_unpacked(notebook, tmp_path):
+    with zipfile.ZipFile(notebook_zip := tmp_path / "source.zip", "w") as archive:
+        archive.writestr("layertime-main/setup.cfg", "")
+    notebook.checkout = notebook_zip
+    notebook.run(2)
+    assert os.environ["PYTHONPATH"] == str(tmp_path / "layertime-source" / "layertime-main")
 
 
 def test_without_the_source_nothing_is_installed(notebook):

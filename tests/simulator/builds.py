@@ -6,7 +6,7 @@ import importlib.util
 import os
 import re
 import subprocess
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from layertime.backends.cuda import sources
@@ -75,24 +75,38 @@ def host_kernel(program):
         )
         fields = [int(field) for field in re.findall(r"-?\b\d+", text)]
         constants.append((kind * len(fields))(*fields) if parameter.is_fixed else None)
-    passed = [p.type for p in sources.declarations()[name].parameters if not p.is_fixed]
-    index, wide = index_bits // 8, max(storage_bits, 32) // 8
-    sizes = {"int": 4, "idx": index, "Divisor": 3 * index, "wide": wide, "Settings": 3 * wide}
-    sizes = [8 if kind.endswith("*") else sizes[kind] for kind in passed]
 
-    def run(blocks, copies):
-        given = iter(copies)
-        values = [ctypes.addressof(next(given) if fixed is None else fixed) for fixed in constants]
+    def launch(blocks, arguments):
+        passed = iter((ctypes.c_void_p * constants.count(None)).from_address(arguments))
+        values = [next(passed) if fixed is None else ctypes.addressof(fixed) for fixed in constants]
         fault = kernel(blocks, (ctypes.c_void_p * len(values))(*values))
         assert fault is None, f"{name}: {fault.decode()}"
 
-    def launch(blocks, arguments):
-        """A function that runs it, at any later time, and the addresses that it was given."""
-        copies = copied(arguments, sizes)
-        pointers = [copy for copy, kind in zip(copies, passed, strict=True) if kind.endswith("*")]
-        return partial(run, blocks, copies), [int.from_bytes(copy, "little") for copy in pointers]
-
     return launch
+
+
+def frozen_launch(program, blocks, arguments):
+    """A function that runs it at any later time, and the addresses that it was given."""
+    sizes, pointers = _passed(program)
+    copies = copied(arguments, sizes)
+
+    def run():
+        places = (ctypes.c_void_p * len(copies))(*map(ctypes.addressof, copies))
+        host_kernel(program)(blocks, ctypes.addressof(places))
+
+    return run, [int.from_bytes(copies[index], "little") for index in pointers]
+
+
+@cache
+def _passed(program):
+    """The size of each argument, and which of them are pointers."""
+    storage_bits, index_bits = map(int, re.findall(r"#define \w+_BITS (\d+)", program))
+    name = re.search(r"kernels::(\w+)\(", program)[1]
+    kinds = [p.type for p in sources.declarations()[name].parameters if not p.is_fixed]
+    index, wide = index_bits // 8, max(storage_bits, 32) // 8
+    sizes = {"int": 4, "idx": index, "Divisor": 3 * index, "wide": wide, "Settings": 3 * wide}
+    pointers = [place for place, kind in enumerate(kinds) if kind.endswith("*")]
+    return [8 if kind.endswith("*") else sizes[kind] for kind in kinds], pointers
 
 
 def copied(arguments, sizes):

@@ -50,9 +50,18 @@ class Card:
         self.streams, self.cublas = Streams(self.queue, self.log), Cublas(self)
         self.cudnn_seconds = {}  # by algorithm, for a test that needs to know the fastest
         self._kept, self._functions, self._sources = [], {}, {}
-        self._compiling = threading.local()
+        self._of_this_thread = threading.local()
         self._lasting = set()  # the blocks of the libraries, which stay until the process ends
         self._ids = itertools.count(2)  # 0 and 1 are the default stream
+
+    @property
+    def _compiling(self):
+        """The program of ours, if any, that this thread is about to load."""
+        return self._of_this_thread.program
+
+    @_compiling.setter
+    def _compiling(self, program):
+        self._of_this_thread.program = program
 
     def logged(self, *kinds):
         return [detail for kind, detail in self.log if kind in kinds]
@@ -142,7 +151,7 @@ class Card:
 
     def _load_module(self, _):
         handle = next(self._ids)
-        self._sources[handle] = self._compiling.source
+        self._sources[handle] = self._compiling
         return handle
 
     def _get_function(self, module, name):
@@ -159,7 +168,7 @@ class Card:
             work = Work("spin", seconds, kernel=name, seconds=seconds)
         elif source:
             assert (gy, gz, threads, by, bz) == (1, 1, 256, 1, 1) and 0 < blocks < 2**31
-            run, addresses = builds.host_kernel(source)(blocks, arguments)
+            run, addresses = builds.frozen_launch(source, blocks, arguments)
             work = Work("launch", name, run, addresses, (name, source))
         self.streams.submit(stream, work)
 
@@ -258,8 +267,8 @@ class Card:
         real_compile = cupy.cuda.compiler._compile_module_with_cache
 
         def compile_and_remember(source, *arguments, **keywords):
-            self._compiling.source = source if "#define STORAGE_BITS" in source else None
-            source = builds.for_nvrtc(source) if self._compiling.source else source
+            self._compiling = source if "#define STORAGE_BITS" in source else None
+            source = builds.for_nvrtc(source) if self._compiling else source
             return real_compile(source, *arguments, **keywords)
 
         cupy.cuda.compiler._compile_module_with_cache = compile_and_remember

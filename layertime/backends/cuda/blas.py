@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
-from cupy_backends.cuda.libs.cublas import CUBLASError
+from cupy_backends.cuda.libs import cublas
 
 from layertime.backends.cuda.launcher import is_rehearsal
 from layertime.layers.base import Array
@@ -91,7 +91,7 @@ class Handle:
 
     def _call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._functions, f"cublas{name}")(*arguments):
-            raise CUBLASError(status)
+            raise cublas.CUBLASError(status)
 
     def gemm(self, *arguments: int) -> None:
         """On any stream but the current one, a product would miss a graph that is being made."""
