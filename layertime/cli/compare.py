@@ -14,9 +14,8 @@ from layertime.cli.unused_flags import typed_flags
 from layertime.errors import InputError
 from layertime.functions.compare import refuse_flags_of_a_run
 from layertime.reports.rendering import RIVAL_FORMATS
-from layertime.results import gate
-from layertime.results.comparison import Comparison
 from layertime.results.files import load_comparison
+from layertime.results.gate import Gate
 
 EXAMPLES = (
     "-model caffenet -batch 32 -iterations 10",
@@ -31,7 +30,10 @@ EXAMPLES = (
 OWN = [
     click.argument("files", nargs=-1),
     f.flag(
-        "fail-if-slower", "PERCENT", "Exit 1 on a significant slowdown beyond this.", type=float
+        "fail-if-slower",
+        "PERCENT",
+        "Exit 0 if a slowdown beyond this is ruled out, 1 if it is shown, and else 2.",
+        type=float,
     ),
 ]
 FOR_SAVED_FILES = [*(option.opts[0] for option in report.params), "-fail-if-slower"]
@@ -59,23 +61,18 @@ def compare(files: tuple[str, ...], fail_if_slower: float | None, **flags: Any) 
     `caffe time` logs. The first rival is the baseline.
     """
     output = Output(flags, RIVAL_FORMATS, files)
-    if fail_if_slower is not None and not 0 <= fail_if_slower < 1e9:
-        raise InputError("-fail-if-slower takes a percentage from 0, such as 10.")
+    gate = None if fail_if_slower is None else Gate(fail_if_slower)
     if bool(files) == any(flags["model"]):
         raise InputError("Give either -model, to run rivals now, or two or more saved files.")
-
-    def with_caveats(comparison: Comparison) -> Comparison:
-        if fail_if_slower is not None:
-            comparison.warnings += gate.caveats(comparison, fail_if_slower)
-        return comparison
-
     if files:
         refuse_flags_of_a_run(typed_flags(), FOR_SAVED_FILES)
-        comparison = load_comparison(files, flags["batch"], for_gate=fail_if_slower is not None)
-        output.record(with_caveats(comparison))
+        comparison = load_comparison(files, flags["batch"], for_gate=gate is not None)
+        output.record(comparison)
     else:
         keywords = f.keywords(flags, output.console, takes_lists=True)
-        comparison = output.run(lambda: with_caveats(layertime.compare(**keywords)))
+        if gate and "-iterations" not in typed_flags():
+            keywords["iterations"] = gate
+        comparison = output.run(lambda: layertime.compare(**keywords))
     fail_if_wrong(comparison.labels, comparison.runs)
-    if fail_if_slower is not None:
-        gate.enforce(comparison, fail_if_slower)
+    if gate:
+        gate.enforce(comparison)

@@ -117,6 +117,7 @@ def time_rivals(
             labels=[rival.label for rival in rivals],
             runs=runs,
             interleaved=together,
+            looks=schedule.looks(runs[0].settings.iterations) if together else 0,
             output_differences=[[None if e == math.inf else e for e in own] for own in errors],
             not_finite=[[place for place, e in enumerate(own) if e == math.inf] for own in errors],
             warnings=nets.warnings,
@@ -141,8 +142,7 @@ def _time_in_blocks(nets: _RivalNets, schedule: Schedule, why_eager: str = "") -
     runs: dict[int, Result] = {}
     limit = schedule.time_limit / BLOCKS / len(order)
     targets: Sequence[int | str] = ["auto"] * BLOCKS
-    if schedule.iterations != "auto":
-        count = int(schedule.iterations)
+    if isinstance(count := schedule.iterations, int):
         targets = sorted({ceil_div(count * block, BLOCKS) for block in range(1, BLOCKS + 1)})
     try:
         for target in targets:

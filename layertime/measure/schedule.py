@@ -9,24 +9,27 @@ from time import perf_counter
 from layertime import arguments
 from layertime.errors import InputError
 from layertime.measure.sampler import Iteration
-from layertime.results.statistics import LEAST_SAMPLES, mean_uncertainty
+from layertime.results.gate import Gate
+from layertime.results.statistics import LEAST_SAMPLES, mean_uncertainty, speedup, tests_for_look
 
 TARGET_UNCERTAINTY = 0.02
 LEAST_AUTO_ITERATIONS = 5
 MOST_AUTO_ITERATIONS = 1000
+GATE_LOOKS = [16 << doubling for doubling in range(11)]  # after so many iterations
 
 
 @dataclass(frozen=True)
 class Schedule:
-    iterations: int | str = 50
+    iterations: int | str | Gate = 50  # or "auto"; or until a gate can tell
     warmup: int = 1
-    time_limit: float = 60  # seconds, for "auto"
+    time_limit: float = 60  # seconds, unless the iterations are counted
     epoch_size: int | None = None
     clock: Callable[[], float] = perf_counter
     label: str = ""  # for the result
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.iterations, str) and self.iterations == "auto"):
+        is_auto = isinstance(self.iterations, str) and self.iterations == "auto"
+        if not (is_auto or isinstance(self.iterations, Gate)):
             count = arguments.count("-iterations, unless it is auto,", self.iterations, 1)
             arguments.store(self, iterations=count)
         if not isinstance(self.label, str):
@@ -45,13 +48,34 @@ class Schedule:
 
     def is_done(self, taken: Sequence[Sequence[Iteration]], elapsed: float) -> bool:
         count = len(taken[0])
-        if self.iterations != "auto":
-            return count >= int(self.iterations)
-        if count >= (LEAST_SAMPLES if elapsed >= self.time_limit else MOST_AUTO_ITERATIONS):
+        if isinstance(self.iterations, int):
+            return count >= self.iterations
+        if count >= LEAST_SAMPLES and elapsed >= self.time_limit:
+            return True
+        if isinstance(self.iterations, Gate):
+            return count == GATE_LOOKS[-1] or (count in GATE_LOOKS and self._gate_can_tell(taken))
+        if count >= MOST_AUTO_ITERATIONS:
             return True
         return count >= LEAST_AUTO_ITERATIONS and all(map(is_certain, taken))
 
+    def looks(self, count: int) -> int:
+        """How often a gate has judged a race that ends after so many iterations."""
+        if not isinstance(self.iterations, Gate):
+            return 0
+        return 1 + sum(look < count for look in GATE_LOOKS)
+
+    def _gate_can_tell(self, taken: Sequence[Sequence[Iteration]]) -> bool:
+        assert isinstance(self.iterations, Gate)
+        baseline, *rivals = map(_totals, taken)
+        tests = tests_for_look(self.looks(len(baseline)))
+        found = [speedup(baseline, rival, paired=True, tests=tests) for rival in rivals]
+        verdicts = set(map(self.iterations.passes, found))
+        return False in verdicts or None not in verdicts
+
 
 def is_certain(iterations: Sequence[Iteration]) -> bool:
-    totals = [forward.total + backward.total for forward, backward in iterations]
-    return mean_uncertainty(totals) <= TARGET_UNCERTAINTY
+    return mean_uncertainty(_totals(iterations)) <= TARGET_UNCERTAINTY
+
+
+def _totals(iterations: Sequence[Iteration]) -> list[float]:
+    return [forward.total + backward.total for forward, backward in iterations]

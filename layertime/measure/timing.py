@@ -133,10 +133,10 @@ def _take_samples(
     start = schedule.clock()
     while not schedule.is_done(taken, elapsed := schedule.clock() - start):
         count = len(taken[0])
-        if schedule.iterations == "auto":
-            progress("timing", int(100 * elapsed / schedule.time_limit), 100)
+        if isinstance(schedule.iterations, int):
+            progress("timing", count, schedule.iterations)
         else:
-            progress("timing", count, int(schedule.iterations))
+            progress("timing", int(100 * elapsed / schedule.time_limit), 100)
         # The order rotates, so that no net always follows the same other.
         order = [(count + offset) % len(samplers) for offset in range(len(samplers))]
         latest = {}

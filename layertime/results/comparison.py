@@ -237,12 +237,6 @@ class RivalComparison:
             return []
         return [x for x in self.layers if x.old and x.new and x.old.members and x.new.members]
 
-    def slower_by_more_than(self, percent: float) -> bool:
-        total = self.total
-        if total.speedup is None or total.high is None:
-            return False
-        return total.high < 1 and 1 / total.speedup > 1 + percent / 100
-
 
 def _largest_error(layers: Sequence[LayerComparison]) -> float | None:
     return max((layer.error for layer in layers if layer.error is not None), default=None)
@@ -263,6 +257,7 @@ class Comparison(Shown):
     labels: list[str]
     runs: list[Result]
     interleaved: bool = False
+    looks: int = 0  # at the samples so far, to see whether to stop; the intervals allow for them
     # For each run and layer: its output's largest error over the baseline's largest value.
     output_differences: list[list[float | None]] = field(default_factory=list)
     # For each run: the places in that list of the errors that are None because they are not finite.
@@ -279,7 +274,9 @@ class Comparison(Shown):
         baseline, _ = runs[0]
         return [
             RivalComparison(
-                Noise(baseline, run, (self.labels[0], label), self.interleaved), errors, self.runs
+                Noise(baseline, run, (self.labels[0], label), self.interleaved, self.looks),
+                errors,
+                self.runs,
             )
             for label, (run, errors) in zip(self.labels[1:], runs[1:], strict=True)
         ]

@@ -1,51 +1,82 @@
-"""`-fail-if-slower`"""
+"""`-fail-if-slower`: it passes only a rival whose interval rules such a slowdown out."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from layertime.errors import InputError, RunError
-from layertime.results.comparison import Comparison
+from layertime.results.comparison import Comparison, RivalComparison
 from layertime.results.noise import other_hardware
+from layertime.results.statistics import Speedup
 
 
-def caveats(comparison: Comparison, percent: float) -> list[str]:
-    """What a reader must know before trusting the gate."""
-    found = []
-    for pair in comparison.comparisons:
-        if hardware := other_hardware(pair.noise.a, pair.noise.b):
-            found.append(
-                f"DIFFERENT HARDWARE: {pair.baseline} ran on {hardware[0]} and {pair.rival} on "
-                f"{hardware[1]}, so -fail-if-slower judges the machines too. For a change in the "
-                "model, time both on one machine."
-            )
-        if not pair.total.low or pair.slower_by_more_than(percent):
-            continue
-        missed = 1 / pair.total.low - 1
-        if missed > percent / 100 or (pair.total.verdict == "unknown" and missed > 0):
-            if comparison.interleaved:
-                advice = "more -iterations"
-            elif pair.noise.single_runs:
-                advice = "runs from `layertime time -repeats`"
-            else:
-                advice = "more -repeats, on an idle machine"
-            found.append(
-                f"-fail-if-slower passes {pair.rival}, but could have missed a slowdown of up to "
-                f"{missed:.1%}. To narrow that, use {advice}."
-            )
-    return found
+@dataclass(frozen=True)
+class Gate:
+    percent: float
 
+    def __post_init__(self) -> None:
+        if not 0 <= self.percent < 1e9:
+            raise InputError("-fail-if-slower takes a percentage from 0, such as 10.")
 
-def enforce(comparison: Comparison, percent: float) -> None:
-    for pair in comparison.comparisons:
-        rival, speedup = pair.rival, pair.total.speedup
-        if speedup is None or pair.total.low is None:
-            cause, remedy = pair.obstacle or "there are fewer than 3 samples", "Time both alike."
-            if pair.why_no_verdict:
-                cause, remedy = f"a rival {pair.why_no_verdict}", "Use a model that suits it."
+    def passes(self, found: Speedup) -> bool | None:
+        """None if the interval holds slowdowns on both sides of the limit."""
+        if found.low is None or found.high is None:
+            return None
+        least_speedup = 1 / (1 + self.percent / 100)
+        if found.low >= least_speedup:
+            return True
+        return False if found.high < least_speedup and found.verdict == "slower" else None
+
+    def enforce(self, comparison: Comparison) -> None:
+        """A slowdown that is shown counts before another rival's that cannot be told."""
+        doubts = []
+        for pair in comparison.comparisons:
+            if doubt := _obstacle(pair) or self._unclear(pair, comparison):
+                doubts.append((pair.rival, *doubt))
+            elif not self.passes(pair.total):
+                raise RunError(
+                    f"{pair.rival} takes {_longer(pair.speedup)} longer than {pair.baseline}, and "
+                    f"at least {_longer(pair.high)}; -fail-if-slower allows {self.percent:g}%."
+                )
+        for rival, cause, remedy in doubts:
             raise InputError(
                 f"-fail-if-slower cannot judge {rival}, because {cause}.", remedy=remedy
             )
-        if pair.slower_by_more_than(percent):
-            raise RunError(
-                f"{rival} takes {1 / speedup - 1:.1%} longer than {pair.baseline}; "
-                f"-fail-if-slower allows {percent:g}%."
-            )
+
+    def _unclear(self, pair: RivalComparison, race: Comparison) -> tuple[str, str] | None:
+        if self.passes(pair.total) is not None:
+            return None
+        cause = (
+            f"it may take up to {_longer(pair.low)} longer than {pair.baseline}, but is not shown "
+            f"to take over {self.percent:g}% longer"
+        )
+        if race.looks:
+            return cause, "Raise -time-limit, for more iterations, or use an idle machine."
+        if race.interleaved:
+            return cause, "Give more -iterations, or none: it then samples until it can tell."
+        if pair.noise.single_runs:
+            return cause, "Save each with `layertime time -repeats 10`, or race the two models."
+        return cause, "Give more -repeats, on an idle machine."
+
+
+def _obstacle(pair: RivalComparison) -> tuple[str, str] | None:
+    """What no number of samples would mend, or that there are too few for any interval."""
+    a, b = pair.noise.a, pair.noise.b
+    if a.net.skipped or b.net.skipped:
+        cause = "a net is partial, and the layers left out may have become slower"
+        return cause, "Time whole nets: -plugin can supply a layer."
+    if pair.why_no_verdict:
+        return f"a rival {pair.why_no_verdict}", "Use a model that suits it."
+    if pair.obstacle:
+        return pair.obstacle, "Time both alike."
+    if pair.nets_differ and not pair.noise.interleaved and (both := other_hardware(a, b)):
+        cause = f"both the net and the hardware differ: {both[0]} against {both[1]}"
+        return cause, "Time both on one machine."
+    if pair.low is None:
+        return "there are fewer than 3 samples", "Give more -iterations."
+    return None
+
+
+def _longer(speedup: float | None) -> str:
+    assert speedup
+    return f"{1 / speedup - 1:.1%}"

@@ -9,7 +9,14 @@ from operator import attrgetter
 from statistics import fmean
 
 from layertime.results.result import UNKNOWN, Ceilings, Result
-from layertime.results.statistics import Estimate, Speedup, estimate, ratio_of, speedup
+from layertime.results.statistics import (
+    Estimate,
+    Speedup,
+    estimate,
+    ratio_of,
+    speedup,
+    tests_for_look,
+)
 
 # The relative deviation from one process to the next, which no single process can see.
 ALLOWANCE, LAYER_ALLOWANCE = 0.07, 0.15
@@ -29,12 +36,13 @@ class Noise:
     b: Result
     labels: tuple[str, str]
     interleaved: bool
+    looks: int = 0
 
     def speedup(self, old: Sequence[float], new: Sequence[float], layers: int = 0) -> Speedup:
         """For each image. `layers` is how many are judged at once, or 0 for a whole net."""
         new, tests = self.per_batch(new), max(layers, 1)
         if self.interleaved:
-            return speedup(old, new, paired=True, tests=tests)
+            return speedup(old, new, paired=True, tests=tests * tests_for_look(self.looks))
         allowance = LAYER_ALLOWANCE if layers else ALLOWANCE
         [resolution] = self.per_batch([self.b.totals.resolution_ms])
         return ratio_of(

@@ -95,6 +95,14 @@ def speedup(
     return _judged(a.mean / b.mean, student_t(0.05 / tests, a.freedom) * error)
 
 
+def tests_for_look(look: int) -> int:
+    """Each look at growing samples is another chance of a false verdict.
+
+    So look k gets 1 / (k (k + 1)) of the 5%. Those shares add up to 1, however many there are.
+    """
+    return max(look * (look + 1), 1)
+
+
 def ratio_of(a: Estimate, b: Estimate, tests: int = 1, widening: float = 1) -> Speedup:
     """Welch's interval on the logarithm, with each end then moved out by a factor of `widening`.
 

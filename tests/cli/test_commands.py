@@ -152,7 +152,7 @@ def test_a_missing_extra_is_named_before_the_run(cli, small, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("factor", "noise", "status"), [(1.3, 0.01, 1), (1.05, 0.001, 0), (0.5, 0.01, 0), (1.3, 0.8, 0)]
+    ("factor", "noise", "status"), [(1.5, 0.01, 1), (1.05, 0.001, 2), (0.5, 0.01, 0), (2, 0.8, 2)]
 )
 def test_fail_if_slower(cli, tmp_path, factor, noise, status):
     for name, mean in (("old", 10), ("new", 10 * factor)):

@@ -77,11 +77,11 @@ def test_layers_that_do_not_need_backward_are_other_work(compared, timed, change
 
 def test_whole_milliseconds_leave_a_small_difference_unclear(cli):
     files = LOGS / "whole-ms-base.log", LOGS / "whole-ms.log"
-    [found] = cli("compare -fail-if-slower 5 -format json", *files).json["comparisons"]
+    [found] = cli("compare -format json", *files).json["comparisons"]
     assert (found["speedup"], found["verdict"]) == (pytest.approx(0.875, abs=1e-4), "unknown")
     assert found["low"] < 0.75 and found["high"] > 1.1
     done = cli("compare -fail-if-slower 5", *files)
-    assert done.status == 0 and "is unclear: 0.88×" in done.out
+    assert done.status == 2 and "is unclear: 0.88×" in done.out
 
 
 def test_but_not_a_large_one(cli, write):

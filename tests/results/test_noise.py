@@ -78,7 +78,7 @@ def gate(cli):
 def test_what_the_runs_recorded_widens_the_interval_and_is_named(gate, change, reason):
     assert gate(process([10.0] * 5), process([14.0] * 5))[0] == 1
     status, text = gate(process([10.0] * 5), process([14.0] * 5, **change))
-    assert status == 0 and reason in text and "is unclear" in text
+    assert status == 2 and reason in text and "is unclear" in text
 
 
 @pytest.mark.parametrize(
@@ -91,25 +91,41 @@ def test_a_load_widens_by_the_part_that_only_one_run_had(loads, factor):
     assert found.high == pytest.approx(quiet.high * factor)
 
 
-def test_a_gate_that_passes_an_unclear_pair_says_what_it_could_have_missed(gate):
+def test_a_gate_that_cannot_tell_says_what_would_settle_it(gate):
     old, new = process([10.0] * 5), process([11.0] * 5)
     status, text = gate(old, new)
-    assert status == 0 and f"a slowdown of up to {1 / total(old, new).low - 1:.1%}" in text
-    assert "use `time -repeats 5`" in text
-    assert "could have missed" not in gate(process([10.0] * 5), process([5.0] * 5))[1]
+    assert status == 2 and f"up to {1 / total(old, new).low - 1:.1%} longer" in text
+    assert "`layertime time -repeats 10`" in text
+    status, text = gate(*(joined([process([ms] * 3) for ms in (8, 10, 13)]) for _ in "ab"))
+    assert status == 2 and "Give more -repeats" in text
 
 
-def test_a_gate_asks_for_no_repeats_that_it_has_been_given(gate):
-    old, new = (joined([process([ms] * 3) for ms in (8, 10, 13)]) for _ in "ab")
-    assert "To narrow that, use more -repeats" in gate(old, new)[1]
+@pytest.mark.parametrize(("ms", "status"), [(10.8, 0), (10.99, 2), (11.01, 2), (11.2, 1)])
+def test_the_whole_interval_must_lie_on_one_side_of_the_limit(gate, ms, status):
+    old, new = (joined([process([t * k] * 3) for k in (0.998, 1, 1.002)]) for t in (10, ms))
+    assert gate(old, new)[0] == status
+
+
+def test_a_partial_net_never_passes(gate):
+    old, new = process([10.0] * 5), process([1.0] * 5)
+    assert gate(old, new)[0] == 0
+    old.net.skipped = new.net.skipped = ["odd"]
+    assert gate(old, new)[0] == 2
 
 
 def test_other_hardware_is_said_first_and_its_ceilings_widen_nothing(gate):
     new = process([20.0] * 5, gemm=(0.5e11, 0.5e11))
     new.machine["name"] = "Slow CPU"
     status, text = gate(process([10.0] * 5), new)
-    assert status == 1 and "DIFFERENT HARDWARE" in text and "widened" not in text
+    assert status == 1 and "widened" not in text
     assert text.index("Different hardware: old.json ran on Some CPU") < text.index("iterations")
+
+
+def test_a_faster_machine_passes_no_other_net(gate):
+    new = process([1.0] * 5)
+    new.machine["name"], new.layers[0].forward.flops = "Fast CPU", 10**9
+    status, text = gate(process([10.0] * 5), new)
+    assert status == 2 and "both the net and the hardware differ" in text
 
 
 def test_a_first_release_file_tells_of_other_processes_in_its_warning(cli, write):
