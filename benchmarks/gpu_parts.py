@@ -21,6 +21,12 @@ class Part:
     words: list[str]  # for Python; the name of a file for the result follows them
     headline: Callable[[Json], str]
     lacks: str = ""  # what this machine would need to run it
+    eager_flag: str = ""  # if it captures graphs
+
+    def eagerly(self) -> Part:
+        """So that a fault in the graphs does not cost every time in the report."""
+        *words, output = (word for word in self.words if not word.startswith("-launch="))
+        return Part(f"{self.name}-eager", [*words, self.eager_flag, output], self.headline)
 
 
 def device_part(module: str, gpu: int) -> Part:
@@ -34,7 +40,7 @@ def parts_for(device: Json | None, module: str, gpu: int, small: bool) -> list[P
 
     def part(name: str, line: str, headline: Callable[[Json], str], lacks: str = "") -> Part:
         words = ["-m", module, *line.split(), f"-gpu={gpu}", "-output"]
-        return Part(name, words, headline, lacks)
+        return Part(name, words, headline, lacks, "" if headline is _checks else "-launch=eager")
 
     def lacking(precision: str) -> str:
         return "" if not device or precision in device["precisions"] else f"no {precision} here"
@@ -50,6 +56,10 @@ def parts_for(device: Json | None, module: str, gpu: int, small: bool) -> list[P
         line = f"{command} {net('caffenet', 20)} {each_engine} -precision {precision} -layout nhwc"
         return part(f"caffenet-{precision}", f"{line} {more}", _runs, lacking(precision))
 
+    def launches(model: str) -> Part:
+        line = f"compare {net(model, 10)} {each_engine} -launch=eager,graph"
+        return part(f"{model}-launch", line, _runs)
+
     def check(name: str, precision: str, more: str = "") -> Part:
         line = f"check -precision {precision} {more} {each_engine if no_cudnn else ''}"
         return part(f"check-{name}", line, _checks, lacking(precision))
@@ -57,7 +67,8 @@ def parts_for(device: Json | None, module: str, gpu: int, small: bool) -> list[P
     def race(what: str) -> Part:
         script, batch = Path(__file__).with_name("gpu.py"), 1 if small else BATCHES["caffenet"]
         line = f"caffenet:{batch} --gpu {gpu} --only {what} --rounds 5 --output"
-        return Part(f"pytorch-{what}", [str(script.resolve()), *line.split()], _race, no_cudnn)
+        words = [str(script.resolve()), *line.split()]
+        return Part(f"pytorch-{what}", words, _race, no_cudnn, "--launch=eager")
 
     each_engine, headline = f"-conv {','.join(engines)}", f"time {net('caffenet', 50)}"
     return [
@@ -66,14 +77,8 @@ def parts_for(device: Json | None, module: str, gpu: int, small: bool) -> list[P
         check("main", "fp32", "-layout nchw"),
         race("convolutions"),
         race("whole"),
-        *(
-            part(
-                f"{model}-launch",
-                f"compare {net(model, 10)} {each_engine} -launch eager,graph",
-                _runs,
-            )
-            for model in ("resnet20", "resnet50")
-        ),
+        launches("resnet20"),
+        launches("resnet50"),
         caffenet_in("fp16"),
         caffenet_in("int8", "-inference"),
         check("nhwc", "fp32", "-layout nhwc"),

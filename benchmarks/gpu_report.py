@@ -34,6 +34,7 @@ from layertime.measure.anonymity import anonymous  # noqa: E402
 GRACE_S = 4  # for a part that is stopped to save what it has, and again for it to die
 FREE_TEXT = ("warnings", "notes", "problems", "why_eager")  # what may quote a library's message
 PASSED, FAILED, SKIPPED, NOT_REACHED = "passed", "failed", "skipped", "not reached"
+STOPPED, INTERRUPTED = "stopped", "interrupted"
 
 
 @dataclass
@@ -60,14 +61,16 @@ def run_part(part: Part, limit_s: float) -> Outcome:
             start_new_session=True,
         )
         try:
-            status = process.wait(limit_s)
+            status: int | str = process.wait(limit_s)
         except subprocess.TimeoutExpired:
-            status = None
+            status = f"{STOPPED} after {limit_s:.0f} s"
+        except KeyboardInterrupt:  # its log may be just what someone who stops a hang needs
+            status = INTERRUPTED
         finally:
             stop(process)
         output.seek(0)
         log = without_names(output.read().decode(errors="replace"))
-        outcome = Outcome(*judged(status, log, limit_s), time.monotonic() - start, log=log)
+        outcome = Outcome(*judged(status, log), time.monotonic() - start, log=log)
         with contextlib.suppress(OSError, ValueError):
             outcome.result = scrubbed(json.loads(Path(folder, "result.json").read_bytes()))
     if outcome.status == PASSED and outcome.result is not None:
@@ -86,9 +89,10 @@ def stop(process: subprocess.Popen[bytes]) -> None:
             process.wait(GRACE_S)
 
 
-def judged(status: int | None, log: str, limit_s: float) -> tuple[str, str]:
-    if status is None:
-        return FAILED, f"stopped after {limit_s:.0f} s"
+def judged(status: int | str, log: str) -> tuple[str, str]:
+    """`status` is that of the process, or why we ended it."""
+    if isinstance(status, str):
+        return FAILED, status
     if status < 0:
         return FAILED, f"crashed: {signal.strsignal(-status)}"
     lines = log.strip().splitlines() or [f"exit status {status}"]
@@ -141,7 +145,7 @@ class Report:
     def line(self, name: str) -> str:
         outcome = self.outcomes[name]
         seconds = f"{outcome.seconds:.0f} s" if outcome.seconds else ""
-        return f"{name:<22}{outcome.status:<12}{seconds:>6}  {outcome.detail}".rstrip()
+        return f"{name:<28}{outcome.status:<12}{seconds:>6}  {outcome.detail}".rstrip()
 
     def summary(self) -> str:
         passed = {name: x.result for name, x in self.outcomes.items() if x.status == PASSED}
@@ -165,6 +169,8 @@ def take_report(report: Report, flags: argparse.Namespace) -> None:
             outcome.status, outcome.detail = NOT_REACHED, "the time ran out while it ran"
         report.add(part.name, outcome)
         print(report.line(part.name), flush=True)
+        if outcome.detail == INTERRUPTED:
+            raise KeyboardInterrupt
         return outcome
 
     def wanted(device: Any) -> list[Part]:
@@ -178,7 +184,10 @@ def take_report(report: Report, flags: argparse.Namespace) -> None:
         return
     report.expect(parts := wanted(found and found.result))
     for part in parts:
-        take(part)
+        outcome = take(part)
+        has_failed = outcome and outcome.status == FAILED and STOPPED not in outcome.detail
+        if has_failed and part.eager_flag:
+            take(part.eagerly())
 
 
 def main() -> int:
@@ -191,6 +200,13 @@ def main() -> int:
     parser.add_argument("--small", action="store_true", help="tiny nets, to try the report itself")
     parser.add_argument("--module", default="layertime", help="tests.simulator needs no card")
     flags = parser.parse_args()
+    names = [
+        "device",
+        *(part.name for part in parts_for(None, flags.module, flags.gpu, flags.small)),
+    ]
+    for start in flags.only or ():
+        if not any(name.startswith(start) for name in names):
+            parser.error(f"no part's name starts with {start}. They are {', '.join(names)}.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
@@ -202,7 +218,7 @@ def main() -> int:
         take_report(report, flags)
     report.save()
     print(f"\n{report.summary()}The report is {report.archive}.")
-    return int(any(outcome.status not in (PASSED, SKIPPED) for outcome in report.outcomes.values()))
+    return int(any(outcome.status == FAILED for outcome in report.outcomes.values()))
 
 
 if __name__ == "__main__":

@@ -32,9 +32,9 @@ DTYPES = {"fp32": np.float32, "tf32": np.float32, "fp64": np.float64, "fp16": np
 class CaptureError(RunError):
     """A call did something that a graph cannot hold."""
 
-    def __init__(self, call: Call, reason: str) -> None:
+    def __init__(self, call: Call | None, reason: str) -> None:
         super().__init__(reason)
-        self.call = call
+        self.call = call  # None if that showed only at the end
 
 
 @dataclass
@@ -104,6 +104,7 @@ class Device(ABC):
         self.dtype: np.dtype[Any] = np.dtype(DTYPES[options.float_precision])
         self.engines = engine_names(options.kind, options.precision)
         self.scratch_budget = UNLIMITED  # kernels that can trade speed for memory stay within it
+        self.is_under_test = False  # then a library gets all that it takes, even if it is slower
 
     def kernel(self, step: Step, engine: str | None) -> AnyKernel:
         """The first kernel that takes a step. `engine` is the convolution engine asked for."""
@@ -208,7 +209,7 @@ class Device(ABC):
         raise NotImplementedError
 
     def spoil(self, array: Array) -> None:
-        """Fill an array with NaN, or with -1 if it holds integers."""
+        """Set every bit of an array, which makes NaN of floats and -1 of integers."""
         raise NotImplementedError
 
     def compile(self, layers: Iterable[tuple[AnyKernel, Tensors]], apart: bool = False) -> None:

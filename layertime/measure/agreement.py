@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 from layertime.backends.device import UNLIMITED, Device
+from layertime.errors import RunError
 from layertime.graph.plan import Plan, Step
 from layertime.graph.planner import isolate
 from layertime.layers.activation import Dropout
@@ -31,14 +32,27 @@ LEAST_KINK = 0.02  # a change of slope
 
 
 def layer_agreement(
-    plan: Plan, step: Step, options: DeviceOptions, scratch_budget: int = UNLIMITED
+    plan: Plan,
+    step: Step,
+    options: DeviceOptions,
+    scratch_budget: int = UNLIMITED,
+    replays: bool = False,
 ) -> Agreement:
-    """Run one layer twice, so that stale buffers show, and judge outputs and gradients."""
+    """Run one layer twice, so that stale buffers show, and judge outputs and gradients.
+
+    With `replays`, it raises a `RunError` unless the layer also replays rightly from a graph.
+    """
     alone, device = isolate(plan, step), open_device(options)
+    device.is_under_test = True
     net = allocate(alone, device, choose_kernels(alone, device, scratch_budget))
     reference = plain_reference(alone)
     fill_and_calibrate(net)
-    net.run(Sampler(net).calls())
+    sampler = Sampler(net)
+    if replays:
+        sampler.capture()
+    if sampler.why_eager:
+        raise RunError(f"{sampler.why_eager}.")
+    net.run(sampler.calls())
     Sampler(net)  # fresh gradients, in case the layer worked in place
     ours, theirs = net.tensors[-1], reference.tensors[-1]
     with net.running():

@@ -26,7 +26,7 @@ from layertime.measure.agreement import layer_agreement
 from layertime.measure.anonymity import anonymous
 from layertime.measure.check_cases import Case
 from layertime.measure.fused_cases import FUSED_CASES, FusedCase
-from layertime.options import LAYOUTS, DeviceOptions, NetOptions
+from layertime.options import GRAPH, LAYOUTS, DeviceOptions, NetOptions
 from layertime.progress import Progress, silent
 from layertime.runtime.allocation import allocate
 from layertime.runtime.devices import open_device
@@ -120,10 +120,14 @@ def run_checks(
         engines, checks = _engines(options, precision), []
         progress("compiling", done, total)
         device.compile(_layers_to_compile(cases, device, engines), apart=True)
+        # One convolution shows whether each engine's library can be captured.
+        first = next((case for case, plan in cases if _convolves(plan)), None)
         for case, plan in cases:
+            replays = case is first and options.gpu_launch == GRAPH
             progress("checking", done, total)
             done += 1
-            checks += [(case, x) for x in _check_case(case, plan, device, engines, refusals)]
+            found = _check_case(case, plan, device, engines, refusals, replays)
+            checks += [(case, each) for each in found]
         yield ", ".join(filter(None, [precision, layout])), checks
 
 
@@ -173,7 +177,12 @@ def _plans(precision: str, layout: str | None, fuse: bool | None) -> Iterator[tu
 
 
 def _check_case(
-    case: Case, plan: Plan, device: Device, engines: list[str], refusals: list[Refusal]
+    case: Case,
+    plan: Plan,
+    device: Device,
+    engines: list[str],
+    refusals: list[Refusal],
+    replays: bool,
 ) -> Iterator[Agreement]:
     step, precision, layout = plan.steps[-1], device.options.precision, device.options.gpu_layout
     device.scratch_budget = budget = _scratch_budget(case)
@@ -191,7 +200,8 @@ def _check_case(
                 refusals.append(Refusal(case.type, case.title, engine, precision, layout, why))
             if name in seen:
                 continue
-            found = layer_agreement(plan, step, replace(device.options, conv=engine), budget)
+            own = replace(device.options, conv=engine)
+            found = layer_agreement(plan, step, own, budget, replays and not kernel.is_plugin)
         except Exception as error:  # whatever it is, it belongs in the report
             tolerance, why = TOLERANCES[precision], _reason(error)
             found = Agreement(name, precision, math.inf, tolerance, failure=why, layout=layout)

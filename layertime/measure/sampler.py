@@ -60,9 +60,9 @@ class Sampler:
                 passes = [calls for calls in (self._forward, self._backward) if calls]
                 forward, *backward = net.device.capture(passes)
             except CaptureError as error:
-                steps = [*net.forward_calls, *net.backward_calls]
-                step = steps[[*self._forward, *self._backward].index(error.call)]
-                self.why_eager = f"{step.name} cannot be captured in a graph ({error})"
+                calls = [*net.forward_calls.items(), *net.backward_calls.items()]
+                name = next((step.name for step, call in calls if call is error.call), "the net")
+                self.why_eager = f"{name} cannot be captured in a graph ({error})"
                 return
             self._replays = [[forward], backward]
             check_replay(net, [[self._restore], *eager], [[self._restore], *self._replays])

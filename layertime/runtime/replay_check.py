@@ -30,14 +30,14 @@ def check_replay(net: BoundNet, eager: Passes, replayed: Passes) -> None:
     try:
         want = _results(net, eager)
         errors = _errors(_results(net, replayed), want)
-        if max(errors.values()) > allowed:
+        if max(errors.values(), default=0) > allowed:
             # Some of cuDNN's algorithms add in no fixed order, so eager passes differ too.
             allowed += NOISE_MARGIN * max(_errors(_results(net, eager), want).values())
     finally:
         for array in _computed(net):
             net.device.clear(array)
     for (step, what), error in errors.items():
-        if error > allowed:
+        if error > allowed or error == math.inf:
             size = (
                 f"by {error:.1e} of the largest value" if error < math.inf else "in what is finite"
             )
@@ -100,8 +100,10 @@ def _error(got: list[Array], want: list[Array]) -> float:
     if all(map(np.array_equal, got, want)):
         return 0
     ours, theirs = (np.concatenate([array.ravel() for array in each]) for each in (got, want))
+    # By its bits, the NaN that nothing wrote over differs from that of an overflow.
+    spoilt = [each.view(f"i{each.itemsize}") == -1 for each in (ours, theirs)]
     finite = np.isfinite(theirs)
-    if not np.array_equal(finite, np.isfinite(ours)):
+    if not (np.array_equal(finite, np.isfinite(ours)) and np.array_equal(*spoilt)):
         return math.inf
     ours, theirs = ours[finite].astype(np.float64), theirs[finite].astype(np.float64)
     largest = np.abs([ours, theirs]).max(initial=np.finfo(np.float64).tiny)

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layertime
+from layertime.measure.agreement import layer_agreement
 from layertime.measure.sampler import Sampler
 from layertime.options import LAYOUTS, DeviceOptions
 from layertime.runtime.devices import open_device
@@ -131,6 +132,13 @@ def test_our_epilogue_follows_if_cudnn_refuses_its_own(card, monkeypatch):
     monkeypatch.setenv("STAND_IN_FAILS", "Fused")
     monkeypatch.setenv("STAND_IN_STATUS", "3000")
     assert fused_by_cudnn(card, ODD) == ["convolution", "epilogue"]
+
+
+def test_check_tries_cudnns_own_epilogue_even_if_it_is_slower(card, monkeypatch):
+    monkeypatch.setattr(card, "cudnn_seconds", {1: 1.0})
+    plan = plan_of(X + conv("x", "a") + layer("Scale", "a", "y"), fuse=True, **INFERENCE)
+    assert layer_agreement(plan, plan.steps[-1], DeviceOptions(gpu=0, conv="cudnn")).passed
+    assert [entry for entry in card.log if entry[0] in ("cudnn", "launch")][-1] == ("cudnn", 1)
 
 
 def test_a_bias_is_not_worth_a_slower_algorithm(card, monkeypatch):

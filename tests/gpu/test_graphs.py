@@ -9,6 +9,7 @@ import pytest
 import layertime
 from layertime.backends.device import CaptureError
 from layertime.errors import RunError
+from layertime.measure.check_cases import CASES
 from layertime.measure.sampler import Sampler
 from layertime.options import DeviceOptions
 from layertime.runtime.devices import open_device
@@ -148,6 +149,44 @@ def test_gemms_that_miss_the_graph_stop_the_run(card, cli, small, monkeypatch):
     assert all("missed the graph" in fault for fault in card.faults) and card.faults
     card.faults.clear()
     assert cli(f"time {QUICK} -launch eager").status == 0
+
+
+def test_check_notices_them_too(card, cli, monkeypatch):
+    monkeypatch.setattr("layertime.measure.check.CASES", CASES[:1])
+    monkeypatch.setattr(card.cublas, "set_stream", lambda *_: None)
+    monkeypatch.setattr(card.cublas, "stream", 0)
+    line = "check -gpu 0 -precision fp32 -layout nchw -conv im2col"
+    assert [cli(line).status, cli(f"{line} -launch eager").status] == [1, 0]
+    card.faults.clear()
+
+
+def test_an_overflow_does_not_hide_an_empty_graph(gpu):
+    from layertime.runtime.replay_check import check_replay
+
+    text = inputs(x=(2, 8)) + layer("Power", "x", "y", "power_param { shift: 1e9 }")
+    net = set_up(plan_of(text, backward="none"), DeviceOptions(gpu=gpu, precision="fp16"))
+    eager = [list(net.forward_calls.values())]
+    with net.running():
+        check_replay(net, eager, eager)
+        with pytest.raises(RunError):
+            check_replay(net, eager, [[]])
+
+
+def test_a_net_without_outputs_has_nothing_to_compare(card):
+    assert not captured(
+        inputs(x=(2, 8)) + layer("ReLU", "x", "y") + layer("Silence", "y", "")
+    ).why_eager
+
+
+def test_a_capture_that_fails_only_as_it_ends_leaves_the_net_eager(card, monkeypatch):
+    import cupy
+
+    def unjoined(stream, real=cupy.cuda.Stream.end_capture):
+        real(stream)
+        raise cupy.cuda.runtime.CUDARuntimeError(904)
+
+    monkeypatch.setattr(cupy.cuda.Stream, "end_capture", unjoined)
+    assert captured(BLOCK).why_eager.startswith("the net cannot be captured")
 
 
 def test_sums_in_no_fixed_order_are_no_mismatch(card, monkeypatch):

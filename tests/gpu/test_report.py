@@ -51,7 +51,7 @@ def files_in(archive):
 
 def statuses(files):
     lines = files["summary.txt"].split("\n\n")[0].splitlines()
-    return {line[:22].strip(): line[22:34].strip() for line in lines}
+    return {line[:28].strip(): line[28:40].strip() for line in lines}
 
 
 HANG = "import signal, time; signal.signal(2, signal.SIG_IGN); print('began'); time.sleep(99)"
@@ -74,8 +74,19 @@ def test_a_crash_or_a_hang_loses_only_that_part(report_of, tmp_path):
 
 def test_it_stops_when_its_time_is_up(report_of):
     status, files = report_of("--minutes=0.04", device="", slow=HANG, late="")
-    assert status == 1 and list(statuses(files).values()) == ["passed", *["not reached"] * 2]
+    assert status == 0 and list(statuses(files).values()) == ["passed", *["not reached"] * 2]
     assert "late.txt" not in files
+
+
+def test_an_interrupt_keeps_the_log_of_the_part_that_hung(report_of):
+    hang = HANG.replace("time.sleep", "import os; os.kill(os.getppid(), 2); time.sleep")
+    status, files = report_of(device="", hang=hang, late="")
+    assert status == 1 and files["hang.txt"] == "began\n" and "late.txt" not in files
+
+
+def test_a_name_that_no_part_has_is_refused(report_of):
+    with pytest.raises(SystemExit):
+        report_of("--only=resnet-50", device="", resnet50="")
 
 
 def test_without_a_card_it_stops_at_once_and_says_why(report_of):
@@ -134,16 +145,17 @@ def test_the_targets_are_judged(parts):
 def test_on_the_simulated_card_without_wcwidth_and_with_a_part_that_crashes(simulator_parts, write):
     folder = write("raise ImportError", "absent/wcwidth.py").parent
     flags = f"--small --module tests.simulator --output {folder}/r"
-    flags += " --only caffenet-im2col caffenet-cudnn"
+    flags += " --only caffenet-cudnn"
     done = subprocess.run(
         ["make", "gpu-report", f"PYTHON={sys.executable}", f"ARGS={flags}"],
         cwd=ROOT,
-        env=os.environ | {"PYTHONPATH": str(folder), "SIMULATED_CRASH": "-conv im2col"},
+        env=os.environ | {"PYTHONPATH": str(folder), "SIMULATED_CRASH": "cudnn -gpu=0 -output"},
         capture_output=True,
         text=True,
     )
     files = files_in(folder / "r.zip")
     assert list(statuses(files).values()) == ["passed", "failed", "passed"], done.stdout
-    assert "3 / (Tf + Tb) =" in files["caffenet-cudnn.txt"] and files["summary.txt"] in done.stdout
-    assert json.loads(files["caffenet-cudnn.json"])["settings"]["launch"] == "graph"
+    again = "caffenet-cudnn-eager"
+    assert "3 / (Tf + Tb) =" in files[f"{again}.txt"] and files["summary.txt"] in done.stdout
+    assert json.loads(files[f"{again}.json"])["settings"]["launch"] == "eager"
     assert not any(str(ROOT) in text or str(folder) in text for text in files.values())

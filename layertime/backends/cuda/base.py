@@ -35,6 +35,7 @@ class Card(Protocol):
     multiprocessors: int
     memory_bytes: int  # the card's, or what -memory allows
     scratch_budget: int
+    is_under_test: bool
 
     @property
     def channels_last(self) -> bool: ...

@@ -110,7 +110,10 @@ class OneCall:
                 with contextlib.suppress(UnsupportedError):
                     self._run(choice, arrays)
                     rivals[choice] = partial(self._run, choice, arrays)
-        if winner := products.kernel.device.timeline.quickest(rivals | {None: separately}):
+        device = products.kernel.device
+        if not (rivals and device.is_under_test):
+            rivals[None] = separately
+        if winner := device.timeline.quickest(rivals):
             products.use("forward", winner)
             products.kernel.details["epilogue"] = "inside cuDNN's call"
             self.is_used = True

@@ -42,7 +42,10 @@ class Graphs:
                 with contextlib.suppress(RuntimeError):  # as it is if the capture was spoilt
                     self._stream.end_capture()
                 raise
-            return partial(self._replay, self._stream.end_capture())
+            try:
+                return partial(self._replay, self._stream.end_capture())
+            except RuntimeError as error:
+                raise CaptureError(None, first_line(error)) from None
 
     def _record(self, call: Call) -> None:
         try:
