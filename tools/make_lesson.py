@@ -25,10 +25,6 @@ keeps what has finished. The notebook needs layertime with its `report` extra, a
 [README](../README.md) says. [The page](../docs/convolution-cost.md) has the same text, with
 commands and our output."""
 SETTINGS = """\
-import os
-
-os.environ["OPENBLAS_THREAD_TIMEOUT"] = "20"  # before NumPy loads, so that idle threads soon sleep
-
 import layertime
 
 BATCH = 128  # try 16 on a slow machine

@@ -1,8 +1,7 @@
 """Rung 6: a vendor's library. PyTorch, on the CPU, usually hands a convolution to oneDNN.
 
 It saves im2col's copy: compiled loops read each window where it lies.
-It pays for moving the arrays into a layout of its own and back, in every call. PyTorch also keeps
-its own threads, which -threads does not limit; OMP_NUM_THREADS does.
+It pays for moving the arrays into a layout of its own and back, in every call.
 """
 
 import torch

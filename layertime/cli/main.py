@@ -22,7 +22,7 @@ def main() -> None:
         from layertime.streams import occupy_closed_descriptors
 
         occupy_closed_descriptors()
-        # Read as NumPy loads: idle threads sleep after 2**20 cycles. See backends/cpu/spinning.py.
+        # For an OpenBLAS whose limit backends/cpu/spinning.py cannot reach, such as Debian's.
         os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
         status = run(sys.argv[1:])
         interrupts.ignore()

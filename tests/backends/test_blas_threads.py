@@ -17,6 +17,7 @@ from tests.helpers import ROOT
 
 class OneCount:
     num_threads = 4
+    internal_api = "fake"
 
     def set_num_threads(self, count):
         self.num_threads = count
@@ -55,7 +56,7 @@ def test_the_real_library_gets_its_count_back():
     """In a process of its own, because a limit set here would change what is tested."""
     script = f"""
 from {__name__} import blas_threads, counts_as_two_nets_overlap
-for library in blas_threads.controller().lib_controllers:
+for library in blas_threads.controller().select(user_api="blas").lib_controllers:
     before = library.num_threads
     between, after = counts_as_two_nets_overlap(library)
     assert between[1] == 1 and after == [before, before], (before, between, after)
@@ -85,6 +86,21 @@ def test_limits_nest_and_survive_an_error(monkeypatch):
         assert library.num_threads == 1
         raise KeyError
     assert library.num_threads == 4
+
+
+def test_a_library_that_is_imported_later_is_limited_too(monkeypatch):
+    device, library = Cpu(DeviceOptions(threads=3)), OneCount()
+    with device.running():
+        pass
+    found = SimpleNamespace(lib_controllers=[library])
+    with monkeypatch.context() as patch:
+        patch.setattr(blas_threads, "ThreadpoolController", lambda: found)
+        patch.setitem(sys.modules, "a_plug_ins_library", None)
+        try:
+            with device.for_plain_products():
+                assert library.num_threads == 3
+        finally:
+            blas_threads._controller.cache_clear()
 
 
 @pytest.mark.parametrize(("threads", "end"), [(1, "Close them."), (2, "or lower -threads.")])

@@ -1,4 +1,4 @@
-"""Threads that a plug-in leaves spinning are not billed to its rival."""
+"""Threads that a plug-in leaves spinning slow neither its own run nor its rival."""
 
 import os
 import subprocess
@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import layertime
-from layertime.backends.cpu import spinning
+from layertime.backends.cpu import blas_threads, spinning
+from layertime.backends.cpu.bias import ConvolutionBias
+from layertime.backends.cpu.library_variables import private_uint32
 from layertime.measure.sampler import Sampler
 from tests.helpers import ROOT, conv, inputs
 
@@ -51,6 +53,47 @@ def register(process, spins_for):
 
 def race(**more):
     return layertime.compare(NET, conv=["im2col", "mine"], inference=True, iterations=4, **more)
+
+
+@pytest.fixture
+def openblas():
+    """The file of the one in NumPy's wheels."""
+    files = [each.filepath for each in blas_threads.controller().lib_controllers]
+    bundled = [file for file in files if "numpy.libs/libscipy_openblas" in file]
+    if sys.platform != "linux" or not bundled:
+        pytest.skip("needs a NumPy wheel for Linux")
+    return bundled[0]
+
+
+def test_openblas_spins_only_inside_the_plug_in_and_gets_its_limit_back(openblas, monkeypatch):
+    cycles = spinning.spin_cycles(openblas)
+    [library] = blas_threads.controller().select(filepath=openblas).lib_controllers
+    hosts, inside, after = cycles.value, set(), set()
+    assert hosts == 2 ** int(os.environ.get("OPENBLAS_THREAD_TIMEOUT", 28))
+
+    def forward(x, w, conv):
+        inside.add((library.num_threads, cycles.value))
+        return np.einsum("nchw,fc->nfhw", x, w[:, :, 0, 0])
+
+    def add_bias(kernel, t, real=ConvolutionBias.forward):
+        after.add(cycles.value)
+        real(kernel, t)
+
+    monkeypatch.setattr(ConvolutionBias, "forward", add_bias)
+    layertime.register_engine("mine", forward)
+    race(threads=2)
+    assert inside == {(2, spinning.SHORT_SPIN)} and after == {spinning.NO_SPIN}
+    assert cycles.value == hosts
+
+
+def test_no_variable_is_given_unless_it_is_sure(openblas, write, monkeypatch):
+    assert private_uint32(openblas, "thread_time") is None
+    assert private_uint32(str(write("not loaded")), "thread_timeout") is None
+    regions = "layertime.backends.cpu.library_variables._regions_of"
+    monkeypatch.setattr(regions, lambda _: {range(2**40): False})  # which cannot be written
+    assert private_uint32(openblas, "thread_timeout") is None
+    for content in (b"", b"MZ", b"\x7fELF\x02\x01", b"\x7fELF\x02\x01" + bytes(64)):
+        assert private_uint32(str(write(content)), "thread_timeout") is None
 
 
 def test_no_rival_starts_while_they_spin(process, monkeypatch):

@@ -2,41 +2,54 @@
 
 Most libraries have one count for the whole process. If each net restored what it had found, one
 that starts while another runs would find 1, and leave that behind. So such a count is saved when
-the first limit begins, and restored when the last ends.
+the first limit begins, and restored when the last ends. So is the time for which OpenBLAS's
+idle threads spin.
+
+OpenMP's threads are limited too, since a plug-in may call a library such as PyTorch.
 """
 
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
+from layertime.backends.cpu import spinning
+
 _lock = threading.RLock()
 _limits: dict[int, list[int]] = {}  # each thread's nested limits, the innermost last
 _host_counts: dict[Any, int] = {}  # by library, from before the first limit
+_host_spins: dict[Any, int] = {}
 
 
-@cache
 def controller() -> Any:
-    return ThreadpoolController().select(user_api="blas")
+    """A plug-in's import may bring a library of its own, as SciPy's does."""
+    return _controller(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _controller(_imported_modules: int) -> Any:
+    return ThreadpoolController()
 
 
 @contextlib.contextmanager
 def limited_to(count: int) -> Iterator[None]:
     thread = threading.get_ident()
     with _lock:
-        found = {library: library.num_threads for library in controller().lib_controllers}
         if not _limits:
-            _host_counts.update(found)
+            _note_the_hosts_settings()
+        found = {library: library.num_threads for library in _host_counts}
         _limits.setdefault(thread, []).append(count)
     try:
         with _lock:
             for library in found:
                 _apply(library, count, _fewest_wanted(library))
+            _set_spins()
         yield
     finally:
         with _lock:
@@ -45,6 +58,25 @@ def limited_to(count: int) -> Iterator[None]:
                 del _limits[thread]
             for library, own_count in found.items():
                 _apply(library, own_count, _fewest_wanted(library))
+            _set_spins()
+
+
+def _note_the_hosts_settings() -> None:
+    _host_counts.clear()
+    _host_spins.clear()
+    for library in controller().lib_controllers:
+        _host_counts[library] = library.num_threads
+        is_openblas = library.internal_api == "openblas"
+        if is_openblas and (cycles := spinning.spin_cycles(library.filepath)) is not None:
+            _host_spins[library] = cycles.value
+
+
+def _set_spins() -> None:
+    """Where BLAS is down to one thread, no work can come for the others."""
+    for library, hosts in _host_spins.items():
+        ours = spinning.SHORT_SPIN if _fewest_wanted(library) > 1 else spinning.NO_SPIN
+        if (cycles := spinning.spin_cycles(library.filepath)) is not None:
+            cycles.value = ours if _limits else hosts
 
 
 def _fewest_wanted(library: Any) -> int:
@@ -59,8 +91,13 @@ def _apply(library: Any, for_this_thread: int, for_the_process: int) -> None:
         library.set_num_threads(for_this_thread)
     # Newer threadpoolctl lets only the thread that set OpenBLAS's count set it again, until that
     # thread leaves a `limit` block. This empty one gives the other threads their turn.
-    with controller().select(user_api=[]).limit():
+    with _no_library().limit():
         pass
+
+
+@cache
+def _no_library() -> Any:
+    return controller().select(user_api=[])
 
 
 def _is_shared(library: Any) -> bool:

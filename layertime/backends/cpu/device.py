@@ -106,7 +106,10 @@ class Cpu(Device):
         return blas_threads.limited_to(self.team.size)
 
     def settle(self) -> bool:
-        return self._has_lent_threads and wait_for_other_threads()
+        if not self._has_lent_threads:
+            return False
+        with self.running():  # in which OpenBLAS's threads sleep at once
+            return wait_for_other_threads()
 
     def profile(self, calls: Sequence[Call]) -> Profile:
         seconds, stages = [], []
@@ -152,7 +155,7 @@ class Cpu(Device):
             return measure_ceilings(self.team, self.dtype, self.memory_limit() // 2, borrowed)
 
     def describe(self) -> dict[str, Any]:
-        loaded = blas_threads.controller().info()
+        loaded = blas_threads.controller().select(user_api="blas").info()
         found = [info for info in loaded if "numpy" in info["filepath"]] or loaded
         if found:
             parts = (found[0].get(key) for key in ("internal_api", "version", "architecture"))
