@@ -16,6 +16,7 @@ from layertime.graph.plan import Slot, Step, Weight
 from layertime.graph.planner import make_plan
 from layertime.layers.base import Array, Shape
 from layertime.loans import Loans
+from layertime.measure.rival_check import verify_fused
 from layertime.measure.schedule import Schedule
 from layertime.measure.timing import time_bound
 from layertime.options import TRAIN
@@ -151,7 +152,7 @@ class Net:
         self._bound = net = attended(bind)
         plan = net.plan
         self._request = replace(request, model=plan.spec, weights=None)  # for `functions/`
-        for warning in (*plan.warnings, *net.warnings):
+        for warning in (*plan.warnings, *net.warnings, *verify_fused(net)):
             warn(str(warning))
         ragged = {
             edge: kernel

@@ -8,7 +8,7 @@ import click
 
 import layertime
 from layertime.cli import flags as f
-from layertime.cli.output import Output, fail_if_wrong
+from layertime.cli.output import Output
 from layertime.cli.report import report
 from layertime.cli.unused_flags import typed_flags
 from layertime.errors import InputError
@@ -76,6 +76,5 @@ def compare(files: tuple[str, ...], fail_if_slower: float | None, **flags: Any) 
     else:
         keywords = f.keywords(flags, output.console, takes_lists=True)
         comparison = output.run(lambda: with_caveats(layertime.compare(**keywords)))
-    fail_if_wrong(comparison.labels, comparison.runs)
     if fail_if_slower is not None:
         gate.enforce(comparison, fail_if_slower)

@@ -6,7 +6,7 @@ from typing import Any
 
 import layertime
 from layertime.cli import flags as f
-from layertime.cli.output import Output, fail_if_wrong
+from layertime.cli.output import Output
 from layertime.functions.explain import ITERATIONS, TIME_LIMIT_S
 
 EXAMPLES = (
@@ -33,6 +33,4 @@ def explain(layer: str | None, **flags: Any) -> None:
     """Show why a layer, or a whole net, costs what it does."""
     output = Output(flags, FORMATS)
     keywords = f.keywords(flags, output.console)
-    runs = output.run(lambda: layertime.explain(layer=layer, **keywords)).runs
-    if len(runs) > 1:
-        fail_if_wrong([run.layers[-1].engine for run in runs], runs)
+    output.run(lambda: layertime.explain(layer=layer, **keywords))

@@ -17,17 +17,15 @@ from layertime.cli.destinations import (
     refuse_losing_files,
     refuse_overwriting,
 )
-from layertime.engines import is_plugin
 from layertime.errors import InputError, Interrupted, RunError
 from layertime.functions.listeners import called_by
 from layertime.reports import figure_names, rendering
 from layertime.reports.document import Document, remarks_of
 from layertime.reports.formats import csv_table, terminal
-from layertime.reports.pages.no_verdict import wrong_lines
 from layertime.reports.view import DEEP, EVERY_ROW, View
+from layertime.reports.wrong_results import wrong_results_in
 from layertime.results.comparison import Comparison
 from layertime.results.json_form import Record, to_text
-from layertime.results.result import Result
 from layertime.streams import STDOUT
 
 ROWS_IN_A_COMMENT = 25  # of a pull request, for several runs of a deep net
@@ -86,12 +84,18 @@ class Output:
             with self.listening():
                 record = measure()
         except Interrupted as stop:
-            self.record(stop.partial)
+            self._report(stop.partial)
             raise
         self.record(record)
         return record
 
     def record(self, record: Record, for_caffe: Record | None = None) -> None:
+        """Report it, and then fail if it holds wrong results."""
+        self._report(record, for_caffe)
+        if wrong := wrong_results_in(record):
+            raise RunError(wrong)
+
+    def _report(self, record: Record, for_caffe: Record | None = None) -> None:
         """`for_caffe` takes the record's place in the format that holds a single run."""
         with self._saving():
             document = on_stdout = rendering.document_of(record, self._view(record, "table"))
@@ -197,15 +201,6 @@ class Output:
             for error in self._failures[:-1]:
                 tell(f"error: {error}")
             raise self._failures[-1]
-
-
-def fail_if_wrong(labels: Sequence[str], runs: Sequence[Result]) -> None:
-    """For once the report is out."""
-    if lines := wrong_lines(labels, runs):
-        engines = {wrong.engine for run in runs for wrong in run.wrong_layers}
-        has_plugin = any(map(is_plugin, engines))
-        remedy = "Run `layertime check`" + (" with the same -plugin." if has_plugin else ".")
-        raise RunError("\n".join(lines), remedy=remedy)
 
 
 def _top_from(written: str | None) -> int | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import layertime
 from layertime.cli import flags as f
-from layertime.cli.output import Output, fail_if_wrong
+from layertime.cli.output import Output
 from layertime.reports.rendering import RIVAL_FORMATS
 
 EXAMPLES = (
@@ -41,6 +41,4 @@ def sweep(over: str | None, **flags: Any) -> None:
     """
     output = Output(flags, RIVAL_FORMATS)
     keywords = f.keywords(flags, output.console, takes_lists=True)
-    result = output.run(lambda: layertime.sweep(over=over or None, **keywords))
-    if len(result.labels) > 1:
-        fail_if_wrong(result.run_labels(), result.runs)
+    output.run(lambda: layertime.sweep(over=over or None, **keywords))

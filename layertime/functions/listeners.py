@@ -13,6 +13,7 @@ from typing import Protocol, TypeVar
 from layertime.errors import Interrupted
 from layertime.functions.notebook import NotebookBar, is_interactive, is_notebook
 from layertime.progress_bar import ProgressBar
+from layertime.reports.wrong_results import wrong_results_in
 
 Outcome = TypeVar("Outcome")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -77,7 +78,7 @@ def attended(work: Callable[[Listener], Outcome]) -> Outcome:
         return work(command)
     program = Program()
     try:
-        return work(program)
+        return warned_if_wrong(work(program))
     except Interrupted as stop:
         if not is_interactive():
             raise
@@ -85,7 +86,14 @@ def attended(work: Callable[[Listener], Outcome]) -> Outcome:
     finally:
         program.bar.clear()
     warn("Interrupted. The result holds only what had finished.")
-    return partial
+    return warned_if_wrong(partial)
+
+
+def warned_if_wrong(outcome: Outcome) -> Outcome:
+    """A command would fail. A program gets the result, to see where the fault lies."""
+    if wrong := wrong_results_in(outcome):
+        warn(wrong)
+    return outcome
 
 
 def warn(message: str) -> None:

@@ -1,11 +1,13 @@
-"""`layertime.report`"""
+"""`layertime.report` and `layertime.load_result`"""
 
 from __future__ import annotations
 
 from layertime import arguments
+from layertime.functions.listeners import warned_if_wrong
 from layertime.functions.request import Path
-from layertime.results.files import load_every_and_last
+from layertime.results import files
 from layertime.results.json_form import Record
+from layertime.results.result import Result
 
 
 def report(file: Path, *, batch: int | None = None) -> Record:
@@ -14,5 +16,10 @@ def report(file: Path, *, batch: int | None = None) -> Record:
     A log of `caffe time` that has several runs gives a comparison of them. `batch` is for a log
     that does not show its own.
     """
-    every_run, _ = load_every_and_last(arguments.path("file", file), batch)
-    return every_run
+    every_run, _ = files.load_every_and_last(arguments.path("file", file), batch)
+    return warned_if_wrong(every_run)
+
+
+def load_result(path: Path) -> Result:
+    """Open a result saved as JSON, or a log of `caffe time`."""
+    return warned_if_wrong(files.load_result(path))

@@ -66,6 +66,7 @@ def to_result(net: BoundNet, iterations: Sequence[Iteration]) -> Result:
         processes=[Process(iterations=len(iterations))],
         was_checked=net.was_checked,
         wrong_layers=[_wrong_layer(s, net.wrong[s]) for s in plan.steps if s in net.wrong],
+        dropped_engines=sorted(net.dropped_engines),
         machine=net.device.describe() | {"tool": "layertime", "layertime": VERSION},
         layers=_layers(net, forwards, backwards),
         totals=totals,

@@ -173,7 +173,7 @@ class _RivalNets:
         self.warnings: list[str] = []
         self._gains: dict[int, list[float]] = {}  # these two by the first rival of each model
         self._outputs: dict[int, dict[int, Array]] = {}
-        self._findings: dict[int, tuple[bool, dict[Step, Agreement]]] = {}
+        self._findings: dict[int, tuple[bool, dict[Step, Agreement], set[str]]] = {}
 
     def build(self, index: int) -> BoundNet:
         peers = [other for other, its in enumerate(self.models) if its is self.models[index]]
@@ -184,8 +184,12 @@ class _RivalNets:
             self.differences[index] = []
             if len(peers) > 1:
                 self._check(net, index, peers)
-            self._findings[index] = net.was_checked, net.wrong
-        net.was_checked, net.wrong = self._findings[index]  # a net in blocks is built many times
+            self._findings[index] = net.was_checked, {}, set()
+        # A net in blocks is built many times, and each build may choose other algorithms.
+        net.was_checked, wrong, dropped = self._findings[index]
+        wrong |= net.wrong
+        dropped |= net.dropped_engines
+        net.wrong, net.dropped_engines = wrong, dropped
         return net
 
     def _check(self, net: BoundNet, index: int, peers: list[int]) -> None:

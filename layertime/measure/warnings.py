@@ -71,10 +71,7 @@ def about_kernels(net: BoundNet) -> list[str]:
     """Where an engine that was asked for did not run, or could not do its best."""
     refused: dict[tuple[str, str, str], list[str]] = {}
     hampered: dict[str, list[AnyKernel]] = {}
-    dropped: dict[tuple[str, str], list[str]] = {}
     for kernel in net.kernels:
-        for engine_and_fault in kernel.dropped.items():
-            dropped.setdefault(engine_and_fault, []).append(kernel.step.name)
         for engine, reason in kernel.refusals.items():
             refused.setdefault((engine, kernel.engine, reason), []).append(kernel.step.name)
         if kernel.faults:
@@ -82,10 +79,6 @@ def about_kernels(net: BoundNet) -> list[str]:
     found = [
         f"{engine} refused {listing(names)} ({reason}), so {substitute} ran instead."
         for (engine, substitute, reason), names in refused.items()
-    ]
-    found += [
-        f"auto dropped {engine} for {listing(names)}, because {fault}. Run `layertime check`."
-        for (engine, fault), names in dropped.items()
     ]
     for engine, kernels in hampered.items():
         faults = list(dict.fromkeys(fault for kernel in kernels for fault in kernel.faults))
@@ -176,8 +169,6 @@ def about_busy_threads(sampler: Sampler) -> list[str]:
     if not sampler.left_threads_busy:
         return []
     return [
-        "Other threads of this process stayed busy after an iteration, as BLAS's do after a "
-        "plug-in's or a plain layer's product. They may have slowed this run's built-in kernels. "
-        "For OpenBLAS, set OPENBLAS_THREAD_TIMEOUT=20 before NumPy is imported; "
-        "a notebook needs its kernel restarted for that."
+        "A library's threads stayed busy after an iteration, and layertime cannot put them to "
+        "sleep. They may have slowed this run's built-in kernels. -threads 1 rules that out."
     ]

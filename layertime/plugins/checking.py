@@ -11,12 +11,13 @@ import numpy as np
 
 from layertime.backends.device import Device
 from layertime.backends.kernel import AnyKernel
-from layertime.layers.base import Tensors
+from layertime.layers.base import Tensors, Values
 from layertime.plugins.kernels import PluginConvolution, PluginLayerKernel
 from layertime.plugins.layers import PluginLayer
 from layertime.plugins.slope_check import check_slope
 from layertime.runtime.bound import BoundNet
 from layertime.runtime.filling import fill_loss_weights
+from layertime.runtime.synthetic import Stream, fill
 from layertime.runtime.verification import (
     Agreement,
     convolution_of,
@@ -54,8 +55,7 @@ def check_plugins(net: BoundNet) -> list[str]:
     unchecked = [kernel.step for kernel, found in findings.items() if found is None]
     if names := [step.name for step in unchecked if step in convolutions]:
         warnings.append(
-            f"The engine could not be checked in {listing(names)}. That needs finite weights, and "
-            "an input that is finite and not all 0."
+            f"The engine could not be checked in {listing(names)}: a bias is not finite."
         )
     if names := [step.name for step in unchecked if step not in convolutions]:
         warnings.append(
@@ -70,29 +70,29 @@ def _of_the_engine(net: BoundNet, kernel: AnyKernel, t: Tensors) -> Agreement | 
     caller.is_being_checked = True
     try:
         found = check_convolution(net.plan, kernel, t)
-        if found is None or not found.passed:
+        if found and not found.passed:
             return found
         with _other_values(net.device, t):
             again = check_convolution(net.plan, kernel, t)
     finally:
         caller.is_being_checked = False
-    if again is None or again.passed:
-        return found
-    hint = "Other values gave right results, so it may keep something between calls"
+    if found is None or again is None or again.passed:
+        return found or again
+    hint = "The net's own values gave right results, so it may keep something between calls"
     return replace(again, failure=f"{_fault(again)}. {hint}")
 
 
 @contextlib.contextmanager
 def _other_values(device: Device, t: Tensors) -> Iterator[None]:
-    """Every timed call gets the same values, so results that are kept would never look stale."""
-    weights = np.array(device.download(t.w))
-    device.upload(t.w, weights / 2)
-    device.upload(t.x, -device.download(t.x))
+    """The net's own may prove nothing: zeros hide any fault, and kept results never look stale."""
+    own = [(array, np.array(device.download(array))) for array in (t.x, t.w)]
     try:
+        for index, (array, _) in enumerate(own):
+            fill(device, array, Values(), seed=(0, Stream.PLUGIN_CHECK, index))
         yield
     finally:
-        device.upload(t.w, weights)
-        device.upload(t.x, -device.download(t.x))
+        for array, values in own:
+            device.upload(array, values)
 
 
 def _caller(kernel: Any) -> PluginConvolution:

@@ -29,6 +29,7 @@ def joined(runs: Sequence[Result]) -> Result:
         ),
         processes=[process for run in runs for process in run.processes],
         wrong_layers=list(wrong.values()),
+        dropped_engines=sorted({engine for run in runs for engine in run.dropped_engines}),
         energy=_energy([run.energy for run in runs if run.energy]),
         warnings=_remarks([run.warnings for run in runs]),
         notes=_remarks([run.notes for run in runs]),

@@ -230,6 +230,7 @@ class Result(Shown):
     processes: list[Process] = field(default_factory=list)  # empty in a log
     was_checked: bool = False  # its kernels were compared with the plain version
     wrong_layers: list[WrongLayer] = field(default_factory=list)
+    dropped_engines: list[str] = field(default_factory=list)  # by `auto`, which found them wrong
     energy: Energy | None = None
     # Under int8, each output's error against fp32; None if that is not finite.
     output_errors: dict[str, float | None] = field(default_factory=dict)

@@ -74,6 +74,7 @@ class BoundNet:
         self.warnings: list[str] = []
         self.was_checked = False
         self.wrong: dict[Step, Agreement] = {}  # the steps that disagree with the plain version
+        self.dropped_engines = {engine for kernel in kernels for engine in kernel.dropped}
 
     @property
     def memory_bytes(self) -> int:

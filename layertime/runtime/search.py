@@ -15,10 +15,13 @@ from layertime.layers.base import Tensors, Values
 from layertime.layers.convolution import Convolution
 from layertime.layers.fused import FusedConvolution
 from layertime.progress import Progress
-from layertime.runtime.bound import SlotArrays
+from layertime.runtime.bound import BoundNet, SlotArrays
+from layertime.runtime.filling import fill_loss_weights
 from layertime.runtime.memory import running, total_bytes
 from layertime.runtime.synthetic import fill
+from layertime.runtime.verification import convolution_of, wrongly_computed
 from layertime.runtime.whole_batch_check import check_convolution
+from layertime.units import listing
 
 ROUNDS = 3  # after one to warm up; with three engines, at most 12 runs of each distinct layer
 CLEARLY_FASTER = 0.92
@@ -62,6 +65,28 @@ def search_engines(
                 kernels[index].dropped = dropped
     progress("choosing engines", len(alike), len(alike))
     return kernels
+
+
+def check_substitutes(net: BoundNet) -> list[str]:
+    """Warnings, where the search dropped an engine. The last that remained may be wrong too."""
+    steps = {kernel.step for kernel in net.kernels if kernel.dropped}
+    if not steps:
+        return []
+    names: dict[tuple[str, str], list[str]] = {}
+    warnings = []
+    with net.running():
+        for kernel, t in net.visit(steps):
+            for engine_and_fault in kernel.dropped.items():
+                names.setdefault(engine_and_fault, []).append(kernel.step.name)
+            found = check_convolution(net.plan, *convolution_of(kernel, t))
+            if found and not found.passed and kernel.step not in net.wrong:
+                net.wrong[kernel.step] = found
+                warnings.append(wrongly_computed(kernel, found))
+        fill_loss_weights(net)
+    return warnings + [
+        f"auto dropped {engine} for {listing(layers)}, because {fault}."
+        for (engine, fault), layers in names.items()
+    ]
 
 
 def fastest_right(

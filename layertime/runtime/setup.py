@@ -16,7 +16,7 @@ from layertime.runtime.denormals import about_denormal_weights
 from layertime.runtime.devices import open_device
 from layertime.runtime.kernels import about_fp32_layers, choose_kernels
 from layertime.runtime.memory import fit_memory
-from layertime.runtime.search import search_engines
+from layertime.runtime.search import check_substitutes, search_engines
 from layertime.runtime.verification import verify
 
 
@@ -37,5 +37,5 @@ def set_up(
     device.compile(net.layers())
     net.gains = fill_and_calibrate(net, gains, progress)
     net.warnings = about_fp32_layers(kernels) + verify(net) + check_plugins(net)
-    net.warnings += about_denormal_weights(net)
+    net.warnings += check_substitutes(net) + about_denormal_weights(net)
     return net

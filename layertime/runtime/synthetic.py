@@ -22,6 +22,7 @@ class Stream(IntEnum):
     PARAMS = 1
     GRADIENTS = 2
     RANDOM_OUTPUTS = 3
+    PLUGIN_CHECK = 4
 
 
 def fill(

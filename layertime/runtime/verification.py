@@ -181,8 +181,7 @@ def wrongly_computed(kernel: AnyKernel, found: Agreement) -> str:
         culprit = "its tuned kernel"
     return (
         f"{kernel.step.name} is computed wrongly by {culprit}: its error is {found.error:.1e}, "
-        f"above {found.tolerance:.0e}. Do not trust these times; run "
-        f"`layertime check -gpu {kernel.device.options.gpu}`."
+        f"above {found.tolerance:.0e}."
     )
 
 

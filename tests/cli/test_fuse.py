@@ -185,7 +185,8 @@ def test_a_device_that_needs_verifying_has_its_fused_kernels_tested(cli, monkeyp
     assert "wrongly" not in cli(f"time {QUICK} -fuse").err
     for fault, mode in (("sum", ""), ("bias", "-inference")):
         spoil(monkeypatch, *FAULTS[fault][:3])
-        assert "relu2 is computed wrongly" in cli(f"time {QUICK} -fuse {mode}").err
+        done = cli(f"time {QUICK} -fuse {mode}")
+        assert done.status == 1 and "relu2 is computed wrongly" in done.err
 
 
 def test_rounding_at_a_kink_is_no_fault(monkeypatch):

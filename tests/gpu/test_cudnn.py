@@ -142,10 +142,11 @@ def test_winograd_has_tolerances_of_its_own(
     time_conv, monkeypatch, precision, size, error, is_wrong
 ):
     monkeypatch.setenv("STAND_IN_WINOGRAD_ERROR", str(error))
-    result = time_conv(f"-precision {precision}", size).json
+    done = time_conv(f"-precision {precision}", size)
+    result = json.loads(done.out)
     warned = any("wrongly by cudnn (WINOGRAD_NONFUSED)" in w for w in result["warnings"])
     shown = float(convolutions(result)[0]["details"]["error"].split(",")[0])
-    assert warned == is_wrong and shown == pytest.approx(error, rel=0.15)
+    assert done.status == warned == is_wrong and shown == pytest.approx(error, rel=0.15)
 
 
 def test_winograd_in_one_product_does_not_excuse_another(time_conv, monkeypatch):
@@ -157,14 +158,14 @@ def test_winograd_in_one_product_does_not_excuse_another(time_conv, monkeypatch)
         dw.set(dw.get() * 1.004)
 
     monkeypatch.setattr(Cudnn, "gradients", spoilt)
-    assert any("wrongly by cudnn (FFT_TILING)" in w for w in time_conv(size=5).json["warnings"])
+    assert "wrongly by cudnn (FFT_TILING)" in time_conv(size=5).err
 
 
 def test_a_nan_is_computed_wrongly(time_conv, monkeypatch):
     from layertime.backends.cuda.cudnn import Cudnn
 
     monkeypatch.setattr(Cudnn, "convolve", lambda self, x, w, y: y.set(y.get() * float("nan")))
-    assert any("y is computed wrongly" in w for w in time_conv().json["warnings"])
+    assert "y is computed wrongly" in time_conv().err
 
 
 def test_an_unchecked_layer_says_so(time_conv, monkeypatch):

@@ -1,4 +1,4 @@
-"""A rival that computes wrongly gets no verdict, and `auto` drops it."""
+"""A rival that computes wrongly gets no verdict, `auto` drops it, and the command fails."""
 
 import json
 import re
@@ -8,6 +8,8 @@ import pytest
 
 from layertime.backends.cpu.activation import ActivationKernel
 from layertime.backends.cpu.dft import DftConvolution
+from layertime.measure import rivals
+from layertime.runtime.verification import agreement_of
 
 QUICK = "-model small.prototxt -iterations 3"
 
@@ -64,7 +66,7 @@ def test_a_wrong_rival_is_reported_without_a_verdict(fault, spoil, cli):
     done = cli(f"compare {QUICK} -conv im2col,dft,winograd -output c.json {page}")
     sentence = f"dft computes wrong results, so it gets no verdict: the {FAULTS[fault][1]} of conv2"
     assert done.status == 1 and sentence in done.err and sentence in " ".join(done.out.split())
-    wrong, right = cli("report c.json -format json").json["comparisons"]
+    wrong, right = json.loads(cli("report c.json -format json").out)["comparisons"]
     assert (wrong["agrees"], right["agrees"]) == (False, True) and right["low"]
     judged = [wrong, wrong["forward"], *wrong["layers"]]
     assert {(each["verdict"], each["speedup"]) for each in judged} == {("unknown", None)}
@@ -115,6 +117,33 @@ def test_auto_drops_it(fault, spoil, cli, monkeypatch):
     line = f"time {QUICK} -conv auto -format json"
     assert cli(line).json["layers"][5]["engine"] == "dft"
     spoil(fault)
-    result = cli(line).json
-    assert result["layers"][5]["engine"] == "winograd"
+    done = cli(line)
+    result = json.loads(done.out)
+    assert done.status == 1 and "error: -conv auto caught dft" in done.err
+    assert result["layers"][5]["engine"] == "winograd" and not result["wrong_layers"]
     assert any(text.startswith("auto dropped dft for conv2") for text in result["warnings"])
+
+
+def test_the_last_engine_that_auto_has_left_is_checked_too(spoil, cli, monkeypatch):
+    spoil("dw")
+
+    def leave_the_last(plan, device, kernels):
+        return kernels[-1].engine, {"im2col": "its output is wrong"}
+
+    monkeypatch.setattr("layertime.runtime.search.fastest_right", leave_the_last)
+    [wrong] = json.loads(cli(f"time {QUICK} -conv auto -format json").out)["wrong_layers"]
+    assert (wrong["layer"], wrong["engine"]) == ("conv2", "dft")
+
+
+def test_rivals_in_blocks_keep_what_a_later_build_has_found(cli, small, monkeypatch):
+    built, set_up = [], rivals.set_up
+
+    def wrong_the_third_time(*arguments):
+        built.append(net := set_up(*arguments))
+        if len(built) == 3:
+            net.wrong[net.plan.steps[-1]] = agreement_of(net.kernels[-1], 1.0)
+        return net
+
+    monkeypatch.setattr(rivals, "set_up", wrong_the_third_time)
+    monkeypatch.setattr(rivals, "_fit_together", lambda *_: False)
+    assert cli(f"compare {QUICK} -conv im2col,dft").status == 1

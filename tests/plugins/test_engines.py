@@ -154,7 +154,9 @@ def test_a_wrong_one_gets_no_verdict(plugin, cli, old, new, array):
     done = cli(f"compare {RUN} -conv im2col,mine")
     assert done.status == 1
     assert f"mine computes wrong results, so it gets no verdict: the {array} of y" in done.out
-    timed = cli(f"time {RUN} -conv mine -format json").json
+    done = cli(f"time {RUN} -conv mine -format json")
+    timed = json.loads(done.out)
+    assert done.status == 1 and "Correct the engine" in done.err
     assert [wrong["array"] for wrong in timed["wrong_layers"]] == [array]
     assert any(
         "The engine mine (mine.py:4) is wrong in y" in warning for warning in timed["warnings"]
@@ -324,7 +326,7 @@ def test_a_stages_name_stays_text(plugin, cli, tmp_path):
 def test_check_allows_what_a_race_allows(plugin, cli, precision, allowed):
     plugin("    return y", "    return y * 1.01")
     flags = f"-conv mine -precision {precision} -format json"
-    [wrong] = cli(f"time {RUN} {flags}").json["wrong_layers"]
+    [wrong] = json.loads(cli(f"time {RUN} {flags}").out)["wrong_layers"]
     checks = json.loads(cli(f"check -plugin mine.py -fuse on {flags}").out)["checks"]
     in_check = {check["tolerance"] for check in checks if check["engine"] == "mine"}
     assert wrong["tolerance"] == allowed and in_check == {allowed}
@@ -336,7 +338,7 @@ def test_outputs_that_are_not_finite_never_look_alike(plugin, cli, monkeypatch, 
     monkeypatch.setattr("layertime.measure.rivals.SNAPSHOT_ELEMENTS", 1)  # the first image
     plugin("    return y", f"    {spoilt} = np.nan\n    return y")
     cli(f"compare {RUN} -conv {rivals} -output saved.json")
-    pair = cli("report saved.json -format json").json["comparisons"][0]
+    pair = json.loads(cli("report saved.json -format json").out)["comparisons"][0]
     assert pair["largest_difference"] is pair["layers"][-1]["difference"] is None
     total = list(csv.DictReader(cli("report saved.json -format csv").out.splitlines()))[-1]
     assert (total["type"], total["difference"], total["agrees"]) == ("total", "", "False")
@@ -357,6 +359,7 @@ def test_a_fault_inside_a_stage_points_to_the_return(plugin, cli):
 
 
 @pytest.mark.parametrize("keeps", ["y", "w", "x", "gradients"])
+@pytest.mark.filterwarnings("ignore:mine computes wrong")
 def test_one_that_remembers_its_first_call_is_wrong(keeps):
     (forward, backward), kept = functions(), {}
 
@@ -372,6 +375,21 @@ def test_one_that_remembers_its_first_call_is_wrong(keeps):
     race = layertime.compare(NET, conv=["im2col", "mine"], iterations=3)
     assert race.comparisons[0].agrees is False and race.comparisons[0].speedup is None
     assert "it may keep something between calls" in str(race.runs[1].warnings)
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, 0), (2, 1)])
+def test_an_input_of_zeros_hides_no_fault(plugin, cli, write, factor, status):
+    plugin("    return y", f"    return y * {factor}")
+    zeros = layer("Power", "x", "zeros", "power_param { scale: 0 }")
+    write(inputs(x=(5, 3, 4, 6)) + zeros + conv("zeros", "y", "num_output: 2 kernel_size: 1"))
+    done = cli(f"time {RUN} -conv mine")
+    assert done.status == status and "could not be checked" not in done.err
+
+
+def test_a_wrong_one_fails_in_other_processes_too(plugin, cli):
+    plugin("    return y", "    return 2 * y")
+    done = cli(f"time {RUN} -conv mine -repeats 2")
+    assert done.status == 1 and "(wrong results)" in done.out
 
 
 def test_checking_leaves_the_nets_values_alone(make_net):

@@ -109,6 +109,12 @@ def test_a_random_or_coarse_one_is_not_called_wrong(make_net, forward):
         assert len(make_net(NET)._bound.warnings) == 1
 
 
+def test_a_straight_through_estimator_only_gets_a_warning(cli, write):
+    layertime.register_layer("Mine", np.sign, lambda x, dy: dy)
+    done = cli("time -iterations 1 -model", write(NET))
+    assert done.status == 0 and "is wrong in y" in done.err
+
+
 def test_what_is_said_of_it(cli, write):
     write("import layertime\nlayertime.register_layer('Mine', lambda x: x + 1)", "mine.py")
     write(NET)

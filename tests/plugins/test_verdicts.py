@@ -13,7 +13,7 @@ from tests.helpers import conv, inputs
 
 NET = inputs(x=(5, 3, 4, 6)) + conv("x", "y", "num_output: 2 kernel_size: 1")
 QUICK = {"iterations": 3, "inference": True}
-pytestmark = pytest.mark.filterwarnings("ignore:.*is wrong in")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is wrong in|computes wrong results)")
 
 
 def forward(x, w, conv):
@@ -117,6 +117,41 @@ def test_a_log_is_not_credited_to_one_that_never_ran(cli, tmp_path):
         layertime.save_result(run, tmp_path / "run.json")
         cli("report run.json -output run.log")
         assert layertime.load_result(tmp_path / "run.log").settings.conv == credited
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "time",
+        "sweep -over batch=2",
+        "explain",
+        "explain -layer y",
+        "compare -model other.prototxt",
+    ],
+)
+def test_a_command_writes_its_report_and_fails_and_so_does_reading_that(cli, write, command):
+    write(NET), write(NET, "other.prototxt")
+    line = f"{command} -model net.prototxt -iterations 3 -inference -conv wrong -output saved.json"
+    for done in (cli(line), cli("report saved.json")):
+        assert done.status == 1 and "wrong results" in done.out
+        assert "computes wrong results" in done.err.split("error: ")[-1]
+
+
+def test_every_function_warns_and_returns_its_result(tmp_path):
+    def warned(function, *arguments, **keywords):
+        with pytest.warns(UserWarning, match="computes wrong results") as caught:
+            result = function(*arguments, **keywords)
+        assert caught[-1].filename == __file__
+        return result
+
+    run = warned(layertime.time_net, layertime.Net(NET, conv="wrong"), 3)
+    layertime.save_result(run, saved := tmp_path / "run.json")
+    assert warned(layertime.load_result, saved).wrong_layers
+    assert warned(layertime.report, saved).wrong_layers
+    warned(layertime.compare, saved, run)
+    warned(layertime.compare, NET, conv=["right", "wrong"], **QUICK)
+    warned(layertime.sweep, NET, {"batch": [1]}, conv="wrong", **QUICK)
+    warned(layertime.explain, NET, conv="wrong", **QUICK)
 
 
 def test_a_wrong_run_is_marked_in_every_form():
