@@ -19,7 +19,12 @@ from layertime.runtime.bound import BoundNet, SlotArrays
 from layertime.runtime.filling import fill_loss_weights
 from layertime.runtime.memory import running, total_bytes
 from layertime.runtime.synthetic import fill
-from layertime.runtime.verification import convolution_of, wrongly_computed
+from layertime.runtime.verification import (
+    Agreement,
+    check_first_images,
+    convolution_of,
+    wrongly_computed,
+)
 from layertime.runtime.whole_batch_check import check_convolution
 from layertime.units import listing
 
@@ -78,7 +83,7 @@ def check_substitutes(net: BoundNet) -> list[str]:
         for kernel, t in net.visit(steps):
             for engine_and_fault in kernel.dropped.items():
                 names.setdefault(engine_and_fault, []).append(kernel.step.name)
-            found = check_convolution(net.plan, *convolution_of(kernel, t))
+            found = _check(net.plan, *convolution_of(kernel, t))
             if found and not found.passed and kernel.step not in net.wrong:
                 net.wrong[kernel.step] = found
                 warnings.append(wrongly_computed(kernel, found))
@@ -97,13 +102,18 @@ def fastest_right(
     dropped: dict[str, str] = {}
     while len(passes) > 1:
         engine = fastest(device, passes)
-        found = check_convolution(plan, next(k for k in rivals if k.engine == engine), t)
+        found = _check(plan, next(k for k in rivals if k.engine == engine), t)
         if found is None or found.passed:
             return engine, dropped
         dropped[engine] = f"its {found.array} is wrong"
         del passes[engine]
         _fill(device, t)
     return next(iter(passes)), dropped
+
+
+def _check(plan: Plan, kernel: AnyKernel, t: Tensors) -> Agreement | None:
+    """Rounding to int8 is not linear, so a mix of the images would prove nothing there."""
+    return (check_first_images if kernel.in_fp32 else check_convolution)(plan, kernel, t)
 
 
 def fastest(device: Device, passes: dict[str, list[Call]]) -> str:

@@ -118,7 +118,7 @@ def verify(net: BoundNet) -> list[str]:
     affordable = {g[0].step for g, cost in zip(groups, costs, strict=True) if cost <= MOST_MACS}
     with net.running():
         findings = {
-            kernel: with_fold(kernel, t, _agreement(net.plan, *convolution_of(kernel, t)))
+            kernel: with_fold(kernel, t, check_first_images(net.plan, *convolution_of(kernel, t)))
             for kernel, t in net.visit(affordable)
         }
         fill_loss_weights(net)
@@ -185,7 +185,7 @@ def wrongly_computed(kernel: AnyKernel, found: Agreement) -> str:
     )
 
 
-def _agreement(plan: Plan, kernel: AnyKernel, ours: Tensors) -> Agreement | None:
+def check_first_images(plan: Plan, kernel: AnyKernel, ours: Tensors) -> Agreement | None:
     """With dy zero for the other images, the first few decide every gradient."""
     reference = plain_reference(isolate(plan, on_first_images(kernel.step)))
     device, theirs = kernel.device, reference.tensors[-1]

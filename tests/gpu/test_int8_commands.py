@@ -101,6 +101,15 @@ def test_a_refusal_by_cublas_names_the_layer(card, cli, small, monkeypatch):
     assert "nvidia-smi" in cli(f"time {QUICK} -gpu 0").err
 
 
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_auto_drops_an_int8_engine_only_if_it_is_wrong(card, cli, small, monkeypatch, is_wrong):
+    monkeypatch.setattr("layertime.runtime.search.fastest", lambda _, passes: list(passes)[-1])
+    if is_wrong:
+        monkeypatch.setenv("STAND_IN_IS_WRONG", "1")
+    done = cli(f"time {QUICK} -gpu 0 -conv auto")
+    assert done.status == ("auto dropped cudnn" in done.err) == is_wrong
+
+
 def test_a_wrong_int8_convolution_is_caught_before_timing(card, cli, small, monkeypatch):
     monkeypatch.setenv("STAND_IN_IS_WRONG", "1")
     assert "conv1 is computed wrongly by cudnn" in cli(f"time {QUICK} -gpu 0 -conv cudnn").err
