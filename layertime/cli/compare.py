@@ -8,7 +8,7 @@ import click
 
 import layertime
 from layertime.cli import flags as f
-from layertime.cli.output import Output, fail_if_wrong
+from layertime.cli.output import Output
 from layertime.cli.report import report
 from layertime.cli.unused_flags import typed_flags
 from layertime.errors import InputError
@@ -73,6 +73,5 @@ def compare(files: tuple[str, ...], fail_if_slower: float | None, **flags: Any) 
         if gate and "-iterations" not in typed_flags():
             keywords["iterations"] = gate
         comparison = output.run(lambda: layertime.compare(**keywords))
-    fail_if_wrong(comparison.labels, comparison.runs)
     if gate:
         gate.enforce(comparison)
