@@ -25,7 +25,7 @@ from layertime.results.result import Result
 from layertime.runtime.bound import BoundNet
 from layertime.runtime.setup import set_up
 from layertime.spec.netspec import Source
-from layertime.units import plural
+from layertime.units import batch_text, plural
 
 
 class Blob:
@@ -105,10 +105,11 @@ class Net:
         stage: str | Sequence[str] = (),
         level: int = 0,
         batch: int | None = None,
+        batch_axis: int | str | None = None,
         shape: Mapping[str, Sequence[int]] | Sequence[str] = (),
         width: float = 1.0,
         backward: str = "full",
-        precision: str = "fp32",
+        precision: str | None = None,
         threads: int | None = None,
         memory: str | float | None = None,
         workspace: str | int | None = None,
@@ -127,6 +128,7 @@ class Net:
             stage=stage,
             level=level,
             batch=batch,
+            batch_axis=batch_axis,
             shape=shape,
             width=width,
             skip_unsupported=skip_unsupported,
@@ -142,11 +144,12 @@ class Net:
             layout=layout,
             launch=launch,
         )
-        options, device = request.net_options(share_arrays=False), request.device_options()
+        options = request.net_options(share_arrays=False)
+        request.device_options()  # wrong keywords are refused before a large file is read
 
         def bind(listener: Listener) -> BoundNet:
             plan = make_plan(request.spec(options, listener), options)
-            return set_up(plan, device, listener.progress)
+            return set_up(plan, request.device_options(plan.spec), listener.progress)
 
         self._bound = net = attended(bind)
         plan = net.plan
@@ -182,7 +185,7 @@ class Net:
     def __repr__(self) -> str:
         plan = self._bound.plan
         layers = plural(len(plan.unfused), "layer")
-        return f"<Net: {printable(plan.name)}, batch {plan.batch}, {layers}>"
+        return f"<Net: {printable(plan.name)}, {batch_text(plan.batch)}, {layers}>"
 
     def forward(self, /, **inputs: Array) -> dict[str, Array]:
         """Run every layer, after copying in any NumPy `inputs`. Returns the outputs' data."""

@@ -19,6 +19,7 @@ BACKWARD_MODES = ("full", "caffe", "none")
 LAYOUTS = ("nchw", "nhwc")  # of images on a GPU; the first is the default
 GRAPH, EAGER = LAUNCHES = ("graph", "eager")  # of a GPU's whole passes; likewise
 MOST_THREADS = 1024
+UNBATCHED = "none"  # as -batch-axis: the input is one image
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,7 @@ class NetOptions:
     stage: Sequence[str] = ()
     level: int = 0
     batch: int | None = None
+    batch_axis: int | str | None = None  # None leaves it to be found
     shape: Mapping[str, Sequence[int]] = field(default_factory=dict)
     width: float = 1.0
     skip_unsupported: bool = False
@@ -46,6 +48,7 @@ class NetOptions:
             stage=arguments.names("-stage", self.stage),
             level=_level(self.level),
             batch=arguments.optional_count("-batch", self.batch, 1),
+            batch_axis=batch_axis_of(self.batch_axis),
             shape={name: _shape(name, sizes) for name, sizes in self.shape.items()},
             width=arguments.number("-width", self.width, "a factor such as 0.5"),
             skip_unsupported=arguments.switch("-skip-unsupported", self.skip_unsupported),
@@ -189,6 +192,17 @@ def _layout_hint(name: object) -> str:
         if is_channels_last
         else "nchw is Caffe's order; nhwc is channels-last."
     )
+
+
+def batch_axis_of(value: object) -> int | str | None:
+    if not isinstance(value, str):
+        return arguments.optional_count('-batch-axis, unless it is "none",', value, 0)
+    if value.isascii() and value.isdigit() and len(value) < 10:
+        return int(value)
+    if value.lower() != UNBATCHED:
+        remedy = "Count the first input's axes from 0, or write none for one unbatched image."
+        raise InputError(f"-batch-axis {value} is not an axis.", remedy=remedy)
+    return UNBATCHED
 
 
 def _level(value: object) -> int:

@@ -53,6 +53,15 @@ def shape_text(shape: Sequence[int]) -> str:
     return "×".join(map(str, shape)) or "scalar"
 
 
+def batch_text(batch: int | None) -> str:
+    return f"batch {batch or 'unknown'}"
+
+
+def share_of_batch(batch: int | None) -> str:
+    """What a count is for, once it has been divided by the batch if that is known."""
+    return "an image" if batch else "a pass"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -71,7 +71,12 @@ def compare(files: tuple[str, ...], fail_if_slower: float | None, **flags: Any) 
 
     if files:
         refuse_flags_of_a_run(typed_flags(), FOR_SAVED_FILES)
-        comparison = load_comparison(files, flags["batch"], for_gate=fail_if_slower is not None)
+        comparison = load_comparison(
+            files,
+            flags["batch"],
+            for_gate=fail_if_slower is not None,
+            batch_axis=flags["batch_axis"],
+        )
         output.record(with_caveats(comparison))
     else:
         keywords = f.keywords(flags, output.console, takes_lists=True)

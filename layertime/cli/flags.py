@@ -80,14 +80,24 @@ PLUGINS = [
         callback=_load_plugins,
     )
 ]
+BATCH_AXIS = flag(
+    "batch-axis", "N|none", "The first input's axis that counts images, if the net doesn't show it."
+)
 NET_SETTINGS = [
     flag("batch", "N", "The batch size, instead of the file's.", type=int),
+    BATCH_AXIS,
     flag("shape", "BLOB=N,C,H,W", "An input's shape; repeat it for more inputs.", multiple=True),
     flag("width", "F", "Scale the channels of the hidden layers by this.", type=float, default=1.0),
-    flag("phase", "TRAIN|TEST", "The phase whose layers run.  [default: TRAIN]"),
+    flag(
+        "phase", "TRAIN|TEST", "Whose layers run.  [default: TRAIN; for an inference export, TEST]"
+    ),
     flag("stage", "A,B", "Stages, as in Caffe.", multiple=True),
     flag("level", "N", "The level, as in Caffe.", type=int, default=0),
-    flag("backward", "full|caffe|none", "Which gradients to compute.  [default: full]"),
+    flag(
+        "backward",
+        "full|caffe|none",
+        "Which gradients to compute.  [default: full; for an inference export, none]",
+    ),
     flag("inference", "", "Short for -phase TEST -backward none.", is_flag=True),
     flag("skip-unsupported", "", "Leave out unknown layers, and time the rest.", is_flag=True),
     *PLUGINS,
@@ -99,7 +109,8 @@ DEVICE = [
     flag(
         "precision",
         "TYPE",
-        "fp32 (strict; the default) or fp64; on a GPU also tf32, fp16, or int8 with -inference.",
+        "fp32 (strict) or fp64; on a GPU also tf32, fp16, or int8 for inference.  "
+        "[default: fp32; on a GPU, fp16 for an fp16 file]",
     ),
     flag("layout", "nchw|nhwc", "How a GPU stores images; nhwc is channels-last.  [default: nchw]"),
     flag(

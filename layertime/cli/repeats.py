@@ -57,8 +57,7 @@ class Processes:
         options.check_can_compute(plan.options)
         assert plan.spec
         spec, net = plan.spec, plan.options
-        if spec.source:  # it has its shapes built in
-            spec, net = replace(spec, source=None), replace(net, batch=None, shape={})
+        spec = replace(spec, source=None)  # it has its shapes built in
         self._job, self._progress = (spec, net, options, schedule), progress
         self._plugins = list(plugins)
         self._runs: list[Result] = []

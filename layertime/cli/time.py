@@ -46,9 +46,8 @@ def time(**flags: Any) -> None:
     schedule = replace(
         request.schedule(), epoch_size=flags["epoch_size"], label=flags["label"] or ""
     )
-    options = request.device_options()
     repeats = arguments.count("-repeats", flags["repeats"], 1, MOST_REPEATS)
-    plan = request.plan(options, output)
+    plan, options = request.prepared(output)
     if repeats == 1:
         output.run(lambda: time_plan(plan, options, schedule, console.progress))
         return

@@ -8,24 +8,22 @@ from dataclasses import replace
 from typing import Any
 
 from layertime import arguments, extensions
-from layertime.errors import InputError, Kind
+from layertime.errors import InputError
 from layertime.file_names import shown_name
 from layertime.functions.keywords import RIVALS, Model, check_keywords, load_plugins, request_for
 from layertime.functions.listeners import Listener, attended
-from layertime.functions.request import Path, Request, one_or_more
-from layertime.functions.rivals import baseline_of, rivals_of
+from layertime.functions.race_plans import Key, plans_for_a_race
+from layertime.functions.request import one_or_more
+from layertime.functions.rivals import rivals_of, with_precisions_shown
 from layertime.graph.plan import Plan
 from layertime.measure.rivals import FUSION_LABELS, Rival, time_rivals
 from layertime.net import Net
-from layertime.options import DeviceOptions
 from layertime.results.comparison import Comparison
 from layertime.results.files import load_comparison
 from layertime.results.matching import distinct
 from layertime.results.result import Result
 from layertime.spec.loading import is_prototxt_text
 from layertime.units import listing, shape_text
-
-Key = Path | int  # of a model: its name or text, or else its identity
 
 
 def compare(*models: Model | Result | Sequence[Model | Result], **flags: Any) -> Comparison:
@@ -77,9 +75,9 @@ def _of_results(given: list[Any], flags: Mapping[str, Any]) -> Comparison:
             "Give either models, to run now, or results and files that end in .json or .log.",
             remedy="To set a model against a result, time it first, with time_net.",
         )
-    refuse_flags_of_a_run(flags, for_reading=("model", "batch"))
+    refuse_flags_of_a_run(flags, for_reading=("model", "batch", "batch_axis"))
     saved = [each if isinstance(each, Result) else arguments.path("a file", each) for each in given]
-    return load_comparison(saved, flags.get("batch"))
+    return load_comparison(saved, flags.get("batch"), batch_axis=flags.get("batch_axis"))
 
 
 def _rivals(
@@ -89,18 +87,21 @@ def _rivals(
     # A model that is given twice has one plan, so its rivals get the same weights, and are checked.
     keys = [model if isinstance(model, str | os.PathLike) else id(model) for model in models]
     requests = {key: request_for(model, flags) for key, model in zip(keys, models, strict=True)}
-    setups = {key: rivals_of(request, len(models) == 1) for key, request in requests.items()}
-    first = setups[keys[0]]
-    if len(models) == len(first) == 1:
+    # Wrong lists are refused before a file is read.
+    counts = [len(rivals_of(request, len(models) == 1)) for request in requests.values()]
+    if len(models) == counts[0] == 1:
         remedy = "List more, as in -conv im2col,auto, or give another -model."
         if isinstance(models[0], Net):
             remedy = 'List more, as in conv=["im2col", "dft"].'
             if not flags.get("conv"):
                 remedy = f"A Net brings its own engine. {remedy}"
         raise InputError("There is only one rival.", remedy=remedy)
-    plans = _plans(requests, first[0].options, listener)
+    plans = plans_for_a_race(requests, listener)
+    setups = {key: rivals_of(requests[key], len(models) == 1, plans[key].spec) for key in plans}
+    for key, plan in plans.items():
+        listener.remark(*plan.remarks(setups[key][0].options))
     if len(models) == 1:
-        return plans[keys[0]], first
+        return plans[keys[0]], with_precisions_shown(setups[keys[0]])
     names = _names(plans, listener)
     setups_differ = len({setup.label for each in setups.values() for setup in each}) > 1
     labels, rivals, net_names = [], [], []
@@ -110,7 +111,8 @@ def _rivals(
             rivals.append(replace(setup, plan=plans[key]))
             net_names.append(names[key])
     pairs = zip(rivals, distinct(_told_apart(labels, net_names, rivals)), strict=True)
-    return plans[keys[0]], [replace(rival, label=label) for rival, label in pairs]
+    labelled = [replace(rival, label=label) for rival, label in pairs]
+    return plans[keys[0]], with_precisions_shown(labelled)
 
 
 def _told_apart(labels: list[str], net_names: list[str], rivals: list[Rival]) -> list[str]:
@@ -166,26 +168,3 @@ def _names(plans: Mapping[Key, Plan], listener: Listener) -> dict[Key, str]:
         key: shown_name(paths[key], among=paths.values()) if key in paths else plan.name
         for key, plan in plans.items()
     }
-
-
-def _plans(
-    requests: Mapping[Key, Request], device: DeviceOptions, listener: Listener
-) -> dict[Key, Plan]:
-    """A -shape goes to the models that have that input, and must suit at least one."""
-    plans, refusals = {}, []
-    for key, request in requests.items():
-        baseline = baseline_of(request)
-        shapes = dict(baseline.net_options().shape)
-        while key not in plans:
-            try:
-                plans[key] = replace(baseline, shape=shapes).plan(device, listener)
-            except InputError as error:
-                problem = error.problems[0]
-                if problem.kind is not Kind.NO_SUCH_INPUT or len(requests) == 1:
-                    raise
-                refusals.append((problem.field, error))
-                del shapes[problem.field]
-    for blob, refusal in refusals:
-        if not any(blob in plan.options.shape for plan in plans.values()):
-            raise refusal
-    return plans

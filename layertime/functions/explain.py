@@ -31,15 +31,16 @@ def explain(
         raise arguments.wrong_type("layer", "a layer's name", layer)
     load_plugins(flags)
     request = request_for(model, flags, iterations=ITERATIONS, time_limit=TIME_LIMIT_S)
-    schedule, device = request.schedule(), request.device_options()
+    schedule = request.schedule()
 
     def work(listener: Listener) -> Explanation | NetExplanation:
         name = layer
         if described := lone.description_in(flags):
+            device = request.device_options()
             plan = lone.lone_plan(described, request, listener, request.net_options())
             name = layer or LONE_LAYER
         else:
-            plan = request.plan(device, listener)
+            plan, device = request.prepared(listener)
         if name is None:
             return explain_net(plan, device, schedule, listener.progress)
         return explain_layer(plan, find_step(plan, name), device, schedule, listener.progress)

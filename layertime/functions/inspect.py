@@ -24,9 +24,8 @@ def inspect(model: Model, **flags: Any) -> Inspection:
     check_keywords("inspect", flags, _KEYWORDS)
     load_plugins(flags)
     request = request_for(model, flags)
-    device = request.device_options()
 
     def work(listener: Listener) -> Inspection:
-        return inspect_plan(request.plan(device, listener), device)
+        return inspect_plan(*request.prepared(listener))
 
     return attended(work)

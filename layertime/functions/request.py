@@ -14,9 +14,17 @@ from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan
 from layertime.graph.remarks import about_test_only_layers
 from layertime.measure.schedule import Schedule
-from layertime.options import PHASES, TEST, TRAIN, DeviceOptions, NetOptions, parse_shapes
+from layertime.options import (
+    PHASES,
+    TEST,
+    TRAIN,
+    DeviceOptions,
+    NetOptions,
+    device_kind,
+    parse_shapes,
+)
 from layertime.spec.caffemodel import with_caffemodels
-from layertime.spec.loading import is_prototxt_text, load_model, load_text
+from layertime.spec.loading import ModelFile, is_prototxt_text, load_text, open_model
 from layertime.spec.netspec import NetSpec, Source
 
 Path = str | os.PathLike[str]
@@ -27,9 +35,10 @@ _ON, _OFF = ("on", "true", "t", "yes", "y", "1"), ("off", "false", "f", "no", "n
 class Request:
     """The values are as the caller gave them. The methods check them."""
 
-    model: Path | Source | NetSpec | None = None
+    model: Path | ModelFile | Source | NetSpec | None = None
     weights: Path | Sequence[Path] | None = None
     batch: int | None = None
+    batch_axis: int | str | None = None
     shape: Mapping[str, Sequence[int]] | Sequence[str] = ()
     width: float = 1.0
     phase: int | str | None = None
@@ -49,7 +58,7 @@ class Request:
     # `compare` and `sweep` take lists of these.
     devices: Any = None
     conv: Any = None
-    precision: Any = "fp32"
+    precision: Any = None
     layout: Any = None
     launch: Any = None
     fuse: Any = None
@@ -66,6 +75,7 @@ class Request:
             stage=[stage for item in stages for stage in item.split(",") if stage],
             level=self.level,
             batch=self.batch,
+            batch_axis=self.batch_axis,
             shape=shape,
             width=self.width,
             skip_unsupported=self.skip_unsupported,
@@ -88,11 +98,40 @@ class Request:
                 )
         return "TEST", "none"
 
-    def device_options(self) -> DeviceOptions:
+    def opened(self, listener: Listener) -> Request:
+        """With the model's file read, which must happen only once: it may be a pipe."""
+        model = self.model
+        if model is None or (isinstance(model, str) and not model):
+            remedy = "Give a prototxt or an ONNX model, or try -model caffenet."
+            raise InputError("-model is missing.", remedy=remedy)
+        is_text = not listener.is_command and is_prototxt_text(model)
+        if is_text or isinstance(model, ModelFile | Source | NetSpec):
+            return self
+        return replace(self, model=open_model(arguments.path("model", model)))
+
+    @property
+    def wants_inference(self) -> bool:
+        """Whether its opened model was exported for that, and no flag asks for training."""
+        if not (isinstance(self.model, ModelFile) and self.model.is_for_inference):
+            return False
+        is_test = self.phase is None or phase_name(self.phase) == "TEST"
+        return is_test and self.backward in (None, "none")
+
+    def forward_only(self) -> Request:
+        return replace(self, phase="TEST", backward="none")
+
+    def in_own_mode(self, listener: Listener) -> Request:
+        self.net_options()  # wrong flags are refused before a large file is read
+        request = self.opened(listener)
+        return request.forward_only() if request.wants_inference else request
+
+    def device_options(self, net: NetSpec | None = None) -> DeviceOptions:
+        """Without -precision, the net's file has a say."""
+        own = net.precision_on(device_kind(self.gpu)) if net else "fp32"
         return DeviceOptions(
             gpu=self.gpu,
             conv=self.conv,
-            precision=self.precision,
+            precision=own if self.precision is None else self.precision,
             threads=self.threads,
             memory=self.memory,
             workspace=self.workspace,
@@ -110,17 +149,14 @@ class Request:
         return self.with_weights(spec)
 
     def _read(self, options: NetOptions, listener: Listener) -> NetSpec:
-        model = self.model
-        if model is None or (isinstance(model, str) and not model):
-            remedy = "Give a prototxt or an ONNX model, or try -model caffenet."
-            raise InputError("-model is missing.", remedy=remedy)
+        model = self.opened(listener).model
         if isinstance(model, NetSpec):
             return model
         if isinstance(model, Source):
             return model.spec_for(options)
-        if isinstance(model, str) and not listener.is_command and is_prototxt_text(model):
-            return load_text(model, options)
-        spec, files = load_model(arguments.path("model", model), options)
+        if not isinstance(model, ModelFile):
+            return load_text(str(model), options)
+        spec, files = model.read(options)
         listener.protect(files)
         return spec
 
@@ -128,11 +164,17 @@ class Request:
         files = [arguments.path("weights", file) for file in one_or_more(self.weights)]
         return with_caffemodels(spec, files)
 
-    def plan(self, device: DeviceOptions, listener: Listener) -> Plan:
+    def plan(self, listener: Listener) -> Plan:
         options = self.net_options()
-        plan = make_plan(self.spec(options, listener), options)
-        listener.remark(*plan.remarks(device.precision))
-        return plan
+        return make_plan(self.spec(options, listener), options)
+
+    def prepared(self, listener: Listener) -> tuple[Plan, DeviceOptions]:
+        """For one run, with whatever the flags leave open taken from the model."""
+        self.device_options()
+        plan = self.in_own_mode(listener).plan(listener)
+        device = self.device_options(plan.spec)
+        listener.remark(*plan.remarks(device))
+        return plan, device
 
 
 def phase_name(phase: object) -> str:

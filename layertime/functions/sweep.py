@@ -12,11 +12,12 @@ from layertime.functions import lone_convolution as lone
 from layertime.functions.keywords import RIVALS, Model, check_keywords, load_plugins, request_for
 from layertime.functions.listeners import Listener, attended
 from layertime.functions.request import Request
-from layertime.functions.rivals import baseline_of, rivals_of
+from layertime.functions.rivals import baseline_of, rivals_of, with_precisions_shown
 from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan
 from layertime.measure.sweep import AXES, parse_axis, run_sweep, varying
 from layertime.results.sweep import Sweep
+from layertime.spec.netspec import NetSpec
 
 
 def sweep(
@@ -37,10 +38,12 @@ def sweep(
     name, values = _axis(over)
     load_plugins(flags)
     request = request_for(model, flags)
-    schedule, rivals = request.schedule(), rivals_of(request, engines_by_default=False)
+    schedule = request.schedule()
+    rivals_of(request, engines_by_default=False)  # wrong lists are refused before a file is read
 
     def work(listener: Listener) -> Sweep:
-        plan_at = _planner(baseline_of(request), lone.description_in(flags), name, listener)
+        plan_at, net = _planner(baseline_of(request), lone.description_in(flags), name, listener)
+        rivals = with_precisions_shown(rivals_of(request, engines_by_default=False, net=net))
         return run_sweep(plan_at, rivals, name, values, schedule, listener.progress)
 
     return attended(work)
@@ -72,7 +75,8 @@ def _axis(over: object) -> tuple[str, list[float]]:
 
 def _planner(
     request: Request, described: lone.Description, over: str, listener: Listener
-) -> Callable[[float], Plan]:
+) -> tuple[Callable[[float], Plan], NetSpec | None]:
+    """Also the net, unless it is a lone convolution."""
     options = request.net_options()
     if over in ("kernel", "filters"):
         other = "filters" if over == "kernel" else "kernel"
@@ -81,7 +85,10 @@ def _planner(
             raise InputError(f"-over {over} is for a lone convolution.", remedy=remedy)
         return lambda value: lone.lone_plan(
             described | {over: [int(value)]}, request, listener, options
-        )
+        ), None
     if described:
-        return varying(partial(lone.lone_plan, described, request, listener), options, over)
-    return varying(partial(make_plan, request.spec(options, listener)), options, over)
+        return varying(partial(lone.lone_plan, described, request, listener), options, over), None
+    request = request.in_own_mode(listener)
+    options = request.net_options()
+    net = request.spec(options, listener)
+    return varying(partial(make_plan, net), options, over), net

@@ -7,6 +7,7 @@ from layertime.graph.input_clues import Clues, Guess
 from layertime.layers.base import Shape, find_type
 from layertime.layers.sliding import KERNEL, PAD, STRIDE, Sliding, written_values
 from layertime.options import NetOptions
+from layertime.spec.batching import with_length
 from layertime.spec.netspec import LayerSpec, NetSpec, layer_spec
 
 _LEGACY_AXES = ("num", "channels", "height", "width")
@@ -15,28 +16,30 @@ _CHANGING_RANK = ("Reshape", "Flatten", "InnerProduct", "Reduction", "Embed")
 
 
 class InputShapes:
-    """Offers shapes for inputs, in the file's order. The first input decides what -batch moves."""
+    """Offers shapes for inputs, in the file's order. -batch moves the net's batch axes."""
 
     def __init__(self, net: NetSpec, specs: list[LayerSpec], options: NetOptions) -> None:
         self.net_name, self.options = net.name, options
         self._sources = _sources_by_first_top(net, options.phase)
-        self.first_axis: int | None = None
+        self._batch_axes = net.batching.axes if net.batching else {}
         self._volumes = _blobs_needed_as_volumes(specs)
         self._classes = _count_classes(specs)
         self._labels = {name for spec in specs if _reads_labels(spec) for name in spec.bottoms[1:2]}
 
     def guesses(self, spec: LayerSpec, top: int) -> list[Guess]:
         """The likeliest first. There are none for labels, or where the file gives no clue."""
-        given = self.options.shape.get(spec.tops[top])
+        name = spec.tops[top]
+        given = self.options.shape.get(name)
         shape = tuple(map(int, given)) if given is not None else _stated(spec, top)
         if shape is not None:
-            return [Guess(self._rebatched(shape))]
+            return [Guess(self._rebatched(name, shape))]
         if top > 0:
             return []
         clues = Clues(spec, self.net_name, self._classes, self._sources.get(spec.tops[0], ()))
         return [
             guess._replace(
-                shape=self._rebatched(guess.shape), alternative=self._rebatched(guess.alternative)
+                shape=self._rebatched(name, guess.shape),
+                alternative=self._rebatched(name, guess.alternative),
             )
             for guess in clues.guesses(spec.tops[0] in self._volumes)
         ]
@@ -56,11 +59,9 @@ class InputShapes:
             kind=Kind.MISSING_SHAPE,
         )
 
-    def _rebatched(self, shape: Shape) -> Shape:
-        if self.first_axis is None and shape:
-            self.first_axis = shape[0]
-        if self.options.batch and shape and shape[0] == self.first_axis:
-            return (self.options.batch, *shape[1:])
+    def _rebatched(self, name: str, shape: Shape) -> Shape:
+        if self.options.batch and (axis := self._batch_axes.get(name, len(shape))) < len(shape):
+            return with_length(shape, axis, self.options.batch)
         return shape
 
 
@@ -118,6 +119,8 @@ def _has_3d_window(kind: type[Sliding], spec: LayerSpec) -> bool:
     config = spec.fields[kind.block]
     if config.get("axis", 1) != 1:  # then its three axes may be those of an ordinary image
         return False
+    if "kernel_d" in config:
+        return True
     lists = [written_values(config, setting).values() for setting in (KERNEL, STRIDE, PAD)]
     return any(len(values) == 3 for written in lists for values in written)
 

@@ -11,8 +11,9 @@ from itertools import compress
 from layertime.errors import Problem
 from layertime.layers.base import Array, Layer, Shape, Values
 from layertime.layers.work import Wanted, Work
-from layertime.options import NetOptions
-from layertime.spec.netspec import NetSpec
+from layertime.options import DeviceOptions, NetOptions
+from layertime.spec.batching import Batching
+from layertime.spec.netspec import NetSpec, Origin
 from layertime.spec.source import for_a_result
 
 
@@ -149,6 +150,8 @@ class Plan:
     given_diffs: dict[Slot, bool]
     unfused: list[Step]  # `steps` as they were before fusion. They own the parameters.
     spec: NetSpec | None = None  # to plan again from; None for a layer on its own
+    batching: Batching = field(default_factory=lambda: Batching(None))
+    origin: Origin = field(default_factory=Origin)
     gradients: str = "all"  # or "parameters", as `caffe time` on a deploy net, or "none"
     skipped: list[str] = field(default_factory=list)
     kept: int = 0  # the file's layers that run, not counting inputs
@@ -159,16 +162,14 @@ class Plan:
     # Under `share_arrays`: the arrays that take turns in one block, and where each starts in it.
     offsets: dict[Slot, int] = field(default_factory=dict)
 
-    def remarks(self, precision: str) -> tuple[list[str], list[str]]:
-        """The warnings and the notes in words, for a run in this precision."""
-        notes = list(self.notes)
-        if self.spec and (mismatch := self.spec.note_on_precision(precision)):
-            notes.append(mismatch)
+    def remarks(self, device: DeviceOptions) -> tuple[list[str], list[str]]:
+        """The warnings and the notes in words, for a run on this device."""
+        notes = self.notes + (self.spec.notes_on_precision(device.kind) if self.spec else [])
         return list(map(for_a_result, self.warnings)), list(map(for_a_result, notes))
 
     @property
-    def batch(self) -> int:
-        return next((edge.shape[0] for edge in self.inputs if edge.shape), 1)
+    def batch(self) -> int | None:
+        return self.batching.size
 
     def weights(self) -> list[Weight]:
         return list(dict.fromkeys(weight for step in self.steps for weight in step.weights))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from layertime.errors import InputError, Kind, Problem
 from layertime.gc_pause import collector_paused
 from layertime.graph import storage
-from layertime.graph.connecting import connect
+from layertime.graph.batch_axes import connect_at_batch
 from layertime.graph.fusion import fuse
 from layertime.graph.gradients import assign_loss_weights, choose_gradients
 from layertime.graph.layout import assign_layouts
@@ -15,7 +15,7 @@ from layertime.graph.lifetimes import lifetimes
 from layertime.graph.packing import pack
 from layertime.graph.plan import Edge, Plan, Step
 from layertime.graph.refusals import check_wiring, likely_causes, with_advice
-from layertime.graph.remarks import about_time_steps, lead_with_what_remains
+from layertime.graph.remarks import lead_with_what_remains
 from layertime.graph.splits import insert_splits
 from layertime.graph.stored import attach_weights, slots_to_fill
 from layertime.graph.views import mark_views
@@ -29,12 +29,12 @@ from layertime.spec.netspec import NetSpec
 @collector_paused()
 def make_plan(net: NetSpec, options: NetOptions) -> Plan:
     net = net.read_again(options)
-    wiring = connect(net, replace(options, batch=None, shape={}) if net.source else options)
+    wiring, batching = connect_at_batch(net, options)
     try:
         plan = _plan(wiring)
     except InputError as error:
         raise with_advice(error, likely_causes(wiring) + _other_phase(net, options)) from None
-    plan.options = options
+    plan.spec, plan.options, plan.batching, plan.origin = net, options, batching, net.origin
     attach_weights(plan, net.weights)
     return plan
 
@@ -52,8 +52,8 @@ def _other_phase(net: NetSpec, options: NetOptions) -> list[Problem]:
     if not any(layer["include"] or layer["exclude"] for layer in net.fields["layer"]):
         return []
     other = "TEST" if options.phase == "TRAIN" else "TRAIN"
-    wiring = connect(net, replace(options, phase=other))
     try:
+        wiring, _ = connect_at_batch(net, replace(options, phase=other))
         _plan(wiring)
     except InputError:
         return []
@@ -76,10 +76,10 @@ def _plan(wiring: Wiring) -> Plan:
     plan = _with_storage(net.name, options, running, steps, outputs)
     if options.share_arrays:
         plan.offsets = pack(lifetimes(plan))
-    plan.spec, plan.skipped = net, wiring.skipped
+    plan.skipped = wiring.skipped
     plan.kept = sum(not isinstance(step.layer, Input) for step in wiring.steps)
     plan.warnings = [*net.warnings, *wiring.warnings]
-    plan.notes = [*net.notes, *wiring.notes, *about_time_steps(plan)]
+    plan.notes = [*net.notes, *wiring.notes]
     lead_with_what_remains(plan)
     trains = force or any(edge.loss_weight for step in steps for edge in step.tops)
     if not any(step.runs_backward for step in steps):
@@ -102,6 +102,7 @@ def isolate(plan: Plan, step: Step) -> Plan:
         steps.insert(0, Step("input", "Input", source, [], bottoms))
     unfused = [member for each in steps for member in each.members or [each]]
     alone = _with_storage(plan.name, plan.options, steps, unfused, tops)
+    alone.batching, alone.origin = plan.batching, plan.origin
     for own, original in zip(slots_to_fill(steps[-1]), slots_to_fill(step), strict=True):
         own.stored = None if original.stored is None else original.stored.reshape(own.shape)
     return alone

@@ -7,6 +7,7 @@ from dataclasses import replace
 from layertime.errors import InputError, Kind, Problem, all_at_once
 from layertime.graph.connecting import connect
 from layertime.graph.wiring import Wiring
+from layertime.spec.geometry_fields import is_about_geometry
 from layertime.units import listing
 
 
@@ -60,7 +61,12 @@ def _ignored_in_refused_layers(wiring: Wiring) -> list[Problem]:
     for index in wiring.refusals:
         layer = wiring.specs[index].fields
         blocks = [layer[name] for name in layer.values if name.endswith("_param")]
-        ignored |= {f"{block.kind}.{name}" for block in (layer, *blocks) for name in block.ignored}
+        ignored |= {
+            f"{block.kind}.{name}"
+            for block in (layer, *blocks)
+            for name in block.ignored
+            if not is_about_geometry(name)
+        }
     return [warning for warning in wiring.net.warnings if warning.field in ignored]
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from layertime.errors import Kind, Problem
-from layertime.graph.plan import Edge, Plan
-from layertime.layers.recurrent import Recurrent
+from layertime.graph.plan import Plan
 from layertime.options import PHASES, NetOptions
 from layertime.spec.netspec import NetSpec
-from layertime.units import listing, plural
+from layertime.units import listing
 
 
 def little_remains(kept: int, skipped: int) -> bool:
@@ -27,25 +26,6 @@ def lead_with_what_remains(plan: Plan) -> None:
     )
     remedy = "To time what follows a layer that is left out, give its top a -shape."
     plan.warnings.insert(0, Problem(Kind.UNKNOWN_TYPE, cause, remedy))
-
-
-def about_time_steps(plan: Plan) -> list[Problem]:
-    """A note if the first input's first axis, which counts as the batch, is a sequence's time."""
-    first = next((edge for edge in plan.inputs if edge.shape), None)
-    if first is None:
-        return []
-    alike: set[Edge] = {first}  # the blobs that still have its first two axes
-    for step in plan.steps:
-        layer = step.layer
-        if isinstance(layer, Recurrent) and not alike.isdisjoint(step.bottoms[:2]):
-            cause = (
-                f"{first.name} holds {plural(layer.steps, 'step')} of "
-                f"{plural(layer.batch, 'stream')}. The batch, -batch and images/s count the steps."
-            )
-            return [Problem(Kind.NOTE, cause, "To change the streams, use -shape.")]
-        if not alike.isdisjoint(step.bottoms):
-            alike.update(edge for edge in step.tops if edge.shape[:2] == first.shape[:2])
-    return []
 
 
 def about_test_only_layers(net: NetSpec, options: NetOptions) -> list[Problem]:

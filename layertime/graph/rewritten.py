@@ -30,14 +30,28 @@ def with_planned_inputs(net: NetSpec, plan: Plan) -> NetSpec:
 
 
 def with_width(net: NetSpec, options: NetOptions) -> NetSpec:
-    """The layers of this phase, scaled. Those that change lose the fields that we ignore."""
+    """The layers of this phase, scaled."""
     specs = net.layers(options.phase, options.stage, options.level)
     scaled = {
-        id(old.fields): replace(new.fields, written=())
+        id(old.fields): _rewritten(old.fields, new.fields)
         for old, new in zip(specs, scale_width(specs, options.width), strict=True)
         if old.fields != new.fields
     }
     return _with_layers(net, [scaled.get(id(layer), layer) for layer in net.fields["layer"]])
+
+
+def _rewritten(old: Message, new: Message) -> Message:
+    """`new`, with its changed numbers put into the text, which also has the forks' fields."""
+
+    def updated(item: Field, before: Message, after: Message) -> Field:
+        if before.values.get(item.name) == after.values.get(item.name):
+            return item
+        if isinstance(item.value, Token):
+            return item._replace(value=item.value._replace(text=str(after[item.name])))
+        block = [updated(entry, before[item.name], after[item.name]) for entry in item.value]
+        return item._replace(value=block)
+
+    return replace(new, written=[updated(item, old, new) for item in old.written])
 
 
 def with_proper_types(net: NetSpec) -> NetSpec:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from layertime.errors import InputError, Kind, did_you_mean
 from layertime.layers.work import Columns, Gemm, Trait, Wanted, Work, multiplying
+from layertime.spec.geometry_fields import is_about_geometry
 from layertime.spec.message import Message
 from layertime.spec.netspec import LayerSpec
 from layertime.units import plural, shape_text
@@ -135,10 +136,21 @@ class Layer:
         self.bottoms = list(bottoms)
         self.params: list[Param] = []
         self.saved_elements = 0  # what the plain forward keeps for backward
+        self._refuse_unread_geometry()
         self._check_count("bottom", len(bottoms), *self.bottom_count)
         if spec.tops or not self.loss_weight:  # Caffe gives a loss its top automatically
             self._check_count("top", len(spec.tops), *self.top_count)
         self.tops = self.setup()
+
+    def _refuse_unread_geometry(self) -> None:
+        """Ignoring such a fork's field would time a layer of another shape."""
+        for name in filter(is_about_geometry, self.config.ignored if self.block else ()):
+            raise self.spec.error(
+                f"layertime does not read {name}, which would change this layer's shape.",
+                self.config.place_of(name),
+                remedy="Write it in Caffe's own fields, or remove it.",
+                kind=Kind.BAD_SETTING,
+            )
 
     def setup(self) -> list[Shape]:
         """Check the settings, declare parameters, and return the top shapes."""

@@ -15,7 +15,7 @@ class Setting(NamedTuple):
     """One of a window's settings, and the names that it goes by."""
 
     name: str  # given once, or once for each axis
-    stem: str  # of stem_h and stem_w, and of the forks' stem_shape
+    stem: str  # of stem_d, stem_h and stem_w, and of the forks' stem_shape
     temporal: str  # C3D's, for the first of three axes
     default: int | None
     least: int = 1
@@ -26,7 +26,7 @@ STRIDE = Setting("stride", "stride", "temporal_stride", default=1)
 PAD = Setting("pad", "pad", "temporal_pad", default=0, least=0)
 PAD_END = Setting("pad_end", "pad_end", "", default=0, least=0)
 OUTPUT_PADDING = Setting("output_padding", "output_padding", "", default=0, least=0)
-DILATION = Setting("dilation", "hole", "", default=1)
+DILATION = Setting("dilation", "dilation", "", default=1)
 HOLE = Setting("hole", "hole", "", default=1)
 
 
@@ -85,6 +85,12 @@ class Sliding(Layer):
 
     def per_axis(self, setting: Setting, axes: int) -> Shape:
         """A setting's value for each spatial axis."""
+        if (depth := f"{setting.stem}_d") in self.config:
+            if axes != 3:
+                cause = f"{depth} needs a 3-D map, which {self.describe(0)} is not."
+                raise self.error(cause, depth, remedy="Remove it, or give the input five axes.")
+            along_depth = self.positive(depth) if setting.least else self.config[depth]
+            return (along_depth, *self._listed(setting, 2))
         as_in_c3d = self.c3d_block or KERNEL.temporal in self.config
         if not (as_in_c3d and setting.temporal and axes == 3):
             return self._listed(setting, axes)

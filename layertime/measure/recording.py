@@ -42,11 +42,14 @@ def to_result(net: BoundNet, iterations: Sequence[Iteration]) -> Result:
     totals = Totals(forward_samples_ms=[1e3 * profile.total for profile in forwards])
     if plan.options.backward != "none":
         totals.backward_samples_ms = [1e3 * profile.total for profile in backwards]
-    warnings, notes = plan.remarks(options.precision)
+    warnings, notes = plan.remarks(options)
     return Result(
         net=NetInfo(
             name=plan.name,
             batch=plan.batch,
+            batch_axis=plan.batching.axis,
+            stored_precision=plan.origin.stored_precision,
+            exported_for_inference=plan.origin.is_for_inference,
             skipped=list(plan.skipped),
             memory_bytes=net.memory_bytes,
         ),

@@ -150,6 +150,6 @@ def _take_samples(
 
 def _measure_energy(sampler: Sampler, result: Result) -> None:
     net = sampler.net
-    readings = net.device.measure_energy(sampler.calls(), net.plan.batch)
-    result.energy = Energy(**readings.energy) if readings.energy else None
+    readings = net.device.measure_energy(sampler.calls(), net.plan.batch or 1)
+    result.energy = Energy(**readings.energy).at_batch(net.plan.batch) if readings.energy else None
     result.warnings += readings.warnings

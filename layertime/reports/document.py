@@ -57,6 +57,10 @@ def remarks_of(warnings: Sequence[str], notes: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
+def rate_text(per_s: float | None) -> str:
+    return number_text(per_s) if per_s else ABSENT
+
+
 def ms_text(value: float | None) -> str:
     return ABSENT if value is None else f"{value:.3f}" if value < 1 else number_text(value)
 

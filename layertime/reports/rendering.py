@@ -162,12 +162,21 @@ def _labelled_runs(record: Record) -> tuple[list[str], list[Result]]:
     return [f"{run.net.name}, {run.settings.conv}" for run in runs], runs
 
 
+def _speed_tile(label: str, run: Result) -> tuple[str, str]:
+    name = label + partial_mark(run)
+    if rate := throughput(run):
+        return number_text(rate), f"{'' if run.images_per_s else 'forward '}images/s: {name}"
+    return ms_text(run.mean_ms), f"ms an iteration: {name}"
+
+
 def _tiles(record: AnyResult) -> list[tuple[str, str]]:
     """The headline figures of a page."""
     if isinstance(record, Result):
-        tiles = [(number_text(record.forward_images_per_s), "images/s forward")]
-        if record.images_per_s:
-            tiles.insert(0, (number_text(record.images_per_s), "images/s forward + backward"))
+        rates = {
+            "images/s forward + backward": record.images_per_s,
+            "images/s forward": record.forward_images_per_s,
+        }
+        tiles = [(number_text(rate), meaning) for meaning, rate in rates.items() if rate]
         tiles.append((ms_text(record.mean_ms), "ms an iteration"))
         return [
             (value, meaning + partial_mark(record) + wrong_mark(record)) for value, meaning in tiles
@@ -180,15 +189,10 @@ def _tiles(record: AnyResult) -> list[tuple[str, str]]:
         return []
     pairs = list(zip(*_labelled_runs(record), strict=True))
     pairs = [(label, run) for label, run in pairs if not record.why_no_verdict(run)]
-    if isinstance(record, Sweep):
-        pairs = sorted(pairs, key=lambda pair: -throughput(pair[1]))[:1]
-    tiles = [
-        (
-            number_text(throughput(run)),
-            f"{'' if run.images_per_s else 'forward '}images/s: {label}{partial_mark(run)}",
-        )
-        for label, run in pairs
-    ]
+    if isinstance(record, Sweep) and pairs:
+        _, best = record.best()
+        pairs = [(label, run) for label, run in pairs if run is best]
+    tiles = [_speed_tile(label, run) for label, run in pairs]
     for pair in record.comparisons if isinstance(record, Comparison) else ():
         if pair.total.speedup:
             value, _, verdict = speedup_cells(pair.total)

@@ -13,7 +13,13 @@ from layertime.results.matching import Pair, match_layers
 from layertime.results.noise import Noise
 from layertime.results.regrouping import regrouped
 from layertime.results.result import LayerResult, Result
-from layertime.results.same_work import learns_alike, same_gradients, scope_of
+from layertime.results.same_work import (
+    has_same_batch,
+    has_same_images,
+    learns_alike,
+    same_gradients,
+    scope_of,
+)
 from layertime.results.shown import Shown
 from layertime.results.statistics import Speedup, added_up
 from layertime.results.verdicts import why_no_verdict
@@ -86,7 +92,14 @@ class RivalComparison:
         self.other_work = words.other_net_text(unlike) if unlike else None
         self.scope = "both"  # of the total
         self.obstacle: str | None = None  # why there is no total speed-up, if there is none
-        if a.net.skipped != b.net.skipped:
+        # An image's time depends on the batch, so one difference would pass for the other.
+        self._is_confounded = not has_same_batch(a, b) and (
+            self.nets_differ or not has_same_images(a, b)
+        )
+        if self._is_confounded:
+            self.scope, self.obstacle = "none", words.other_batch_text(a, b)
+            self.other_work = self.obstacle
+        elif a.net.skipped != b.net.skipped:
             self.scope, self.obstacle = "none", words.partial_text(a, b)
             self.other_work = self.obstacle
         elif self._has_other_gradients(names := self._other_backward(pairs, alike)):
@@ -182,7 +195,7 @@ class RivalComparison:
         return layer.forward.samples_ms if is_forward else layer.samples_ms
 
     def _speedup(self, old: Sequence[float], new: Sequence[float], layers: int = 0) -> Speedup:
-        if self.why_no_verdict:
+        if self.why_no_verdict or self._is_confounded:
             return Speedup()
         return self.noise.speedup(old, new, layers)
 

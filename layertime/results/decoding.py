@@ -55,8 +55,10 @@ def _record(kind: Any, value: dict[str, Any], path: str) -> Any:
     for field in dataclasses.fields(kind):
         place = f"{path}.{field.name}".lstrip(".")
         optional = not (field.default is field.default_factory is dataclasses.MISSING)
-        if value.get(field.name) is not None:
-            values[field.name] = decode(_hints(kind)[field.name], value[field.name], place)
+        hint = _hints(kind)[field.name]
+        may_be_null = field.name in value and type(None) in typing.get_args(hint)
+        if may_be_null or value.get(field.name) is not None:
+            values[field.name] = decode(hint, value[field.name], place)
         elif not optional:
             raise DamageError(f"{place} is missing")
     return kind(**values)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from layertime.results.matching import Pair
 from layertime.results.result import UNKNOWN, Result
 from layertime.results.same_work import other_window, same_gradients
-from layertime.units import count_text, listing, shape_text
+from layertime.units import count_text, listing, shape_text, share_of_batch
 
 GRADIENTS = {
     "all": "all gradients",
@@ -23,6 +23,12 @@ def partial_text(a: Result, b: Result) -> str:
     names = sorted(set(a.net.skipped) ^ set(b.net.skipped))
     which = f"only one leaves out {listing(names)}" if names else "they leave out different layers"
     return f"a net is partial: {which}"
+
+
+def other_batch_text(a: Result, b: Result) -> str:
+    old, new = (run.net.batch or UNKNOWN for run in (a, b))
+    flag = "-batch" if a.net.batch and b.net.batch else "-batch-axis and -batch"
+    return f"the nets differ, and have the batches {old} and {new} (time both at one, with {flag})"
 
 
 def other_net_text(pairs: Sequence[Pair]) -> str:
@@ -55,7 +61,7 @@ def differences(a: Result, b: Result, nets_differ: bool) -> list[str]:
 
 def _facts(run: Result, with_work: bool) -> dict[str, str]:
     settings = run.settings
-    facts = {"net": run.net.name, "batch": str(run.net.batch)}
+    facts = {"net": run.net.name, "batch": str(run.net.batch or UNKNOWN)}
     if with_work and run.ceilings:  # a log does not count its work
         facts |= {"width": f"{settings.width:g}", **_work(run)}
     facts |= {name: getattr(settings, name) for name in ("conv", "precision", "backward", "phase")}
@@ -69,9 +75,10 @@ def _facts(run: Result, with_work: bool) -> dict[str, str]:
 
 def _work(run: Result) -> dict[str, str]:
     first, layers = run.layers[0], run.layers
-    flops = sum(layer.forward.flops or 0 for layer in layers) / run.net.batch
+    flops = sum(layer.forward.flops or 0 for layer in layers) / (run.net.batch or 1)
+    image = [size for axis, size in enumerate(first.shape or ()) if axis != run.net.batch_axis]
     return {
-        "input": shape_text(first.shape[1:]) if first.shape and first.shape[1:] else UNKNOWN,
-        "forward FLOPs an image": count_text(flops),
+        "input": shape_text(image) if image else UNKNOWN,
+        f"forward FLOPs {share_of_batch(run.net.batch)}": count_text(flops),
         "parameters": count_text(sum(x.parameters - x.shared_parameters for x in layers)),
     }

@@ -13,9 +13,10 @@ from layertime import arguments, extensions
 from layertime.atomic import write_file
 from layertime.errors import InputError, Place
 from layertime.file_names import shown_name
-from layertime.options import check_count
+from layertime.options import batch_axis_of, check_count
 from layertime.overwriting import check_replaceable
 from layertime.results.caffe_log import Log, read_log
+from layertime.results.caffe_log.batch import Stated
 from layertime.results.comparison import Comparison
 from layertime.results.decoding import DamageError, decode
 from layertime.results.json_form import FORMATS, VERSION, Record, from_json, to_json, to_text
@@ -67,6 +68,7 @@ def load_comparison(
     batch: int | None = None,
     every_run: bool = False,
     for_gate: bool = False,
+    batch_axis: int | str | None = None,
 ) -> Comparison:
     """Saved runs as rivals of the first. A saved comparison brings all of its runs.
 
@@ -74,7 +76,7 @@ def load_comparison(
     """
     labels, runs, notes = [], [], []
     files = [file for file in saved if isinstance(file, str)]
-    contents = _read_all(files, batch)
+    contents = _read_all(files, batch, batch_axis)
     for file in saved:
         if isinstance(file, Result):
             labels.append(file.label or file.net.name)
@@ -119,12 +121,14 @@ def load_record(file: str, batch: int | None = None) -> Record:
 
     A log of several runs gives its last.
     """
-    return _record_of(_read_all([file], batch)[file], every_run=False)
+    return _record_of(_read_all([file], batch, None)[file], every_run=False)
 
 
-def load_every_and_last(file: str, batch: int | None) -> tuple[Record, Record]:
+def load_every_and_last(
+    file: str, batch: int | None, batch_axis: int | str | None
+) -> tuple[Record, Record]:
     """A log of several runs as a comparison, and its last run. Any other file's record, twice."""
-    content = _read_all([file], batch)[file]
+    content = _read_all([file], batch, batch_axis)[file]
     return _record_of(content, every_run=True), _record_of(content, every_run=False)
 
 
@@ -137,20 +141,28 @@ def _record_of(content: Record | Log, every_run: bool) -> Record:
     return Comparison(labels=labels, runs=list(content.finished.values()), notes=content.notes)
 
 
-def _read_all(files: Sequence[str], batch: int | None) -> dict[str, Record | Log]:
+def _read_all(
+    files: Sequence[str], batch: int | None, batch_axis: object
+) -> dict[str, Record | Log]:
     """A run's own batch stands, so `batch` is refused unless some log's run has got it."""
     check_count("-batch", batch, 1)
-    contents = {file: _read(file, batch) for file in dict.fromkeys(files)}
+    stated = Stated(batch, batch_axis_of(batch_axis))
+    contents = {file: _read(file, stated) for file in dict.fromkeys(files)}
     logs = [content for content in contents.values() if isinstance(content, Log)]
     if batch and all(run.net.batch != batch for log in logs for run in log.finished.values()):
         raise InputError(
             f"-batch {batch} has no effect: it is for a Caffe log that does not show its own.",
             remedy="Leave it out, or time the model at that batch.",
         )
+    if stated.axis is not None and not logs:
+        raise InputError(
+            f"-batch-axis {stated.axis} has no effect: a saved result keeps its own batch.",
+            remedy="Leave it out, or time the model with it.",
+        )
     return contents
 
 
-def _read(file: str, batch: int | None) -> Record | Log:
+def _read(file: str, stated: Stated) -> Record | Log:
     try:
         raw = read_bytes(file, MAX_FILE_BYTES)
     except OSError as error:
@@ -159,7 +171,9 @@ def _read(file: str, batch: int | None) -> Record | Log:
         raise InputError(f"{file}: larger than any result.", remedy=_REMEDY)
     text = decode_text(raw)
     is_json = text.lstrip().startswith("{")
-    if not (_JSON_START.match(text) and '"format"' in text) and (log := read_log(raw, file, batch)):
+    if not (_JSON_START.match(text) and '"format"' in text) and (
+        log := read_log(raw, file, stated)
+    ):
         return log
     if not is_json:
         cause = "is neither a layertime result nor a Caffe log" if text.strip() else "is empty"

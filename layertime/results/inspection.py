@@ -26,7 +26,10 @@ class Inspection(Shown):
     """MACs are for a batch. `parameters` counts a shared one once."""
 
     name: str
-    batch: int
+    batch: int | None
+    batch_axis: int | None
+    stored_precision: str | None
+    exported_for_inference: bool
     fuse: bool
     blobs: dict[str, list[int]]
     params: dict[str, list[list[int]]]

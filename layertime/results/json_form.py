@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict
-from statistics import median
 from typing import Any
 
 from layertime.results.comparison import Comparison, LayerComparison, RivalComparison
 from layertime.results.decoding import DamageError, decode
 from layertime.results.explanation import Explanation, NetExplanation
 from layertime.results.migration import migrate_explanation, migrate_run
-from layertime.results.result import Ceilings, Result, Timing
-from layertime.results.statistics import spread
+from layertime.results.result import TOTAL_FIGURES, Ceilings, Result, Timing
 from layertime.results.sweep import Sweep
 
 Record = Result | Comparison | Sweep | Explanation | NetExplanation
@@ -52,17 +50,15 @@ def _add_derived(content: dict[str, Any], result: Result) -> None:
         ceilings = result.ceilings and result.ceilings.for_layer(layer)
         for direction, timing in zip(("forward", "backward"), layer.timings, strict=False):
             written[direction] |= _timing_figures(timing, ceilings)
-    figures = ["forward_s", "backward_s", "forward_images_per_s", "images_per_s", "epoch_s"]
-    figures += ["p50_ms", "p90_ms", "p99_ms"]
-    content["totals"] = {name: getattr(result, name) for name in figures} | content["totals"]
+    content["totals"] = {name: getattr(result, name) for name in TOTAL_FIGURES} | content["totals"]
     content["ceiling_drift"] = result.ceiling_drift
 
 
 def _timing_figures(timing: Timing, ceilings: Ceilings | None) -> dict[str, Any]:
     return {
         "mean_ms": timing.mean_ms,
-        "median_ms": median(timing.samples_ms),
-        "spread": spread(timing.samples_ms),
+        "median_ms": timing.median_ms,
+        "spread": timing.spread,
         "stages_ms": timing.stages_ms,
         "roofline_share": ceilings.share(timing) if ceilings else None,
     }
@@ -124,7 +120,7 @@ def _check_convolution(facts: Explanation) -> None:
 def _check_run(run: Result) -> None:
     totals = run.totals
     _require(
-        run.net.batch > 0 and run.settings.iterations > 0, "batch and iterations must be positive"
+        run.net.batch != 0 and run.settings.iterations > 0, "batch and iterations must be positive"
     )
     _require(bool(run.layers), "layers is empty")
     matched = len(totals.backward_samples_ms) in (0, len(totals.forward_samples_ms))

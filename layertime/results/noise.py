@@ -9,6 +9,7 @@ from operator import attrgetter
 from statistics import fmean
 
 from layertime.results.result import UNKNOWN, Ceilings, Result
+from layertime.results.same_work import batch_ratio
 from layertime.results.statistics import Estimate, Speedup, estimate, ratio_of, speedup
 
 # The relative deviation from one process to the next, which no single process can see.
@@ -46,7 +47,8 @@ class Noise:
 
     def per_batch(self, times: Sequence[float]) -> list[float]:
         """The second run's times, for as many images as the first has in a batch."""
-        return [time * self.a.net.batch / self.b.net.batch for time in times]
+        ratio = batch_ratio(self.a, self.b)
+        return [time * ratio for time in times]
 
     @property
     def widening(self) -> float:

@@ -67,8 +67,9 @@ def _timing(timings: Sequence[Timing]) -> Timing:
 def _energy(readings: Sequence[Energy]) -> Energy | None:
     if not readings:
         return None
-    means = {name: fmean(getattr(each, name) for each in readings) for name in asdict(readings[0])}
-    return replace(Energy(**means), seconds=sum(each.seconds for each in readings))
+    known = [name for name, value in asdict(readings[0]).items() if value is not None]
+    means = {name: fmean(getattr(each, name) for each in readings) for name in known}
+    return replace(readings[0], **means | {"seconds": sum(each.seconds for each in readings)})
 
 
 def _remarks(by_process: Sequence[Sequence[str]]) -> list[str]:

@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from layertime.engines import DEFAULT_ENGINE, INT8
 from layertime.results.shown import Shown
-from layertime.results.statistics import percentile
+from layertime.results.statistics import percentile, spread
 
 UNKNOWN = "unknown"  # a setting that a Caffe log does not state
+# The figures that a result derives from its totals.
+TOTAL_FIGURES = (
+    *("forward_s", "backward_s", "forward_images_per_s", "images_per_s", "epoch_s"),
+    *("p50_ms", "p90_ms", "p99_ms"),
+)
 
 
 @dataclass(kw_only=True)
@@ -49,9 +54,27 @@ class Timing:
     launch_ms: float | None = None  # on a GPU, the host's mean time to queue the layer
     stage_work: dict[str, StageWork] = field(default_factory=dict)  # empty in logs and old files
 
+    def __post_init__(self) -> None:
+        self._owners: tuple[Result, LayerResult] | None = None  # set by the result
+
     @property
     def mean_ms(self) -> float:
         return fmean(self.samples_ms)
+
+    @property
+    def median_ms(self) -> float:
+        return median(self.samples_ms)
+
+    @property
+    def spread(self) -> float | None:
+        return spread(self.samples_ms)
+
+    @property
+    def roofline_share(self) -> float | None:
+        if self._owners is None:
+            return None
+        result, layer = self._owners
+        return result.ceilings.for_layer(layer).share(self) if result.ceilings else None
 
     @property
     def stages_ms(self) -> dict[str, float]:
@@ -115,7 +138,10 @@ class LayerResult:
 @dataclass(kw_only=True)
 class NetInfo:
     name: str
-    batch: int
+    batch: int | None  # None if it can't be told
+    batch_axis: int | None = 0  # of the first input; None if it has none, or none is known
+    stored_precision: str | None = None
+    exported_for_inference: bool = False
     skipped: list[str] = field(default_factory=list)
     memory_bytes: int | None = None
     untimed: list[str] = field(default_factory=list)  # layers that ran, but whose rows a log lost
@@ -147,6 +173,15 @@ class Totals:
     backward_samples_ms: list[float] = field(default_factory=list)
     iteration_samples_ms: list[float] = field(default_factory=list)
     resolution_ms: float = 0.0  # 1 if Caffe cut each iteration to whole milliseconds
+
+    def __post_init__(self) -> None:
+        self._result: Result | None = None  # set by the result
+
+    def __getattr__(self, name: str) -> Any:
+        """The JSON has the result's own figures here."""
+        if name not in TOTAL_FIGURES:
+            raise AttributeError(f"Totals has no attribute {name}")
+        return getattr(self._result, name)
 
 
 @dataclass(kw_only=True)
@@ -189,9 +224,13 @@ class Ceilings:
 @dataclass(kw_only=True)
 class Energy:
     watts: float
-    joules_per_image: float
-    images_per_s_per_watt: float
+    joules_per_image: float | None
+    images_per_s_per_watt: float | None
     seconds: float
+
+    def at_batch(self, batch: int | None) -> Energy:
+        """Only the power is known if the batch is not."""
+        return self if batch else replace(self, joules_per_image=None, images_per_s_per_watt=None)
 
 
 @dataclass(kw_only=True)
@@ -236,6 +275,14 @@ class Result(Shown):
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        """Its parts derive some figures from the whole. A copy leaves the original's parts be."""
+        self.totals = replace(self.totals)
+        self.totals._result = self
+        for layer in self.layers:
+            for timing in layer.timings:
+                timing._owners = timing._owners or (self, layer)
+
     @property
     def ceiling_drift(self) -> dict[str, float] | None:
         """How far each ceiling rose during the run, as a share of where it began."""
@@ -248,8 +295,8 @@ class Result(Shown):
         }
 
     @property
-    def images(self) -> int:
-        return self.net.batch * self.settings.iterations
+    def images(self) -> int | None:
+        return self.net.batch and self.net.batch * self.settings.iterations
 
     @property
     def forward_s(self) -> float:
@@ -261,17 +308,19 @@ class Result(Shown):
         return self._seconds(samples) if samples else None
 
     @property
-    def forward_images_per_s(self) -> float:
-        return self.images / self.forward_s
+    def forward_images_per_s(self) -> float | None:
+        return self.images and self.images / self.forward_s
 
     @property
     def images_per_s(self) -> float | None:
-        return None if self.backward_s is None else self.images / (self.forward_s + self.backward_s)
+        if self.images is None or self.backward_s is None:
+            return None
+        return self.images / (self.forward_s + self.backward_s)
 
     @property
     def epoch_s(self) -> float | None:
-        size = self.settings.epoch_size
-        return size / (self.images_per_s or self.forward_images_per_s) if size else None
+        size, rate = self.settings.epoch_size, self.images_per_s or self.forward_images_per_s
+        return size / rate if size and rate else None
 
     @property
     def samples_ms(self) -> list[float]:
@@ -291,15 +340,15 @@ class Result(Shown):
 
     @property
     def p50_ms(self) -> float | None:
-        return self._latency(50)
+        return self._percentile(50)
 
     @property
     def p90_ms(self) -> float | None:
-        return self._latency(90)
+        return self._percentile(90)
 
     @property
     def p99_ms(self) -> float | None:
-        return self._latency(99)
+        return self._percentile(99)
 
     @property
     def is_repeated(self) -> bool:
@@ -310,7 +359,7 @@ class Result(Shown):
         edges = [0, *accumulate(process.iterations for process in self.processes)]
         return [fmean(samples[start:stop]) for start, stop in pairwise(edges)]
 
-    def _latency(self, percent: int) -> float | None:
+    def _percentile(self, percent: int) -> float | None:
         has_only_a_mean = len(self.samples_ms) == 1 < self.settings.iterations
         return None if has_only_a_mean else percentile(self.samples_ms, percent)
 

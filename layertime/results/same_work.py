@@ -9,6 +9,31 @@ from layertime.results.migration import counted_alike
 from layertime.results.result import UNKNOWN, LayerResult, Result
 
 
+def batch_ratio(a: Result, b: Result) -> float:
+    """How many of run `b`'s passes take as many images as one of `a`'s.
+
+    Two runs on one input take the same, even if they count its images along different axes.
+    """
+    is_recounted = a.net.batch_axis != b.net.batch_axis and has_same_input(a, b)
+    return 1 if is_recounted or not (a.net.batch and b.net.batch) else a.net.batch / b.net.batch
+
+
+def has_same_input(a: Result, b: Result) -> bool:
+    return a.layers[0].shape == b.layers[0].shape
+
+
+def has_same_batch(a: Result, b: Result) -> bool:
+    return batch_ratio(a, b) == 1 if a.net.batch and b.net.batch else has_same_input(a, b)
+
+
+def has_same_images(a: Result, b: Result) -> bool:
+    """By size, as far as both say. Four images of half the side are as much work as one."""
+    old, new = a.layers[0], b.layers[0]
+    if not (old.shape and new.shape and old.type == new.type):
+        return True
+    return math.isclose(math.prod(old.shape), math.prod(new.shape) * batch_ratio(a, b))
+
+
 def scope_of(a: Result, b: Result, old: LayerResult | None, new: LayerResult) -> str:
     """What `old`, of run `a`, and `new` ran alike: "both" directions, "forward", or "none"."""
 
@@ -16,7 +41,7 @@ def scope_of(a: Result, b: Result, old: LayerResult | None, new: LayerResult) ->
         """Equal for each image, or equal outright: PriorBox, for one, ignores the batch."""
         if x is None or y is None:
             return True
-        return x == y or math.isclose(x * b.net.batch, y * a.net.batch, rel_tol=1e-3)
+        return x == y or math.isclose(x, y * batch_ratio(a, b), rel_tol=1e-3)
 
     if old is None:
         return "none"

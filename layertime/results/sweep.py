@@ -55,6 +55,17 @@ class Sweep(Shown):
     def contenders(self) -> list[tuple[Point, Result]]:
         return [(point, run) for point, run in self.measured() if not self.why_no_verdict(run)]
 
+    @property
+    def has_rates(self) -> bool:
+        return all(run.net.batch for run in self.runs)
+
+    def best(self) -> tuple[Point, Result]:
+        return min(self.contenders(), key=self._cost)
+
+    def _cost(self, measured: tuple[Point, Result]) -> float:
+        _, run = measured
+        return 1 / rate if self.has_rates and (rate := throughput(run)) else run.mean_ms
+
     def leads(self) -> list[Lead]:
         values = sorted({point.value for point, _ in self.measured()})
         stretches = groupby(values, lambda value: (self._leader(value), self._is_contested(value)))
@@ -70,7 +81,7 @@ class Sweep(Shown):
         if not self._is_contested(value):
             return None
         rivals = [pair for pair in self.contenders() if pair[0].value == value]
-        (point, best), *others = sorted(rivals, key=lambda pair: -throughput(pair[1]))
+        (point, best), *others = sorted(rivals, key=self._cost)
         for _, second in others[:1]:
             noise = Noise(second, best, ("", ""), point.interleaved)
             if noise.speedup(second.samples_ms, best.samples_ms).verdict != "faster":
@@ -84,14 +95,15 @@ class Sweep(Shown):
         if len(self.labels) == 1:
             if not self.contenders():
                 return "Every point computes wrong results, so none is named the fastest."
-            point, run = max(self.contenders(), key=lambda pair: throughput(pair[1]))
+            point, run = self.best()
             right = (
                 " of the runs that get a verdict" if len(self.contenders()) < len(self.runs) else ""
             )
-            return (
-                f"The most images/s{right}, {number_text(throughput(run))}, came at {self.over} "
-                f"{point.value:.10g}."
-            )
+            if self.has_rates:
+                best = f"The most images/s{right}, {number_text(throughput(run) or 0)}"
+            else:
+                best = f"The shortest iteration{right}, {number_text(run.mean_ms)} ms"
+            return f"{best}, came at {self.over} {point.value:.10g}."
         leads, clauses = self.leads(), list[str]()
         verb = "is faster " if len(self.labels) == 2 else "is fastest "
         for lead in leads:
@@ -118,6 +130,6 @@ class Sweep(Shown):
         return f"at {first}" if first == last else f"from {first} to {lead.last:.10g}"
 
 
-def throughput(run: Result) -> float:
+def throughput(run: Result) -> float | None:
     """Images/s over whichever directions ran."""
     return run.images_per_s or run.forward_images_per_s

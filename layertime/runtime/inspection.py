@@ -18,7 +18,7 @@ def inspect_plan(plan: Plan, options: DeviceOptions) -> Inspection:
     device = open_device(options)
     kernels = choose_kernels(plan, device)
     memory = footprint(plan, device, kernels)
-    warnings, notes = plan.remarks(options.precision)
+    warnings, notes = plan.remarks(options)
     warnings += about_fp32_layers(kernels)
     if sum(memory.values()) > (limit := device.memory_limit()):
         warnings.append(
@@ -27,6 +27,9 @@ def inspect_plan(plan: Plan, options: DeviceOptions) -> Inspection:
     return Inspection(
         name=plan.name,
         batch=plan.batch,
+        batch_axis=plan.batching.axis,
+        stored_precision=plan.origin.stored_precision,
+        exported_for_inference=plan.origin.is_for_inference,
         fuse=plan.options.fuse,
         blobs={
             name: list(edge.shape)

@@ -71,9 +71,9 @@ def fit_memory(plan: Plan, device: Device, kernels: list[AnyKernel]) -> list[Any
 
 def refusal(plan: Plan, device: Device, needed: int, limit: int) -> OutOfMemoryError:
     available = "is free" if device.options.memory is None else "is allowed"
+    at_batch = f" at batch {plan.batch}" if plan.batch else ""
     return OutOfMemoryError(
-        f"{plan.name} needs {bytes_text(needed)} at batch {plan.batch}, but "
-        f"{bytes_text(limit)} {available}.",
+        f"{plan.name} needs {bytes_text(needed)}{at_batch}, but {bytes_text(limit)} {available}.",
         remedy=remedy(plan, device, limit),
     )
 
@@ -100,6 +100,8 @@ def remedy(plan: Plan, device: Device, limit: int) -> str:
 def _advice(plan: Plan, device: Device, limit: int, safe: int) -> str:
     forward_only = "" if plan.options.backward == "none" else "-backward none, "
     others = f"Try {forward_only}a smaller -shape or more -memory"
+    if not plan.batching.axes:
+        return f"{others}."
     if plan.spec is None:
         return f"{others}, or a smaller -batch."
     if safe < limit and (batch := _largest_batch(plan.spec, plan, device, safe)):
@@ -110,7 +112,7 @@ def _advice(plan: Plan, device: Device, limit: int, safe: int) -> str:
 
 
 def _largest_batch(spec: NetSpec, plan: Plan, device: Device, limit: int) -> int:
-    fitting, too_large = 0, plan.batch
+    fitting, too_large = 0, plan.batch or 1
     while too_large - fitting > 1:
         batch = (fitting + too_large) // 2
         try:

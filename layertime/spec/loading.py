@@ -5,7 +5,9 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from layertime.errors import InputError, RunError, did_you_mean
@@ -20,14 +22,22 @@ TEXT = "<prototxt>"  # where a message places a line of a model that is in no fi
 _HEAD = 2**16
 
 
+@dataclass(frozen=True)
+class ModelFile:
+    """A model that has been opened. Its mode is known before options are chosen to read it with."""
+
+    # The net, and the files that belong to the model, which a command must not write over.
+    read: Callable[[NetOptions], tuple[NetSpec, list[str]]]
+    is_for_inference: bool = False
+
+
 def load_spec(model: str, options: NetOptions | None = None) -> NetSpec:
     """Read a path or a bundled name."""
-    spec, _ = load_model(model, options or NetOptions())
+    spec, _ = open_model(model).read(options or NetOptions())
     return spec
 
 
-def load_model(model: str, options: NetOptions) -> tuple[NetSpec, list[str]]:
-    """The net, and the files that belong to the model, which a command must not write over."""
+def open_model(model: str) -> ModelFile:
     try:
         with opened(model) as file:  # only once, since it may be a pipe
             head = file.read(_HEAD)
@@ -35,18 +45,24 @@ def load_model(model: str, options: NetOptions) -> tuple[NetSpec, list[str]]:
                 refuse_foreign(head, model)
             raw = read_on(file, MAX_ONNX_BYTES if is_onnx(head) else MAX_FILE_BYTES, head)
     except (FileNotFoundError, IsADirectoryError) as error:
-        return _bundled(
-            model, "is a folder" if isinstance(error, IsADirectoryError) else "no such file"
-        )
+        otherwise = "is a folder" if isinstance(error, IsADirectoryError) else "no such file"
+        bundled = _bundled(model, otherwise)
+        return ModelFile(lambda _: bundled)
     if not is_onnx(raw):
-        spec, files = read_prototxt(decode(raw, model), model, options.phase)
-        return spec, [model, *files]
+        return ModelFile(partial(_read_text, decode(raw, model), model))
     require_onnx(f"{model} is an ONNX model, and reading it")
     from layertime.spec.onnx.reader import OnnxReader
 
     reader = OnnxReader(raw, model, Path(model))
-    del raw
-    return reader.spec_for(options), [model, *reader.data_files]
+    files = [model, *reader.data_files]
+    return ModelFile(
+        lambda options: (reader.spec_for(options), files), reader.origin.is_for_inference
+    )
+
+
+def _read_text(text: str, file: str, options: NetOptions) -> tuple[NetSpec, list[str]]:
+    spec, files = read_prototxt(text, file, options.phase)
+    return spec, [file, *files]
 
 
 def is_prototxt_text(model: object) -> bool:

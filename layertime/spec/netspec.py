@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
+from layertime.engines import PRECISIONS
 from layertime.errors import InputError, Kind, Place, Problem
 from layertime.options import NetOptions
+from layertime.spec.batching import Batching
 from layertime.spec.message import Message
 
 _PRECISIONS = {"DOUBLE": "fp64", "FLOAT16": "fp16"}
@@ -54,6 +56,14 @@ class Weights:
     is_own: bool = False  # they came in the model's file
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What an exported file says of itself. A prototxt says neither."""
+
+    stored_precision: str | None = None  # of its weights
+    is_for_inference: bool = False
+
+
 @runtime_checkable
 class Source(Protocol):
     """A model whose very layers depend on its inputs' shapes, as an ONNX graph's do."""
@@ -71,6 +81,8 @@ class NetSpec:
     notes: tuple[Problem, ...] = ()
     weights: tuple[Weights, ...] = ()  # later ones replace earlier ones
     source: Source | None = None
+    batching: Batching | None = None  # once it has been found; a `source` does that itself
+    origin: Origin = Origin()
 
     def read_again(self, options: NetOptions) -> NetSpec:
         """The net for these options. One with a `source` then has -batch and -shape built in."""
@@ -100,14 +112,21 @@ class NetSpec:
             and not any(map(holds, layer["exclude"]))
         ]
 
-    def note_on_precision(self, used: str) -> Problem | None:
-        """NVIDIA's files can ask for a precision, which only a flag sets here."""
-        asked = _PRECISIONS.get(self.fields["default_forward_type"], used)
-        if asked == used:
-            return None
-        cause = f"the file asks for {asked}, but this run uses {used}."
-        remedy = f"To follow the file, pass -precision {asked}."
-        return Problem(Kind.NOTE, cause, remedy, self.fields.place_of("default_forward_type"))
+    def precision_on(self, device_kind: str) -> str:
+        """The default: the file's own, where the device has it."""
+        own = "fp16" if self.origin.stored_precision == "fp16" else self._asked_precision()
+        return own if own in PRECISIONS[device_kind] else "fp32"
+
+    def _asked_precision(self) -> str:
+        return _PRECISIONS.get(self.fields["default_forward_type"], "fp32")
+
+    def notes_on_precision(self, device_kind: str) -> list[Problem]:
+        """NVIDIA's files can ask for a precision that the CPU lacks."""
+        if (asked := self._asked_precision()) in PRECISIONS[device_kind]:
+            return []
+        cause = f"the file asks for {asked}, which the CPU lacks."
+        place = self.fields.place_of("default_forward_type")
+        return [Problem(Kind.NOTE, cause, "To follow the file, pass -gpu 0.", place)]
 
     def makers(self, blob: str) -> list[Message]:
         """The layers that create a blob, whatever their rules."""

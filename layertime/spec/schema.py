@@ -50,17 +50,18 @@ DATA_BLOCKS = (
 )
 _OLD_TRANSFORM = "scale:any mean_file:any crop_size:uint=0 mirror:any"
 _FILLERS = "weight_filler:filler bias_filler:filler"
-# How the 3-D forks write a window: C3D, then NdConvolution and NdPooling.
+# How the 3-D forks write a window: C3D, NdConvolution and NdPooling, and those with a depth axis.
 _VOLUME = """kernel_depth:uint temporal_stride:uint temporal_pad:uint kernel_shape:shape
-    stride_shape:shape pad_shape:shape"""
+    stride_shape:shape pad_shape:shape kernel_d:uint stride_d:uint pad_d:uint dilation_d:uint"""
 _CONVOLUTION = f"""num_output:uint bias_term:bool=true pad:uint* kernel_size:uint* stride:uint*
     dilation:uint* pad_h:uint=0 pad_w:uint=0 kernel_h:uint kernel_w:uint stride_h:uint
     stride_w:uint group:uint=1 {_FILLERS} engine:Engine axis:int=1 force_nd_im2col:any hole:uint*
-    hole_h:uint hole_w:uint {_VOLUME} filter_group:any pad_end:uint* output_padding:uint*"""
+    hole_h:uint hole_w:uint {_VOLUME} filter_group:any pad_end:uint* output_padding:uint*
+    dilation_h:uint dilation_w:uint"""
 _POOLING = f"""pool:PoolMethod pad:uint* pad_h:uint=0 pad_w:uint=0 kernel_size:uint* kernel_h:uint
     kernel_w:uint stride:uint* stride_h:uint stride_w:uint engine:Engine global_pooling:bool
     round_mode:RoundMode ceil_mode:bool=true {_VOLUME} kernel_size_3d:uint* stride_3d:uint*
-    pad_3d:uint* pad_end:uint* dilation:uint* exclude_pad:bool"""
+    pad_3d:uint* pad_end:uint* dilation:uint* dilation_h:uint dilation_w:uint exclude_pad:bool"""
 _CLIPS = "new_length:uint=1 use_image:any use_temporal_jitter:any sampling_rate:any show_data:any"
 _NORM = "eps:float=1e-5 scale_term:bool=true bias_term:bool=true"
 

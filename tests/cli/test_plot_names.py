@@ -22,7 +22,7 @@ def test_a_named_figure_is_drawn(cli, small, tmp_path):
     ("command", "kind", "name", "title"),
     [
         ("report", "result", "shares", "Time, FLOPs and parameters"),
-        ("report", "sweep", "latency", "Latency and memory"),
+        ("report", "sweep", "latency", "Time and memory"),
         ("report", "comparison", "samples", "Samples over time"),
         ("explain -model lenet -batch 1 -iterations 1", None, "roofline", "Roofline"),
         ("explain -input 1,2,4,4 -kernel 1 -filters 2 -iterations 1", None, "roofline", "Roofline"),

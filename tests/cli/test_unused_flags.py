@@ -21,7 +21,8 @@ def test_saved_results_take_no_flag_of_a_run(cli, saved, write, plugins):
 
 @pytest.mark.parametrize("keyword", [*RIVALS, "plugin"])
 def test_nor_do_they_in_python(saved, tmp_path, keyword):
-    with pytest.raises(layertime.InputError, match=f"{keyword}( 1 has no effect| cannot change)"):
+    name = keyword.replace("_", ".")
+    with pytest.raises(layertime.InputError, match=f"{name}( 1 has no effect| cannot change)"):
         layertime.compare(tmp_path / "old.json", tmp_path / "new.json", **{keyword: 1})
 
 

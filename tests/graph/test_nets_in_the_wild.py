@@ -28,7 +28,7 @@ def text_of(name):
         ("video", "", "data", [2, 24, 16, 16], "-shape data=2,3,8,16,16"),
         ("video", "-shape data=2,3,8,16,16", "c1", [2, 4, 8, 16, 16], "label is 2 "),
         ("digits", "-stage deploy -shape data=1,1,28,28", "prob", [1, 10], "num_output is 10"),
-        ("recurrent-batch", "", "rnn", [20, 3, 8], "note: x holds 20 steps of 3 streams"),
+        ("recurrent-batch", "", "rnn", [20, 3, 8], "^$"),
     ],
 )
 def test_it_loads_and_is_timed(cli, name, flags, blob, shape, remark):

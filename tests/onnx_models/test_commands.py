@@ -28,7 +28,8 @@ def test_a_command_runs(command, cli):
 
 
 def test_work_is_counted_by_hand_and_backward_runs(cli):
-    result = cli("time -iterations 1 -batch 2 -format json -model", small_cnn().save()).json
+    line = "time -backward full -iterations 1 -batch 2 -format json -model"
+    result = cli(line, small_cnn().save()).json
     rows = {row["name"]: row for row in result["layers"]}
     assert rows["conv"]["forward"]["flops"] == 2 * (2 * 4 * 7 * 7) * (3 * 3 * 3)
     assert all(rows[name]["backward"]["samples_ms"] for name in ("conv", "act", "fc"))
@@ -58,7 +59,7 @@ def test_training_uses_the_batchs_statistics():
 
 
 def test_training_says_when_batch_norm_may_have_been_folded_away(cli):
-    def says_so(path, flags=""):
+    def says_so(path, flags="-backward full"):
         return "understate training" in cli(f"inspect {flags} -model", path).err
 
     assert says_so(small_cnn().save()) and not says_so("model.onnx", "-phase TEST")
@@ -71,7 +72,8 @@ def test_converted_models_have_the_same_layers(cli, subtests):
             g = Graph(x=(2, 4, 6, 5))
             assert cli("convert -output net.prototxt -model", g.save(spell(g))).status == 0
             direct, converted = (
-                cli("inspect -format json -model", path) for path in ("model.onnx", "net.prototxt")
+                cli("inspect -phase TRAIN -format json -model", path)
+                for path in ("model.onnx", "net.prototxt")
             )
             assert direct.json["layers"] == converted.json["layers"] and not converted.err
 

@@ -186,7 +186,7 @@ def test_unsupported_operators_are_listed_together(cli):
 
 @pytest.mark.parametrize("batch", [1, 3])
 def test_skipping_them_times_all_that_has_a_shape(batch, cli):
-    line = f"time -iterations 1 -skip-unsupported -batch {batch} -format json -model"
+    line = f"time -phase TRAIN -iterations 1 -skip-unsupported -batch {batch} -format json -model"
     result = cli(line, with_unsupported_nodes()).json
     timed = {layer["name"]: layer for layer in result["layers"] if layer["type"] != "Input"}
     assert {name: layer["shape"][0] for name, layer in timed.items()} == dict.fromkeys(

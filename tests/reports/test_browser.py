@@ -4,7 +4,7 @@ from tests.helpers import DATA
 
 
 @pytest.mark.parametrize(
-    ("kind", "column"), [("result", "forward ms"), ("comparison", "ms"), ("sweep", "latency ms")]
+    ("kind", "column"), [("result", "forward ms"), ("comparison", "ms"), ("sweep", "iteration ms")]
 )
 def test_a_report_opens_offline_and_sorts(browser, cli, tmp_path, kind, column):
     assert cli("report -output page.html", DATA / f"{kind}-v1.json").status == 0

@@ -217,7 +217,7 @@ SHARED = 'param { name: "w" } param { name: "b" }'
             + dense("a", "y", 3, SHARED),
             "It also has 80% of the parameters.",
         ),
-        (DIFFERENTIABLE["RNN"], "uses each of its weights 6 times for the batch."),
+        (DIFFERENTIABLE["RNN"], "uses each of its weights 3 times for an image."),
         (X + layer("Scale", "x", "y"), "It also has 100% of the parameters."),
         (X + layer("Reverse", "x", "y"), "of the time goes to Reverse, for 0% of the FLOPs."),
         (X + layer("Flatten", "x", "y"), "only inputs and views of them"),

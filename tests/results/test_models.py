@@ -24,10 +24,10 @@ def changes_in(comparison):
 
 def test_the_accounts_of_a_difference_worked_by_hand():
     old = result_of({"same": [4.0] * 3, "gone": [2.0] * 3, "grown": [1.0] * 3}, backward=1)
-    new = result_of({"same": [7.0] * 3, "grown": [3.0] * 3, "new": [1.0] * 3}, 20, backward=1)
+    new = result_of({"same": [3.5] * 3, "grown": [1.5] * 3, "new": [0.5] * 3}, backward=1)
     new.layers[1].forward.flops *= 2
     new.layers[2].type = "TanH"
-    new.totals.forward_samples_ms = [12.0] * 3  # 1 ms more than its layers
+    new.totals.forward_samples_ms = [6.0] * 3  # 0.5 ms more than its layers
     found = compared(old, new)
     assert found.total.speedup == pytest.approx(14 / 11.5) and found.total.verdict == "faster"
     assert found.other_work == "the nets differ in grown, new and gone"

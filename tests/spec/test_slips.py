@@ -53,8 +53,7 @@ def test_commands_exit_2_on_a_slip(command, cli, write):
     "text",
     [
         conv_with("sparse_ratio: 2"),
-        conv_with("kernel_d: 1"),
-        conv_with("dilation_h: 1"),
+        conv_with("kernel_mask: 1"),
         conv_with(beside='engine: "MKL2017"'),
         conv_with(beside="quantization_param { }"),
         layer("LSTM", "x", "y", "lstm_param { }"),

@@ -168,5 +168,6 @@ def _draw_accounts(axes: Any, pair: RivalComparison) -> None:
         f.write_after_bar(axes, text, max(start, stop), index)
     f.name_rows(axes, [bar[0] for bar in bars])
     passes = "" if pair.scope == "both" else "forward, "
+    unit = f"a batch of {pair.noise.a.net.batch}" if pair.noise.a.net.batch else "a pass"
     longest = max(max(start, stop) for _, start, stop, _, _ in bars)
-    axes.set(xlim=(0, 1.12 * longest), xlabel=f"{passes}ms for a batch of {pair.noise.a.net.batch}")
+    axes.set(xlim=(0, 1.12 * longest), xlabel=f"{passes}ms for {unit}")

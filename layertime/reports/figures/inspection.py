@@ -10,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from layertime.reports.figures import base as f
 from layertime.reports.figures.base import Plot
 from layertime.results.inspection import Inspection, PlannedLayer
-from layertime.units import count_text
+from layertime.units import count_text, share_of_batch
 
 
 def inspection_plots(net: Inspection) -> list[Plot]:
@@ -39,9 +39,12 @@ def _largest(layers: list[PlannedLayer], net: Inspection) -> list[PlannedLayer]:
     return [layers[index] for index in sorted(ranked[: f.MOST_ROWS])]
 
 
-def _draw(layers: list[PlannedLayer], batch: int, figure: Figure) -> None:
+def _draw(layers: list[PlannedLayer], batch: int | None, figure: Figure) -> None:
     panels: dict[str, tuple[str, list[float]]] = {
-        "MACs an image": (f.ORANGE, [layer.forward_macs / batch for layer in layers]),
+        f"MACs {share_of_batch(batch)}": (
+            f.ORANGE,
+            [x.forward_macs / (batch or 1) for x in layers],
+        ),
         "parameters": (f.GREEN, [layer.parameters for layer in layers]),
     }
     for axes, (title, (colour, counts)) in zip(

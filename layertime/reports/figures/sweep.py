@@ -23,7 +23,7 @@ from layertime.reports.figures.stacking import (
 )
 from layertime.reports.figures.timing import samples_plot
 from layertime.reports.pages.no_verdict import wrong_mark
-from layertime.reports.pages.sweep import lone_convolutions
+from layertime.reports.pages.sweep import is_forward_only, lone_convolutions
 from layertime.results.result import LayerResult
 from layertime.results.sweep import Sweep, throughput
 
@@ -51,10 +51,10 @@ def sweep_plots(sweep: Sweep) -> list[Plot]:
     caption = "A dashed line lies between two values at which different runs are clearly ahead."
     rates = partial(_draw_curves, sweep, ["images/s"])
     costs = partial(_draw_curves, sweep, ["ms", "MiB"])
-    plots = [
-        Plot("throughput", f"Throughput over {sweep.over}", caption, rates, 4.8),
-        Plot("latency", "Latency and memory", "Of one iteration.", costs),
-    ]
+    time = "Latency" if is_forward_only(sweep) else "Time"
+    plots = [Plot("latency", f"{time} and memory", "Of one iteration.", costs)]
+    if sweep.has_rates:
+        plots.insert(0, Plot("throughput", f"Throughput over {sweep.over}", caption, rates, 4.8))
     if layers := lone_convolutions(sweep):
         caption = "Means of one iteration, stacked by stage."
         draw = partial(_draw_stages, sweep, layers)
@@ -79,7 +79,7 @@ def _draw_curves(sweep: Sweep, units: list[str], figure: Figure) -> None:
             own = [(point.value, run) for point, run in sweep.measured() if point.label == name]
             ys = [
                 {
-                    "images/s": throughput(run),
+                    "images/s": throughput(run) or 0,
                     "ms": run.mean_ms,
                     "MiB": (run.net.memory_bytes or 0) / 2**20,
                 }[unit]

@@ -11,6 +11,7 @@ from urllib.parse import quote
 from layertime.engines import DEFAULT_ENGINE
 from layertime.reports.document import printable
 from layertime.results.caffe_log.messages import (
+    BATCH_LINE,
     ENGINE_LINE,
     FUSED_LINE,
     GRADIENTS_LINE,
@@ -67,6 +68,9 @@ def _lines(result: Result) -> Iterator[tuple[str, str]]:
     yield "caffe.cpp:352", printable(GRADIENTS_LINE + settings.gradients)
     if settings.fuse:
         yield "caffe.cpp:352", FUSED_LINE
+    if (axis := result.net.batch_axis) != 0:  # readers would take the first axis
+        batch = f"{result.net.batch or UNKNOWN} axis={axis or 'none'};"
+        yield "caffe.cpp:352", BATCH_LINE + batch
     for wrong in result.wrong_layers:
         yield "caffe.cpp:352", _wrong(wrong)
     if result.net.skipped:

@@ -6,16 +6,16 @@ import csv
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from statistics import median
 from typing import Any
 
 from layertime.engines import INT8
 from layertime.reports.document import output_text, printable
+from layertime.reports.pages.sweep import is_forward_only
 from layertime.results.comparison import Comparison
 from layertime.results.inspection import Inspection
 from layertime.results.json_form import Record
 from layertime.results.result import Result
-from layertime.results.statistics import spread
+from layertime.results.same_work import batch_ratio
 from layertime.results.sweep import Sweep
 
 Row = Mapping[str, Any]
@@ -79,8 +79,8 @@ def _layer_rows(result: Result, any_is_wrong: bool) -> Iterator[Row]:
         for direction, timing in (("forward", layer.forward), ("backward", layer.backward)):
             row |= {
                 f"{direction}_ms": timing and timing.mean_ms,
-                f"{direction}_median_ms": timing and median(timing.samples_ms),
-                f"{direction}_spread": timing and spread(timing.samples_ms),
+                f"{direction}_median_ms": timing and timing.median_ms,
+                f"{direction}_spread": timing and timing.spread,
                 f"{direction}_flops": timing and timing.flops,
                 f"{direction}_executed_flops": timing and timing.executed_flops,
                 f"{direction}_bytes": timing and timing.bytes,
@@ -120,8 +120,7 @@ def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
                 "change": layer.change,
                 **fusion,
             }
-        like = first.net.batch / run.net.batch
-        times = {"baseline_ms": first.mean_ms, "ms": like * run.mean_ms}
+        times = {"baseline_ms": first.mean_ms, "ms": batch_ratio(first, run) * run.mean_ms}
         largest = pair.largest_difference
         yield {
             **names,
@@ -138,16 +137,19 @@ def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
 def _sweep_rows(sweep: Sweep) -> Iterator[Row]:
     any_is_fused = any(run.settings.fuse for run in sweep.runs)
     any_is_wrong = any(run.wrong_layers for run in sweep.runs)
+    has_latencies = is_forward_only(sweep)
     for point in sweep.points:
         run = None if point.run is None else sweep.runs[point.run]
         fusion = {"fuse": run and run.settings.fuse} if any_is_fused else {}
         wrong = {"wrong_results": run and bool(run.wrong_layers)} if any_is_wrong else {}
+        latency = {"latency_ms": run and run.mean_ms} if has_latencies else {}
         yield {
             sweep.over: point.value,
             "run": point.label,
             "images_per_s": run and run.images_per_s,
             "forward_images_per_s": run and run.forward_images_per_s,
-            "latency_ms": run and run.mean_ms,
+            "iteration_ms": run and run.mean_ms,
+            **latency,
             "memory_bytes": run and run.net.memory_bytes,
             "partial_net": run and bool(run.net.skipped),
             "problem": point.problem,

@@ -7,7 +7,13 @@ from layertime.reports.document import Document, Table, Text, ms_text, remarks_o
 from layertime.reports.pages import comparison_tables as tables
 from layertime.reports.pages.comparison_tables import difference_text, speedup_cells
 from layertime.reports.pages.fusion import shared_fusion_facts
-from layertime.reports.pages.header import backward_text, device_texts, gpu_facts, partial_mark
+from layertime.reports.pages.header import (
+    backward_facts,
+    device_texts,
+    gpu_facts,
+    model_facts,
+    partial_mark,
+)
 from layertime.reports.pages.no_verdict import no_verdict_lines
 from layertime.reports.view import EVERY_ROW, View
 from layertime.results.comparison import Comparison, RivalComparison
@@ -116,14 +122,26 @@ def _about_intervals(comparison: Comparison) -> list[str]:
 
 
 def shared_facts(labels: list[str], runs: list[Result]) -> list[tuple[str, str]]:
-    facts = [("device", text) for text in device_texts(runs)]
+    facts = _model_facts(labels, runs) + [("device", text) for text in device_texts(runs)]
     # A label names only what varies, so a setting that all runs share would go unsaid.
     for name, unremarkable in {"precision": ("fp32", UNKNOWN), "layout": ("nchw", None)}.items():
         values = {getattr(run.settings, name) for run in runs}
         if len(values) == 1 and values.isdisjoint(unremarkable):
             facts.append((name, values.pop()))
     facts += gpu_facts(runs) + shared_fusion_facts(labels, runs)
-    return list(dict.fromkeys(facts + [("backward", backward_text(run)) for run in runs]))
+    return list(dict.fromkeys(facts + backward_facts(runs)))
+
+
+def _model_facts(labels: list[str], runs: list[Result]) -> list[tuple[str, str]]:
+    """One that not all runs share names its runs."""
+    owners: dict[tuple[str, str], list[str]] = {}
+    for label, run in zip(labels, runs, strict=True):
+        for fact in model_facts(run.net):
+            owners.setdefault(fact, []).append(label)
+    return [
+        (name, text if len(own) == len(runs) else f"{listing(list(dict.fromkeys(own)))}: {text}")
+        for (name, text), own in owners.items()
+    ]
 
 
 def remarks_of_runs(labels: list[str], runs: list[Result], general: list[str]) -> list[str]:
@@ -197,7 +215,7 @@ def _cost_of_launching(pair: RivalComparison) -> list[str]:
     return [f"{text}, {cost / times[EAGER]:.0%} of the eager run's time."] if cost > 0 else []
 
 
-def _where(pair: RivalComparison, batch: int) -> list[str]:
+def _where(pair: RivalComparison, batch: int | None) -> list[str]:
     """The layers behind the difference. They may exceed it, if others go the opposite way."""
     main, total = pair.main_layers()
     if not main:
@@ -205,7 +223,9 @@ def _where(pair: RivalComparison, batch: int) -> list[str]:
     named = listing([f"{layer.name} ({ms_text(abs(layer.saved_ms))} ms)" for layer in main])
     part, whole = abs(sum(layer.saved_ms for layer in main)), abs(total)
     verb, opposite = ("save", "lose") if total > 0 else ("lose", "save")
-    start = f"The layers {verb} {ms_text(whole)} ms in all on a batch of {batch}"
+    start = f"The layers {verb} {ms_text(whole)} ms in all" + (
+        f" on a batch of {batch}" if batch else ""
+    )
     if part <= whole * (1 + 1e-9):
         return [f"{start}, {part / whole:.0%} of it in {named}."]
     return [

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from layertime.reports.document import ABSENT, Table, ms_text
+from layertime.reports.document import ABSENT, Table, ms_text, rate_text
 from layertime.reports.pages.header import partial_mark
 from layertime.reports.view import Row, Traits, View, shape_of
 from layertime.results.comparison import Comparison, LayerComparison, RivalComparison
 from layertime.results.result import LayerResult
+from layertime.results.same_work import batch_ratio
 from layertime.results.statistics import Speedup
-from layertime.units import number_text
 
 WIDEST_SHOWN = 10**4  # an interval's upper end over its lower
 CHANGE_NAMES = {
@@ -56,11 +56,15 @@ def runs_table(comparison: Comparison) -> Table:
     verdicts = [["", "", "baseline"]] + [speedup_cells(c.total) for c in comparison.comparisons]
     rows = []
     for label, run, verdict in zip(comparison.labels, comparison.runs, verdicts, strict=True):
-        row = [label + partial_mark(run), str(run.net.batch), str(run.settings.iterations)]
-        row += [ms_text(run.mean_ms), number_text(run.forward_images_per_s)]
-        row.append(number_text(run.images_per_s) if run.images_per_s else ABSENT)
+        row = [
+            label + partial_mark(run),
+            str(run.net.batch or ABSENT),
+            str(run.settings.iterations),
+        ]
+        row += [ms_text(run.mean_ms), rate_text(run.forward_images_per_s)]
+        row.append(rate_text(run.images_per_s))
         if powered:
-            row.append(number_text(run.energy.images_per_s_per_watt) if run.energy else ABSENT)
+            row.append(rate_text(run.energy.images_per_s_per_watt if run.energy else None))
         verdict[-1] = comparison.why_no_verdict(run) or verdict[-1]
         rows.append([*row, *verdict])
     drop_order = ("iterations", "batch", "forward images/s", "per watt", "ms", "95% interval")
@@ -69,8 +73,9 @@ def runs_table(comparison: Comparison) -> Table:
 
 def _unit(comparison: Comparison) -> tuple[float, str]:
     """Where batch sizes differ, times are for one image."""
-    if len({run.net.batch for run in comparison.runs}) > 1:
-        return 1 / comparison.runs[0].net.batch, "ms an image"
+    first = comparison.runs[0]
+    if first.net.batch and any(batch_ratio(first, run) != 1 for run in comparison.runs):
+        return 1 / first.net.batch, "ms an image"
     return 1, "ms"
 
 

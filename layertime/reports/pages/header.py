@@ -9,8 +9,9 @@ from layertime.options import EAGER, GRAPH
 from layertime.reports.pages.fusion import fused_mark, fusion_facts
 from layertime.reports.pages.no_verdict import wrong_mark
 from layertime.results.differences import GRADIENTS
-from layertime.results.result import UNKNOWN, Ceilings, Result
-from layertime.units import bytes_text, listing, number_text, plural
+from layertime.results.inspection import Inspection
+from layertime.results.result import UNKNOWN, Ceilings, NetInfo, Result
+from layertime.units import batch_text, bytes_text, listing, number_text, plural
 
 LIBRARY_NAMES = {"blas": "BLAS", "cuda": "CUDA", "cudnn": "cuDNN", "cupy": "CuPy", "numpy": "NumPy"}
 _LAUNCHES = {
@@ -30,7 +31,7 @@ def title_of(result: Result) -> str:
         count += f" in {len(result.processes)} processes"
     width = f", width {result.settings.width:g}" if result.settings.width != 1 else ""
     net = result.net.name + partial_mark(result) + width + fused_mark(result)
-    return f"{net}, batch {result.net.batch}, {count}{wrong_mark(result)}"
+    return f"{net}, {batch_text(result.net.batch)}, {count}{wrong_mark(result)}"
 
 
 def device_text(machine: dict[str, object]) -> str:
@@ -101,14 +102,28 @@ def left_out_facts(skipped: list[str]) -> list[tuple[str, str]]:
     return [("left out", f"{plural(len(skipped), 'layer')}: {listing(skipped, most=8)}")]
 
 
+def model_facts(net: NetInfo | Inspection) -> list[tuple[str, str]]:
+    """Its weights' precision, and its batch unless that is the first axis."""
+    facts = [("weights", f"stored in {net.stored_precision}")] if net.stored_precision else []
+    if net.batch is None:
+        text = "can't be told, so there is no images/s; to state it, pass -batch-axis N or none"
+        facts.append(("batch", text))
+    elif net.batch_axis:
+        facts.append(("batch", f"axis {net.batch_axis} of the first input"))
+    elif net.batch_axis is None and net.batch == 1:
+        facts.append(("batch", "the input is one image, with no batch axis"))
+    return facts
+
+
 def facts_of(result: Result) -> list[tuple[str, str]]:
     return [
         *left_out_facts(result.net.skipped),
+        *model_facts(result.net),
         *device_facts(result),
         ("engine", _engine_text(result)),
         *gpu_facts([result]),
         *fusion_facts(result.settings.fuse, [layer.members for layer in result.layers]),
-        ("backward", backward_text(result)),
+        *backward_facts([result]),
         *((name, text) for name, text in (("label", result.label), ("date", result.date)) if text),
     ]
 
@@ -128,7 +143,20 @@ def _ceilings_text(ceilings: Ceilings, drift: dict[str, float] | None) -> str:
     )
 
 
-def backward_text(result: Result) -> str:
+def backward_facts(runs: list[Result]) -> list[tuple[str, str]]:
+    facts = [("backward", text) for text in dict.fromkeys(map(_backward_text, runs))]
+    exports = [run for run in runs if run.net.exported_for_inference and run.backward_s is None]
+    if names := list(dict.fromkeys(run.net.name for run in exports)):
+        facts.append(inference_fact(names))
+    return facts
+
+
+def inference_fact(names: list[str]) -> tuple[str, str]:
+    subject = f"{listing(names)} {'were' if names[1:] else 'was'}"
+    return "mode", f"forward only: {subject} exported for inference; -backward full times training"
+
+
+def _backward_text(result: Result) -> str:
     settings = result.settings
     meaning = GRADIENTS.get(settings.gradients, settings.gradients)
     if settings.gradients == "all":

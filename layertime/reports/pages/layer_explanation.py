@@ -16,7 +16,7 @@ from layertime.reports.document import (
 from layertime.reports.pages.comparison import remarks_of_runs
 from layertime.reports.pages.comparison_tables import speedup_cells
 from layertime.reports.pages.fusion import about_fixed_weights, about_members, fusion_facts
-from layertime.reports.pages.header import device_facts, gpu_facts
+from layertime.reports.pages.header import device_facts, gpu_facts, inference_fact
 from layertime.reports.pages.int8 import DEFINITION, error_cell
 from layertime.reports.pages.limits import (
     about_stages,
@@ -57,6 +57,8 @@ def layer_document(facts: Explanation) -> Document:
     inputs, outputs = (", ".join(map(shape_text, each)) for each in (facts.inputs, facts.outputs))
     shapes = f"{inputs or 'nothing'} → {outputs or 'nothing'}"
     head = [*device_facts(run), *gpu_facts(facts.runs)]
+    if run.net.exported_for_inference and run.backward_s is None:
+        head.append(inference_fact([run.net.name]))
     head.append(("shapes", "; ".join(filter(None, [shapes, facts.geometry]))))
     if facts.params:
         params = listing([shape_text(shape) for shape in facts.params], most=8)

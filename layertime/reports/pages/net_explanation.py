@@ -170,10 +170,8 @@ def _about_parameters(heaviest: Group, busiest: Group, result: Result) -> str:
     busiest_uses = [] if heaviest is busiest else _uses(busiest)
     reuse = ""
     if uses:
-        batch = result.net.batch
-        # A recurrent layer's first axis counts time steps, not images.
-        recurrent = any("sequential" in x.traits for x in heaviest.layers + busiest.layers)
-        per_image = not recurrent and all(count % batch == 0 for count in uses + busiest_uses)
+        batch = result.net.batch or 0
+        per_image = batch and all(count % batch == 0 for count in uses + busiest_uses)
         divisor, unit = (batch, "for an image") if per_image else (1, "for the batch")
         reuse = f": forward uses each of its weights {_times(uses, divisor)} {unit}"
         if busiest_uses:

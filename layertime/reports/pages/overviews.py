@@ -9,9 +9,22 @@ from layertime.engines import INT8
 from layertime.graph.remarks import little_remains
 from layertime.reports.document import ABSENT, Document, Table, Text, output_text, remarks_of
 from layertime.reports.pages.fusion import fusion_facts
-from layertime.reports.pages.header import LIBRARY_NAMES, left_out_facts
+from layertime.reports.pages.header import (
+    LIBRARY_NAMES,
+    inference_fact,
+    left_out_facts,
+    model_facts,
+)
 from layertime.results.inspection import Inspection
-from layertime.units import bytes_text, count_text, listing, number_text, plural
+from layertime.units import (
+    batch_text,
+    bytes_text,
+    count_text,
+    listing,
+    number_text,
+    plural,
+    share_of_batch,
+)
 
 
 def inspection_document(net: Inspection) -> Document:
@@ -33,21 +46,28 @@ def inspection_document(net: Inspection) -> Document:
     footer = [[f"total{mark}", "", "", f"{net.parameters:,}", f"{net.forward_macs:,}", ""]]
     headers = ["layer", "type", "output", "parameters", "forward MACs", "gradients"]
     parts = listing([f"{bytes_text(size)} of {purpose}" for purpose, size in net.memory.items()])
+    macs = net.forward_macs // (net.batch or 1)
     summary = [
-        f"Forward takes {net.forward_macs // net.batch:,} MACs an image{mark}.",
+        f"Forward takes {macs:,} MACs {share_of_batch(net.batch)}{mark}.",
         f"Timing needs about {bytes_text(net.memory_bytes)}{mark}: {parts}.",
     ]
     if in_int8 := [layer.name for layer in net.layers if layer.precision == INT8]:
         summary.append(f"In int8: {listing(in_int8, most=8)}. Any other layer runs in fp32.")
     count = sum(len(layer.members) or 1 for layer in net.layers)
-    title = f"{net.name}{mark}, batch {net.batch}, {plural(count, 'layer')}"
+    title = f"{net.name}{mark}, {batch_text(net.batch)}, {plural(count, 'layer')}"
     if little_remains(net.kept, len(net.skipped)):
         total = net.kept + len(net.skipped)
-        title = f"Only {net.kept:,} of {total:,} layers of {net.name}{mark}, batch {net.batch}"
+        title = (
+            f"Only {net.kept:,} of {total:,} layers of {net.name}{mark}, {batch_text(net.batch)}"
+        )
     table = Table("", headers, rows, (0, 1, 2, 5), footer, drop_order=("gradients", "type"))
+    facts = left_out_facts(net.skipped) + model_facts(net)
+    has_gradients = any(layer.data_gradient or layer.parameter_gradient for layer in net.layers)
+    if net.exported_for_inference and not has_gradients:
+        facts.append(inference_fact([net.name]))
     return Document(
         title,
-        left_out_facts(net.skipped) + fusion_facts(net.fuse, [x.members for x in net.layers]),
+        facts + fusion_facts(net.fuse, [x.members for x in net.layers]),
         [table, Text(summary)],
         remarks_of(net.warnings, net.notes),
     )
@@ -60,7 +80,7 @@ def models_document(nets: Mapping[str, Inspection]) -> Document:
             output_text(net.layers[0].shape),
             str(len(net.layers)),
             count_text(net.parameters),
-            count_text(net.forward_macs / net.batch),
+            count_text(net.forward_macs / (net.batch or 1)),
             bytes_text(net.memory_bytes),
         ]
         for name, net in nets.items()

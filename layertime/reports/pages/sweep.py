@@ -9,6 +9,7 @@ from layertime.reports.document import (
     Text,
     giga_rate_text,
     ms_text,
+    rate_text,
     share_text,
 )
 from layertime.reports.pages.comparison import remarks_of_runs, shared_facts
@@ -19,7 +20,7 @@ from layertime.reports.pages.timing import STAGE_NAMES, stages_in
 from layertime.results.result import LayerResult
 from layertime.results.statistics import spread
 from layertime.results.sweep import Sweep
-from layertime.units import bytes_text, number_text
+from layertime.units import bytes_text
 
 
 def sweep_document(sweep: Sweep) -> Document:
@@ -35,16 +36,17 @@ def sweep_document(sweep: Sweep) -> Document:
         rows.append(
             [
                 *start,
-                number_text(run.images_per_s) if run.images_per_s else ABSENT,
-                number_text(run.forward_images_per_s),
+                rate_text(run.images_per_s),
+                rate_text(run.forward_images_per_s),
                 ms_text(run.mean_ms),
                 share_text(spread(run.samples_ms)),
                 bytes_text(run.net.memory_bytes or 0),
             ]
         )
-    headers = [sweep.over, "run", "images/s", "forward images/s", "latency ms", "spread", "memory"]
+    time = "latency ms" if is_forward_only(sweep) else "iteration ms"
+    headers = [sweep.over, "run", "images/s", "forward images/s", time, "spread", "memory"]
     mark = "".join({partial_mark(run) for run in sweep.runs})
-    drop_order = ("spread", "memory", "forward images/s", "latency ms")
+    drop_order = ("spread", "memory", "forward images/s", time if sweep.has_rates else "images/s")
     blocks: list[Table | Text] = [Table("", headers, rows, (1,), drop_order=drop_order)]
     blocks += _stage_table(sweep)
     if problems:
@@ -56,6 +58,11 @@ def sweep_document(sweep: Sweep) -> Document:
     facts = shared_facts([point.label for point, _ in sweep.measured()], sweep.runs)
     fusion = ", fused," if sweep.runs and all(map(fused_layers, sweep.runs)) else ""
     return Document(f"{sweep.net}{mark}{fusion} over {sweep.over}", facts, blocks, remarks)
+
+
+def is_forward_only(sweep: Sweep) -> bool:
+    """Only then is an iteration's time a latency."""
+    return all(run.backward_s is None for run in sweep.runs)
 
 
 def lone_convolutions(sweep: Sweep) -> list[LayerResult]:

@@ -211,7 +211,7 @@ def _accounting(result: Result) -> Text:
     return Text(lines)
 
 
-def latency_text(result: Result) -> str:
+def percentiles_text(result: Result) -> str:
     """Empty if there are too few samples for more than a median."""
     if result.p90_ms is None:
         return ""
@@ -220,31 +220,44 @@ def latency_text(result: Result) -> str:
     return text if result.p99_ms is not None else f"{text} (p99 needs 100 iterations)"
 
 
-def throughputs(result: Result) -> Text:
-    def decimal(value: float) -> str:
-        return f"{value:.1f}" if value >= 10 else number_text(value)
+def _decimal(value: float) -> str:
+    return f"{value:.1f}" if value >= 10 else number_text(value)
 
-    images, mark, forward = result.images, partial_mark(result), f"{decimal(result.forward_s)} s"
-    rate = decimal(result.forward_images_per_s)
-    lines = [f"Forward:             {images} / Tf = {images} / {forward} = {rate} images/s{mark}"]
-    if result.backward_s is not None and result.images_per_s is not None:
-        lines.append(
-            f"Forward + backward:  {images} / (Tf + Tb) = {images} / ({forward} + "
-            f"{decimal(result.backward_s)} s) = {decimal(result.images_per_s)} images/s{mark}"
-        )
-    if latency := latency_text(result):
-        lines.append(f"Latency of a batch:  {latency}{mark}")
+
+def _rate_lines(result: Result) -> list[str]:
+    """Times alone, if the batch is unknown."""
+    images, forward, backward = result.images, result.forward_s, result.backward_s
+    if images is None:
+        each = 1e3 / result.settings.iterations
+        ahead = f"{ms_text(each * forward)} ms a pass"
+        both = f"{ms_text(each * (forward + (backward or 0)))} ms an iteration"
+    else:
+        tf, tb = (f"{_decimal(seconds or 0)} s" for seconds in (forward, backward))
+        rates = [_decimal(rate or 0) for rate in (result.forward_images_per_s, result.images_per_s)]
+        ahead = f"{images} / Tf = {images} / {tf} = {rates[0]} images/s"
+        both = f"{images} / (Tf + Tb) = {images} / ({tf} + {tb}) = {rates[1]} images/s"
+    lines = [f"Forward:             {ahead}"]
+    return lines if backward is None else [*lines, f"Forward + backward:  {both}"]
+
+
+def throughputs(result: Result) -> Text:
+    mark = partial_mark(result)
+    lines = [line + mark for line in _rate_lines(result)]
+    if percentiles := percentiles_text(result):
+        what = "Latency of a batch:" if result.backward_s is None else "One iteration:"
+        lines.append(f"{what:21}{percentiles}{mark}")
     if result.epoch_s is not None:
         work = "forward compute" if result.backward_s is None else "compute"
-        size = result.settings.epoch_size
-        lines.append(
-            f"One epoch:           {size:,} images take {decimal(result.epoch_s)} s of {work}{mark}"
-        )
+        size, seconds = result.settings.epoch_size, _decimal(result.epoch_s)
+        lines.append(f"One epoch:           {size:,} images take {seconds} s of {work}{mark}")
     if energy := result.energy:
-        lines.append(
-            f"Energy:              {number_text(energy.watts)} W, "
-            f"{number_text(energy.joules_per_image)} J an image, "
-            f"{number_text(energy.images_per_s_per_watt)} images/s per watt, over "
-            f"{number_text(energy.seconds)} s{mark}"
+        figures = {
+            "W": energy.watts,
+            "J an image": energy.joules_per_image,
+            "images/s per watt": energy.images_per_s_per_watt,
+        }
+        known = ", ".join(
+            f"{number_text(x)} {unit}" for unit, x in figures.items() if x is not None
         )
+        lines.append(f"Energy:              {known}, over {number_text(energy.seconds)} s{mark}")
     return Text(lines, headline=True)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from layertime.errors import InputError, Kind, Place, Problem
 from layertime.gc_pause import collector_paused
+from layertime.results.caffe_log.batch import NOTHING_STATED, Stated
 from layertime.results.caffe_log.echo import read_echo, value_of
 from layertime.results.caffe_log.encodings import decode_log
 from layertime.results.caffe_log.messages import Says, messages_of
@@ -43,8 +44,8 @@ class Log:
 
 
 @collector_paused()
-def read_log(raw: bytes, file: str, batch: int | None = None) -> Log | None:
-    """None if this is no Caffe log. `batch` serves where a run's start is cut off."""
+def read_log(raw: bytes, file: str, stated: Stated = NOTHING_STATED) -> Log | None:
+    """None if this is no Caffe log."""
     if not _SIGNS.search(raw.replace(b"\0", b"")):
         return None
     entries = entries_of(decode_log(raw))
@@ -55,7 +56,7 @@ def read_log(raw: bytes, file: str, batch: int | None = None) -> Log | None:
     problems = {}
     for number, run in enumerate(runs, 1):
         try:
-            finished[number] = result_of(run, file, batch)
+            finished[number] = result_of(run, file, stated)
         except InputError as error:
             [problems[number]] = error.problems
     last = max(finished, default=0)

@@ -108,19 +108,19 @@ class Facts:
             for line in self.run.every(Says.OUR_WRONG)
         ]
 
-    def input_batch(self) -> int | None:
-        """The first axis of the net's first input, if the log reaches back that far."""
+    def input_shape(self) -> list[int] | None:
+        """That of the net's first input, if the log reaches back that far."""
         fields = self.echo.fields
-        sizes = values_of(fields, "input_dim") or values_of(fields, "input_shape", "dim")
-        if sizes and sizes[0].isdigit() and 0 < int(sizes[0]) < 1e18:
-            return int(sizes[0])
+        sizes = values_of(fields, "input_dim")[:4] or values_of(fields, "input_shape", "dim")
+        if sizes and all(size.isdigit() and 0 < int(size) < 1e18 for size in sizes):
+            return list(map(int, sizes))
         has_start = self.net.is_announced or all(key in self.created for key in self._keys()[:1])
-        return self.first_batch() if has_start and self.net.layers else None
+        return self.first_shape() if has_start and self.net.layers else None
 
-    def first_batch(self) -> int | None:
+    def first_shape(self) -> list[int] | None:
         shapes = [layer.tops[0] for layer in self.net.layers if layer.tops]
         shapes += self.net.ownerless_tops
-        return next((shape[0] for shape in shapes if shape and shape[0]), None)
+        return next((shape for shape in shapes if shape and shape[0]), None)
 
     def layer(self, key: Key, name: str, forward: Timing, backward: Timing | None) -> LayerResult:
         created, echoed = self.created.get(key), self.echoed.get(key)

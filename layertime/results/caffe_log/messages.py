@@ -15,6 +15,7 @@ SKIPPED_LINE = "Partial net, left out: "
 TYPE_LINE = "Layer type: "
 WORK_LINE = "Layer work: "
 ENGINE_LINE = "Timed by layertime with engine and precision: "
+BATCH_LINE = "Images in a batch: "
 FUSED_LINE = "Timed with fusion on."
 WRONG_LINE = "Wrong results: "
 WHOLE_MS_LINE = "Caffe cut each iteration to whole milliseconds."
@@ -66,6 +67,7 @@ class Says(Enum):
         r"window=(?P<geometry>[^;]{0,400});"
     )
     OUR_WHOLE_MS = WHOLE_MS_LINE
+    OUR_BATCH = BATCH_LINE + r"(?P<size>\d{1,18}|unknown) axis=(?P<axis>\d{1,2}|none);"
     OUR_FUSION = FUSED_LINE
     OUR_WRONG = (
         WRONG_LINE + r"layer=(?P<layer>[^=]*?) engine=(?P<engine>[^=]*?) array=(?P<array>[^=]*?) "

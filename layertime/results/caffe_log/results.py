@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from layertime.errors import InputError, Kind
+from layertime.errors import InputError
 from layertime.file_names import shown_name
+from layertime.results.caffe_log.batch import Stated, batch_of
 from layertime.results.caffe_log.facts import Facts
 from layertime.results.caffe_log.folded import milliseconds
 from layertime.results.caffe_log.messages import Says
@@ -28,7 +29,7 @@ _BEFORE_THE_ROWS = (
 )
 
 
-def result_of(run: Run, file: str, batch: int | None) -> Result:
+def result_of(run: Run, file: str, stated: Stated) -> Result:
     """An error's cause continues a sentence that starts with the run."""
     forward, backward = _passes(run)
     count = iteration_count(run)
@@ -40,14 +41,17 @@ def result_of(run: Run, file: str, batch: int | None) -> Result:
     if gradients == "none" or not (backward or any(row.backward for row in facts.rows)):
         gradients, backward = "none", None
     layers = _layers(facts, divisor, runs_backward=backward is not None)
+    plan = None
     if not run.last(Says.OUR_ENGINE):
         tops = {key: layer.tops for key, layer in facts.created.items()}
-        add_work(layers, facts.echo, tops, facts.phase())
+        plan = add_work(layers, facts.echo, tops, facts.phase())
+    batch, batch_axis = batch_of(facts, plan, stated)
     is_ours = facts.engine() != "caffe"
     result = Result(
         net=NetInfo(
             name=facts.name() or shown_name(file),
-            batch=_batch(facts, batch),
+            batch=batch,
+            batch_axis=batch_axis,
             skipped=facts.skipped(),
             untimed=_untimed(facts, layers),
             may_lack_layers=not (facts.created or run.last(*_BEFORE_THE_ROWS)),
@@ -116,18 +120,6 @@ def _untimed(facts: Facts, layers: dict[Key, LayerResult]) -> list[str]:
     for names in (facts.created_names, [row.name for row in facts.rows]):
         named.update(zip(keys_of(names), names, strict=True))
     return [name for key, name in named.items() if key not in layers]
-
-
-def _batch(facts: Facts, given: int | None) -> int:
-    """A later layer's first axis is only a hint: it may count regions, crops or time steps."""
-    if batch := facts.input_batch() or given:
-        return batch
-    hint = f" The first shape in it suggests {first}." if (first := facts.first_batch()) else ""
-    raise InputError(
-        "has no `Top shape` line of the net's input, from which its batch could be read.",
-        remedy=f"Pass -batch.{hint}",
-        kind=Kind.MISSING_SHAPE,
-    )
 
 
 def _backward_mode(gradients: str, is_ours: bool) -> str:

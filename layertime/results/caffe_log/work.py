@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from layertime.errors import LayertimeError
-from layertime.graph.plan import Step
+from layertime.graph.plan import Plan, Step
 from layertime.graph.planner import make_plan
 from layertime.options import NetOptions
 from layertime.results.caffe_log.echo import Echo, EchoedLayer, value_of, values_of
@@ -23,10 +23,15 @@ def keys_of(names: Sequence[str]) -> list[Key]:
     return counted([key_of(name) for name in names])
 
 
-def add_work(layers: dict[Key, LayerResult], echo: Echo, tops: Tops, phase: str) -> None:
-    """Fill in the layers' geometry, parameters and gradients, wherever the plan fits the log."""
+def add_work(layers: dict[Key, LayerResult], echo: Echo, tops: Tops, phase: str) -> Plan | None:
+    """Fill in the layers' geometry, parameters and gradients, wherever the plan fits the log.
+
+    Returns the whole net's plan, if there is one.
+    """
     echoed = dict(zip(keys_of([layer.name for layer in echo.layers]), echo.layers, strict=True))
-    steps = _whole_net(echo, echoed, tops, phase) if echo.is_whole else {}
+    plan = _whole_net(echo, echoed, tops, phase) if echo.is_whole else None
+    planned = plan.steps if plan else []
+    steps = dict(zip(keys_of([step.name for step in planned]), planned, strict=True))
     knows_gradients = bool(steps) and all(
         _agrees(steps[key], layer) for key, layer in layers.items() if key in steps
     )
@@ -41,6 +46,7 @@ def add_work(layers: dict[Key, LayerResult], echo: Echo, tops: Tops, phase: str)
         if knows_gradients:
             wanted = {"data": step.wanted.data, "parameters": any(step.wanted.params)}
             layer.gradients = [name for name in wanted if wanted[name] and layer.backward]
+    return plan
 
 
 def _has_shape(step: Step, layer: LayerResult) -> bool:
@@ -57,16 +63,13 @@ def _agrees(step: Step, layer: LayerResult) -> bool:
     return step.runs_backward or not layer.needs_backward
 
 
-def _whole_net(
-    echo: Echo, echoed: dict[Key, EchoedLayer], tops: Tops, phase: str
-) -> dict[Key, Step]:
+def _whole_net(echo: Echo, echoed: dict[Key, EchoedLayer], tops: Tops, phase: str) -> Plan | None:
     inputs: dict[str, list[int]] = {}
     for key, layer in echoed.items():
         if not values_of(layer.fields, "bottom"):
             inputs |= _top_shapes(layer, tops.get(key, []))
     text = echo.head + "".join(layer.text for layer in echo.layers)
-    steps = _plan(text, echo, phase, inputs)
-    return dict(zip(keys_of([step.name for step in steps]), steps, strict=True))
+    return _plan(text, echo, phase, inputs)
 
 
 def _each_alone(
@@ -79,7 +82,8 @@ def _each_alone(
         bottoms = list(dict.fromkeys(values_of(layer.fields, "bottom")))
         if bottoms and all(name in shapes for name in bottoms):
             inputs = "".join(_input_text(name, shapes[name]) for name in bottoms)
-            for step in _plan(inputs + layer.text, echo, phase, {}):
+            plan = _plan(inputs + layer.text, echo, phase, {})
+            for step in plan.steps if plan else ():
                 if step.name == layer.name:
                     steps[key] = step
         shapes |= _top_shapes(layer, tops.get(key, []))
@@ -105,8 +109,8 @@ def _input_text(name: str, shape: list[int]) -> str:
     return f'input: "{escaped}" input_shape {{ dim: {shape} }}\n'
 
 
-def _plan(text: str, echo: Echo, phase: str, shapes: dict[str, list[int]]) -> list[Step]:
-    """No steps if layertime could not run this net."""
+def _plan(text: str, echo: Echo, phase: str, shapes: dict[str, list[int]]) -> Plan | None:
+    """None if layertime could not run this net."""
     level = value_of(echo.fields, "state", "level")
     try:
         options = NetOptions(
@@ -116,6 +120,6 @@ def _plan(text: str, echo: Echo, phase: str, shapes: dict[str, list[int]]) -> li
             shape=shapes,
             backward="caffe",
         )
-        return make_plan(spec_from_text(text), options).steps
+        return make_plan(spec_from_text(text), options)
     except LayertimeError:
-        return []
+        return None

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from itertools import accumulate
+from dataclasses import dataclass
 
+from layertime.spec.batching import BatchPlace, Fate, places_after_reshape
 from layertime.spec.onnx.drafts import LEFT_OUT, Draft, Sketch, describe
-from layertime.spec.onnx.values import BatchPlace, Value
+from layertime.spec.onnx.values import Value
 from layertime.units import shape_text
 
 MOST_RETRIES = 500  # without getting any further, which keeps the search linear
@@ -20,6 +21,8 @@ _ON_IMAGES = (
     *("Convolution", "Deconvolution", "Pooling", "LRN", "BatchNorm", "GroupNorm", "InstanceNorm"),
     *("DepthToSpace", "SpaceToDepth", "ShuffleChannel"),
 )
+_CONVOLUTIONS = ("Convolution", "Deconvolution")
+_RECURRENT = ("LSTM", "GRU", "RNN")
 BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min")
 
 Places = list[BatchPlace | None]  # one for each top
@@ -29,16 +32,31 @@ class AcrossBatchError(Exception):
     """Its text completes "node …"."""
 
 
+@dataclass
+class Trail(Fate):
+    baked: int | None = None  # another batch, which a Reshape or a Resize spells out
+
+
 def inner_factor(value: Value, place: BatchPlace, batch: int) -> int:
     return value.shape[place.axis] // (place.outer * batch)
 
 
-def locate_batch(sketch: Sketch, batch: int) -> None:
-    """Set `batch` in every value that grows with it, given that it is set in the inputs."""
-    try:
-        _search(sketch, _Follower(batch, may_join=False))
-    except AcrossBatchError:
-        _search(sketch, _Follower(batch, may_join=True))
+def locate_batch(sketch: Sketch, batch: int) -> Trail:
+    """Set `batch` in every value that grows with it, given that it is set in the inputs.
+
+    If the images do not stay apart, it is set in no value, and the trail says why.
+    """
+    for may_join in (False, True):
+        follower = _Follower(batch, may_join)
+        try:
+            _search(sketch, follower)
+        except AcrossBatchError as reason:
+            follower.trail.mixed = str(reason)
+        else:
+            return follower.trail
+    for value in sketch.inputs:
+        value.batch = None
+    return follower.trail
 
 
 def _search(sketch: Sketch, follower: _Follower) -> None:
@@ -50,7 +68,9 @@ def _search(sketch: Sketch, follower: _Follower) -> None:
         except AcrossBatchError as error:
             if index > furthest:
                 furthest, retries = index, 0
-                cause = f"{describe(sketch.drafts[index].node)} {error}"
+                draft = sketch.drafts[index]
+                cause = f"{describe(draft.node)} {error}"
+                follower.trail.sees_one_image = draft.type in _ON_IMAGES and draft.x.shape[0] == 1
             retries += 1
             if not untried or retries > MOST_RETRIES:
                 _forget(sketch.drafts)
@@ -73,21 +93,53 @@ class _Follower:
     """With `may_join`, batches may be joined end to end and parted again, as in a Siamese net."""
 
     def __init__(self, batch: int, may_join: bool) -> None:
-        self.batch, self.may_join = batch, may_join
+        self.batch, self.may_join, self.trail = batch, may_join, Trail()
 
     def choices(self, draft: Draft) -> list[Places]:
         """The places that the tops may have, the likeliest first."""
         x = next((value for value in draft.bottoms if value.batch), None)
         if x is None or x.batch is None:
             return [[None] * len(draft.tops)]
+        self._look_for_baked_batch(draft, x, x.batch)
+        choices = self._choices(draft, x, x.batch)
+        is_batched = draft.type in _CONVOLUTIONS or draft.node.op_type in _RECURRENT
+        self.trail.is_batched |= is_batched
+        self.trail.is_multiplied |= is_batched or draft.type in ("InnerProduct", "MatMul")
+        return choices
+
+    def _look_for_baked_batch(self, draft: Draft, x: Value, place: BatchPlace) -> None:
+        """As in a Reshape to [1, -1], whose -1 then takes up the images with the features."""
+        axis = place.axis
+        if draft.type not in ("Reshape", "Resize") or not 1 < self.batch == x.shape[axis]:
+            return
+        shape, inferred = draft.y.shape, draft.settings.get("inferred_axis", 0)
+        if draft.type == "Resize":
+            is_baked = "size" in draft.settings and axis in draft.settings["axis"]
+        else:
+            is_baked = (
+                inferred > axis
+                and shape[:axis] == x.shape[:axis]
+                and math.prod(shape[axis:inferred]) % self.batch != 0
+                and shape[inferred] != self.batch
+            )
+        if is_baked and not self.trail.baked:
+            self.trail.baked = shape[axis]
+
+    def _choices(self, draft: Draft, x: Value, place: BatchPlace) -> list[Places]:
         if draft.type == "Reshape":
-            stated = draft.settings.get("moves", {}).get(x.batch.axis)
-            places = self._reshaped(x, x.batch, draft.y)
-            return [[place] for place in sorted(places, key=lambda place: place.axis != stated)]
+            stated = draft.settings.get("moves", {}).get(place.axis)
+            places = places_after_reshape(x.shape, place, draft.y.shape, self.batch)
+            if not places:
+                raise AcrossBatchError(
+                    f"spreads it over several axes of {shape_text(draft.y.shape)}"
+                )
+            return [[each] for each in sorted(places, key=lambda each: each.axis != stated)]
+        if draft.type == LEFT_OUT and draft.node.op_type in _RECURRENT:
+            return [_through_recurrent(draft, x, place)]
         if draft.type == LEFT_OUT:
-            return [[self._guessed(draft, x, x.batch, top) for top in draft.tops]]
-        if draft.type == "Slice" and draft.settings["axis"] == x.batch.axis:
-            return [[self._part(x, x.batch, top.shape[x.batch.axis]) for top in draft.tops]]
+            return [[self._guessed(draft, x, place, top) for top in draft.tops]]
+        if draft.type == "Slice" and draft.settings["axis"] == place.axis:
+            return [[self._part(x, place, top.shape[place.axis]) for top in draft.tops]]
         rules: Mapping[str, Callable[[Draft, Value, BatchPlace], BatchPlace]] = {
             **dict.fromkeys(BROADCASTING, self._broadcast),
             "Concat": self._joined,
@@ -95,24 +147,7 @@ class _Follower:
             "MatMul": self._multiplied,
             "StridedSlice": self._cut,
         }
-        return [[rules.get(draft.type, _through)(draft, x, x.batch)] * len(draft.tops)]
-
-    def _reshaped(self, x: Value, place: BatchPlace, y: Value) -> list[BatchPlace]:
-        before = math.prod(x.shape[: place.axis]) * place.outer
-        counts = [1, *accumulate(y.shape, lambda count, length: count * length)]
-        places = [
-            BatchPlace(axis, before // counts[axis])
-            for axis in range(y.rank)
-            if before % counts[axis] == 0 and counts[axis + 1] % (before * self.batch) == 0
-        ]
-        if not places:
-            raise AcrossBatchError(f"spreads it over several axes of {shape_text(y.shape)}")
-
-        def oddness(place: BatchPlace) -> tuple[bool, bool, bool]:
-            """An axis of its own is likeliest; then not the features'; then as in batch × heads."""
-            return y.shape[place.axis] != self.batch, place.axis == y.rank - 1, place.outer > 1
-
-        return sorted(places, key=oddness)
+        return [[rules.get(draft.type, _through)(draft, x, place)] * len(draft.tops)]
 
     def _broadcast(self, draft: Draft, x: Value, place: BatchPlace) -> BatchPlace:
         place = place._replace(axis=place.axis + draft.y.rank - x.rank)
@@ -200,6 +235,17 @@ def _through(draft: Draft, x: Value, place: BatchPlace) -> BatchPlace:
     if draft.type == "Tile" and settings["axis"] == axis:
         return place._replace(outer=place.outer * settings["tiles"])
     return place
+
+
+def _through_recurrent(draft: Draft, x: Value, place: BatchPlace) -> Places:
+    """These nodes are unsupported, but ONNX says where they have their batch."""
+    is_batch_first = any(item.name == "layout" and item.i for item in draft.node.attribute)
+    if x.rank == 3 and place.axis != (0 if is_batch_first else 1):
+        raise AcrossBatchError(f"works along axis {place.axis} of {x.name}, which holds the batch")
+    return [
+        place._replace(axis=0 if is_batch_first else top.rank - 2) if top.rank > 2 else None
+        for top in draft.tops
+    ]
 
 
 def _axes_worked_along(draft: Draft) -> Iterable[int]:

@@ -52,6 +52,7 @@ class Sketch:
     inputs: list[Value]
     outputs: list[Value]
     drafts: list[Draft]
+    dropped: list[str] = field(default_factory=list)  # the graph's outputs that no layer makes
 
     def prune(self) -> None:
         """Drop the drafts that no output needs, such as those that only lent a shape."""

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 from onnx import NodeProto, TensorProto
 
 from layertime.errors import InputError, Kind, Problem, all_at_once, did_you_mean
 from layertime.layers.base import Shape
+from layertime.options import NetOptions
 from layertime.spec.onnx.model import Declared, Model
 from layertime.spec.onnx.values import FLOAT_TYPES, Value
 from layertime.units import listing, shape_text
 
 _WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization", "LayerNormalization")
+_BATCH_NAME = re.compile(r"n|b|bs|.*batch.*", re.IGNORECASE)
 
 
 def adopt_weight_inputs(model: Model) -> list[str]:
@@ -41,33 +44,51 @@ def _has_stored_matrix(node: NodeProto, model: Model) -> bool:
     return is_product and any(name in model.graph.stored for name in node.input[1:2])
 
 
-def has_dynamic_batch(declared: Declared) -> bool:
-    return bool(declared.dims) and not _is_fixed(declared.dims[0])  # type: ignore[index]
+def is_dynamic(declared: Declared, axis: int) -> bool:
+    return not any(map(_is_fixed, (declared.dims or ())[axis : axis + 1]))
+
+
+def named_batch_axis(declared: Declared) -> int | None:
+    """A single letter counts only on the first two axes: further on, N is often a length."""
+    for axis, size in enumerate(declared.dims or ()):
+        if isinstance(size, str) and _BATCH_NAME.fullmatch(size) and (axis < 2 or size[2:]):
+            return axis
+    return None
+
+
+def presumed_batch_axis(model: Model, options: NetOptions) -> int:
+    """Before the graph has been traced: the stated one, a named or lone dynamic one, or else 0."""
+    first = next(iter(model.inputs.values()))
+    axes = range(len(first.dims or ()))
+    if isinstance(options.batch_axis, int) and options.batch_axis in axes:
+        return options.batch_axis
+    dynamic = [axis for axis in axes if is_dynamic(first, axis)]
+    return named_batch_axis(first) or (dynamic[0] if len(dynamic) == 1 else 0)
 
 
 def _is_fixed(size: int | str) -> bool:
     return isinstance(size, int) and size > 0
 
 
-def input_shapes(model: Model, given: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
-    """What the file and -shape say. A dynamic batch is another input's, or else 1."""
-    if not model.inputs:
-        raise model.error("the graph has no input, so there is nothing to time.")
+def input_shapes(model: Model, given: Mapping[str, Sequence[int]], axis: int) -> dict[str, Shape]:
+    """What the file and -shape say. A dynamic batch, on `axis`, is another input's, or else 1."""
     _check_given(model, given)
     named: dict[int | str, int] = {}
     for name, declared in model.inputs.items():
         if name in given:
             pairs = zip(declared.dims or (), given[name], strict=False)
             named |= {size: length for size, length in pairs if size and isinstance(size, str)}
-    first = next(iter(model.inputs))
-    batch = next((given[name][0] for name in model.inputs if given.get(name)), 1)
-    if first not in given and not has_dynamic_batch(model.inputs[first]):
-        batch = int(next(iter(model.inputs[first].dims or ()), 1))
+    first, dims = next((name, declared.dims or ()) for name, declared in model.inputs.items())
+    batch = next((given[name][axis] for name in model.inputs if given.get(name, ())[axis:]), 1)
+    if first not in given and not is_dynamic(model.inputs[first], axis):
+        batch = int(dims[axis])
+    if axis and is_dynamic(model.inputs[first], axis) and dims[axis]:
+        named.setdefault(dims[axis], batch)  # another input may have that name on its first axis
     shapes, problems = {}, []
     for name, declared in model.inputs.items():
         sizes = [named.get(size, size) for size in declared.dims or ()]
-        if sizes and not _is_fixed(sizes[0]):
-            sizes[0] = batch
+        if sizes[axis:] and not _is_fixed(sizes[axis]):
+            sizes[axis] = batch
         if name in given:
             shapes[name] = tuple(given[name])
         elif declared.dims is not None and all(map(_is_fixed, sizes)):
@@ -96,6 +117,10 @@ def not_an_input(model: Model, name: str) -> InputError:
     remedy = did_you_mean(name, model.inputs) or f"The inputs: {listing(list(model.inputs), 10)}."
     cause = f"-shape names {name}, which is not an input."
     return InputError(cause, model.place, remedy=remedy, kind=Kind.NO_SUCH_INPUT, field=name)
+
+
+def needs_shape(model: Model, name: str) -> InputError:
+    return all_at_once([_missing_shape(model, name, model.inputs[name].dims or ())])
 
 
 def _missing_shape(model: Model, name: str, sizes: Sequence[int | str]) -> Problem:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from onnx import defs
@@ -13,18 +14,17 @@ from layertime.file_names import shown_name
 from layertime.gc_pause import collector_paused
 from layertime.layers.base import Shape
 from layertime.options import NetOptions
+from layertime.spec.batching import Batching
 from layertime.spec.build import build_message
-from layertime.spec.netspec import NetSpec, Weights
-from layertime.spec.onnx import inputs, unsupported
-from layertime.spec.onnx.batch_places import AcrossBatchError, locate_batch
+from layertime.spec.netspec import NetSpec, Origin, Weights
+from layertime.spec.onnx import export, inputs, unsupported
+from layertime.spec.onnx.batch_axes import Batcher
 from layertime.spec.onnx.drafts import LEFT_OUT, Sketch
 from layertime.spec.onnx.emitting import emit
 from layertime.spec.onnx.lowering import lower
 from layertime.spec.onnx.model import EXPORT_AGAIN, parse_model
 from layertime.spec.onnx.patterns import restore_layers
-from layertime.spec.onnx.rebatching import rebatch
 from layertime.spec.onnx.tracing import Tracer
-from layertime.spec.onnx.values import BatchPlace
 from layertime.units import listing, shape_text
 
 # How PyTorch's two exporters name the weights into which they have folded a BatchNorm.
@@ -38,7 +38,13 @@ class OnnxReader:
         self, raw: bytes, name: str, path: Path | None = None, keeps_batch_norm: bool = False
     ) -> None:
         self.model, self.keeps_batch_norm = parse_model(raw, name, path), keeps_batch_norm
+        if not self.model.inputs:
+            raise self.model.error("the graph has no input, so there is nothing to time.")
         self._unstored = inputs.adopt_weight_inputs(self.model)
+        self.origin = Origin(
+            stored_precision=export.stored_precision(self.model.graph),
+            is_for_inference=not (keeps_batch_norm or export.is_for_training(self.model.graph)),
+        )
         self._latest: tuple[NetOptions, NetSpec] | None = None
 
     @property
@@ -53,48 +59,20 @@ class OnnxReader:
     @collector_paused()
     def _read(self, options: NetOptions) -> NetSpec:
         model = self.model
-        sketch, dropped = self._sketch_at_batch(options)
-        notes = self._notes(sketch, options) + unsupported.stand_in(sketch, model.place)
+        sketch, batching = Batcher(model, options, partial(self._sketch, options=options)).sketch()
+        notes = self._notes(sketch, batching, options) + unsupported.stand_in(sketch, model.place)
         lower(sketch)
         layers, stored = emit(sketch)
         fields = build_message("net", {"name": model.name, "layer": layers}, model.place)
         if model.tensors.absent or self._unstored:  # the few that remain would not suit the others
             stored = {}
         weights = (Weights(model.place.file, stored, is_own=True),) if stored else ()
-        return NetSpec(model.name, fields, self._warnings(dropped), tuple(notes), weights, self)
+        warnings = self._warnings(sketch.dropped)
+        return NetSpec(
+            model.name, fields, warnings, tuple(notes), weights, self, batching, self.origin
+        )
 
-    def _sketch_at_batch(self, options: NetOptions) -> tuple[Sketch, list[str]]:
-        """The graph's own shape arithmetic is trusted only where it was made for any batch."""
-        shapes = {name: tuple(shape) for name, shape in options.shape.items()}
-        shapes |= inputs.input_shapes(self.model, options.shape)
-        first, declared = next(iter(self.model.inputs.items()))
-        stated = next(iter(shapes[first]), 1)
-        batch = options.batch or stated
-        starts = [batch, 1]  # some files call the batch dynamic, and still have 1 baked in
-        if declared.dims and not inputs.has_dynamic_batch(declared):
-            starts = [int(declared.dims[0])]
-        errors = []
-        for start in dict.fromkeys(starts):
-            try:
-                sketch, dropped = self._sketch(self._at(shapes, stated, start), options)
-                return self._rebatched(sketch, start, batch), dropped
-            except InputError as error:
-                errors.append(error)
-        raise errors[0]
-
-    def _at(self, shapes: Mapping[str, Shape], stated: int, batch: int) -> dict[str, Shape]:
-        """As in a prototxt, the batch is the first axis of each input that starts as the first."""
-        return {
-            name: (batch, *shape[1:]) if self._has_batch(name, shape, stated) else shape
-            for name, shape in shapes.items()
-        }
-
-    def _has_batch(self, name: str, shape: Shape, batch: int) -> bool:
-        first, own = next(iter(self.model.inputs.values())), self.model.inputs.get(name)
-        is_fixed = own and own.dims and not inputs.has_dynamic_batch(own)
-        return shape[:1] == (batch,) and not (is_fixed and inputs.has_dynamic_batch(first))
-
-    def _sketch(self, shapes: Mapping[str, Shape], options: NetOptions) -> tuple[Sketch, list[str]]:
+    def _sketch(self, shapes: Mapping[str, Shape], options: NetOptions) -> Sketch:
         tracer = Tracer(self.model, shapes, assume=True)
         try:
             sketch = tracer.trace()
@@ -109,7 +87,7 @@ class OnnxReader:
         unsupported.check_supported(sketch, self.model, options.skip_unsupported)
         restore_layers(sketch)
         unsupported.mark_needed(sketch)
-        return sketch, tracer.dropped
+        return sketch
 
     def _with_advice(self, error: InputError, shapes: Mapping[str, Shape]) -> InputError:
         if error.problems[0].kind is not Kind.BAD_SETTING:
@@ -125,27 +103,11 @@ class OnnxReader:
                 remedy = f"{now}: try another -shape."
         return InputError(error.problems[0].cause, self.model.place, remedy=remedy)
 
-    def _rebatched(self, sketch: Sketch, old: int, new: int) -> Sketch:
-        for value in sketch.inputs:
-            value.batch = BatchPlace(0) if self._has_batch(value.name, value.shape, old) else None
-        try:
-            locate_batch(sketch, old)
-        except AcrossBatchError as reason:
-            if old != new:
-                raise self.model.error(
-                    f"its batch cannot change from {old} to {new}: {reason}.",
-                    "Export the model at that batch, or with a dynamic one.",
-                ) from None
-            for value in sketch.inputs:
-                value.batch = None
-        rebatch(sketch, old, new)
-        return sketch
-
-    def _notes(self, sketch: Sketch, options: NetOptions) -> list[Problem]:
+    def _notes(self, sketch: Sketch, batching: Batching, options: NetOptions) -> list[Problem]:
         model, notes = self.model, []
         name, declared = next(iter(model.inputs.items()))
         is_chosen = options.batch or not options.shape.keys().isdisjoint(model.inputs)
-        if inputs.has_dynamic_batch(declared) and not is_chosen:
+        if declared.dims and inputs.is_dynamic(declared, batching.axis or 0) and not is_chosen:
             notes.append(
                 (f"the batch of {name} is dynamic; using 1.", "To change it, pass -batch.")
             )
@@ -156,7 +118,7 @@ class OnnxReader:
             cause = f"it lists weights as inputs ({listing(self._unstored, 3)})"
             notes.append((f"{cause}, so all weights are synthetic.", ""))
         if options.phase == "TRAIN" and not self.keeps_batch_norm and (cause := _folding(sketch)):
-            remedy = "Use -inference, an export in training mode, or layertime.from_torch."
+            remedy = "Use an export in training mode, or layertime.from_torch."
             notes.append((cause, remedy))
         return [Problem(Kind.NOTE, cause, remedy, model.place) for cause, remedy in notes]
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from layertime.layers.base import Shape
+from layertime.spec.batching import BatchPlace, with_length
 from layertime.spec.onnx.batch_places import BROADCASTING
 from layertime.spec.onnx.drafts import Draft, Sketch
-from layertime.spec.onnx.values import BatchPlace, Value
+from layertime.spec.onnx.values import Value
 
 
 def rebatch(sketch: Sketch, old: int, new: int) -> None:
@@ -17,7 +18,7 @@ def rebatch(sketch: Sketch, old: int, new: int) -> None:
     for value in (*sketch.inputs, *(top for draft in sketch.drafts for top in draft.tops)):
         if value.batch:
             axis = value.batch.axis
-            value.shape = _with_length(value.shape, axis, value.shape[axis] // old * new)
+            value.shape = with_length(value.shape, axis, value.shape[axis] // old * new)
     drafts, sketch.drafts = sketch.drafts, []
     for draft in drafts:
         if draft.type in (*BROADCASTING, "Concat", "MatMul") and draft.y.batch:
@@ -25,10 +26,6 @@ def rebatch(sketch: Sketch, old: int, new: int) -> None:
         elif draft.type == "StridedSlice" and draft.y.batch:
             _move_cut(draft, draft.y.batch.axis, old, new)
         sketch.drafts.append(draft)
-
-
-def _with_length(shape: Shape, axis: int, *lengths: int) -> Shape:
-    return (*shape[:axis], *lengths, *shape[axis + 1 :])
 
 
 def _move_cut(draft: Draft, axis: int, old: int, new: int) -> None:
@@ -53,15 +50,15 @@ def _refitted(sketch: Sketch, reader: Draft, value: Value, old: int, new: int) -
         return value
     inner = value.shape[axis] // (outer * old)
     one = _for_one_image(
-        value.reshaped(_with_length(value.shape, axis, outer, old, inner)), axis + 1
+        value.reshaped(with_length(value.shape, axis, outer, old, inner)), axis + 1
     )
-    shape = _with_length(value.shape, axis, outer * new * inner)
+    shape = with_length(value.shape, axis, outer * new * inner)
     if outer == inner == 1:
-        one = one.reshaped(_with_length(shape, axis, 1))
+        one = one.reshaped(with_length(shape, axis, 1))
         return one if broadcasts else _expanded(sketch, reader, one, shape, axis)
     if new == 1:
         return one.reshaped(shape)
-    spread = _with_length(one.shape, axis + 1, new)
+    spread = with_length(one.shape, axis + 1, new)
     if not one.is_weights:
         data = None if one.data is None else np.broadcast_to(one.data, spread).reshape(shape)
         return replace(one, shape=shape, data=data)
@@ -76,7 +73,7 @@ def _refitted(sketch: Sketch, reader: Draft, value: Value, old: int, new: int) -
 
 def _for_one_image(value: Value, axis: int) -> Value:
     data = None if value.data is None else value.data.take([0], axis)
-    return replace(value, shape=_with_length(value.shape, axis, 1), data=data)
+    return replace(value, shape=with_length(value.shape, axis, 1), data=data)
 
 
 def _expanded(sketch: Sketch, reader: Draft, one: Value, shape: Shape, axis: int) -> Value:
@@ -84,7 +81,7 @@ def _expanded(sketch: Sketch, reader: Draft, one: Value, shape: Shape, axis: int
     lenders = (*sketch.inputs, *reader.bottoms)
     lender = next(value for value in lenders if value.batch == BatchPlace(axis))
     top = Value(f"{one.name}/copies", shape, batch=BatchPlace(axis))
-    dims = _with_length((1,) * len(shape), axis, 0)
+    dims = with_length((1,) * len(shape), axis, 0)
     sketch.drafts.append(
         Draft("Expand", reader.node, [one, lender], [top], {"shape": {"dim": dims}})
     )

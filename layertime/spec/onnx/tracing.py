@@ -46,7 +46,6 @@ class Tracer:
         self.sketch = Sketch(list(self.values.values()), [], [])
         self.shapeless: set[Value] = set()  # what follows a node whose shapes are unknown
         self.has_assumed = False
-        self.dropped: list[str] = []  # outputs of the graph that no layer will make
         self._read: set[str] = set()
         self._folder = Folder(list(model.graph.stored.values()))
 
@@ -56,7 +55,7 @@ class Tracer:
             if name in self.values and not self.values[name].is_constant:
                 self.sketch.outputs.append(self.values[name])
             else:
-                self.dropped.append(name)
+                self.sketch.dropped.append(name)
         self.sketch.prune()
         return self.sketch
 

@@ -5,22 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from layertime.layers.base import Array, Shape
+from layertime.spec.batching import BatchPlace
 
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, *HALF_TYPES)
-
-
-class BatchPlace(NamedTuple):
-    """Where the batch lies in a tensor. That axis's length is outer × batch × inner."""
-
-    axis: int
-    outer: int = 1
 
 
 @dataclass(eq=False)

@@ -108,6 +108,7 @@ class Checker:
         """A fork's field is ignored. Ignoring a slip would time another net than the one meant."""
         self._unknown.setdefault((message.kind, item.name), []).append(item.place)
         message.ignored.append(item.name)
+        message.places.setdefault(item.name, []).append(item.place)
         if item.name == "layer":
             cause = f"a layer starts inside the block from line {message.place.line}."
             raise InputError(cause, item.place, remedy="Add the missing `}`.")

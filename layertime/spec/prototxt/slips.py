@@ -74,6 +74,7 @@ def meant_by(written: str, known: Iterable[str]) -> str:
     if len(written) > _LONGEST_NAME:
         return ""
     near = [name for name in known if _is_slip(written.lower(), name.lower())]
+    near.sort(key=len)  # of two that are as near, `padding` means pad and not pad_d
     return min(near, key=lambda name: _wrong_letters(written.lower(), name.lower()), default="")
 
 

@@ -20,10 +20,13 @@ from layertime.units import shape_text
 
 
 def _reshape(node: Node) -> None:
-    """A draft Reshape needs no settings: its top has the shape."""
+    """A draft Reshape's top has the shape. `inferred_axis` is where the file writes -1."""
     if node.x.size != node.y.size:
         raise InvalidNodeError(f"its input cannot take the shape {shape_text(node.y.shape)}")
     node.add("Reshape")
+    target = node.input(1) if node.op == "Reshape" else None
+    if target and target.data is not None and -1 in (sizes := target.data.ravel().tolist()):
+        node.drafts[-1].settings["inferred_axis"] = sizes.index(-1)
 
 
 def _squeeze(node: Node) -> None:
