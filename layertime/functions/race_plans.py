@@ -11,6 +11,7 @@ from layertime.functions.request import Path, Request
 from layertime.functions.rivals import baseline_of
 from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan
+from layertime.graph.refusals import with_advice
 from layertime.spec.netspec import NetSpec
 
 Key = Path | int  # of a model: its name or text, or else its identity
@@ -51,11 +52,18 @@ def _plans(requests: Mapping[Key, Request], listener: Listener) -> dict[Key, Pla
 
 def _at_one_batch(plans: dict[Key, Plan], batches: Sequence[int | None]) -> dict[Key, Plan]:
     """At the first of these that suits every model. If none does, they stay as they are."""
+    refusals = []
     for batch in dict.fromkeys(filter(None, batches)):
         try:
             return {key: _at_batch(plan, batch) for key, plan in plans.items()}
-        except InputError:
-            continue
+        except InputError as error:
+            refusals.append(error)
+    # Results alone would take copies of one model for a deliberate race of two batches.
+    models = {tuple(step.type for step in plan.steps) for plan in plans.values()}
+    if refusals and len(models) < len(plans):
+        cause = "The models have different batches, and none of those suits them all."
+        remedy = "Give them one batch, or time each on its own."
+        raise with_advice(refusals[0], [Problem(Kind.NOTE, cause, remedy)])
     return plans
 
 

@@ -4,6 +4,8 @@ import pytest
 
 import layertime
 from layertime.results.result import Energy
+from layertime.spec.prototxt.printer import to_prototxt
+from layertime.spec.prototxt.reader import spec_from_text
 from tests.helpers import conv, dense, inputs, layer
 
 ONCE = {"iterations": 1, "warmup": 0}
@@ -96,7 +98,8 @@ def test_batch_needs_its_axis():
 
 
 def test_caffes_log_of_a_sequence_counts_streams(write):
-    lines = ["Use CPU.", "Initializing net from parameters: \n" + SEQUENCE.replace("'", '"')]
+    echo = to_prototxt(spec_from_text(SEQUENCE)).rstrip()
+    lines = ["Use CPU.", "Initializing net from parameters: \n" + echo]
     lines += ["Creating Layer in", "Top shape: 5 3 4 (60)", "Top shape: 5 3 (15)"]
     lines += ["Creating Layer y", "Top shape: 5 3 2 (30)", "Testing for 1 iterations."]
     lines += ["y\tforward: 1 ms.", "y\tbackward: 1 ms.", "Average Forward pass: 1 ms."]

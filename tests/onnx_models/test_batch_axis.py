@@ -122,7 +122,8 @@ def test_a_batch_baked_into_a_dynamic_model_follows(build, shape):
 
 def test_a_baked_batch_that_cannot_follow_is_refused():
     g = Graph(x=("N", 3, 8, 8))
-    path = g.save(g.Softmax(g.Reshape(g.Conv("x", g.weights(4, 3, 3, 3)), [1, -1]), axis=0))
+    rows = g.Reshape(g.Conv("x", g.weights(4, 3, 3, 3)), [1, -1])
+    path = g.save(g.Gemm(rows, rows, transB=1))
     with pytest.raises(layertime.InputError, match="cannot change from 1 to 4"):
         layertime.inspect(path, batch=4)
 

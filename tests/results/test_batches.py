@@ -38,6 +38,11 @@ def test_if_none_does_there_is_no_verdict():
     assert "have the batches 2 and 4" in str(race)
 
 
+def test_copies_of_a_model_that_cannot_share_a_batch_are_refused():
+    with pytest.raises(layertime.InputError, match="none of those suits them all"):
+        layertime.compare(pinned(3), pinned(4), **THRICE)
+
+
 def test_one_model_may_race_itself_at_another_batch():
     race = layertime.compare(layertime.Net(net(2)), layertime.Net(net(2), batch=4), **THRICE)
     assert batches(race) == [2, 4] and race.comparisons[0].speedup
