@@ -83,7 +83,8 @@ def test_a_light_model_has_the_work_that_its_graph_implies(path, cli):
 @pytest.mark.parametrize("name", ["squeezenet", "shufflenet"])
 def test_a_light_model_is_timed(name, cli):
     [path] = [path for path in LIGHT if name in path.stem]
-    totals = cli("time -iterations 1 -warmup 0 -format json -model", path).json["totals"]
+    line = "time -backward full -iterations 1 -warmup 0 -format json -model"
+    totals = cli(line, path).json["totals"]
     assert totals["images_per_s"] > 0 and totals["backward_samples_ms"]
 
 

@@ -74,8 +74,12 @@ def meant_by(written: str, known: Iterable[str]) -> str:
     if len(written) > _LONGEST_NAME:
         return ""
     near = [name for name in known if _is_slip(written.lower(), name.lower())]
-    near.sort(key=len)  # of two that are as near, `padding` means pad and not pad_d
-    return min(near, key=lambda name: _wrong_letters(written.lower(), name.lower()), default="")
+
+    def distance(name: str) -> tuple[bool, int]:
+        """`padding` means pad, although pad_d has more of its letters."""
+        return name.count("_") != written.count("_"), _wrong_letters(written.lower(), name.lower())
+
+    return min(near, key=distance, default="")
 
 
 def _is_slip(written: str, known: str) -> bool:
