@@ -66,7 +66,9 @@ def compare(files: tuple[str, ...], fail_if_slower: float | None, **flags: Any) 
         raise InputError("Give either -model, to run rivals now, or two or more saved files.")
     if files:
         refuse_flags_of_a_run(typed_flags(), FOR_SAVED_FILES)
-        comparison = load_comparison(files, flags["batch"], for_gate=gate is not None)
+        comparison = load_comparison(
+            files, flags["batch"], for_gate=gate is not None, batch_axis=flags["batch_axis"]
+        )
         output.record(comparison)
     else:
         keywords = f.keywords(flags, output.console, takes_lists=True)
