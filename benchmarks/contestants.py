@@ -21,12 +21,11 @@ from layertime import load_result
 from layertime.backends.cpu.host import usable_cores
 from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan
-from layertime.measure.launching import capture_graphs
-from layertime.measure.sampler import Sampler
-from layertime.options import GRAPH, DeviceOptions, NetOptions
-from layertime.runtime.setup import set_up
-from layertime.spec.loading import load_spec
-from layertime.spec.prototxt.printer import to_prototxt
+from layertime.measure.sampler import Sampler, capture_graphs
+from layertime.measure.setup import set_up
+from layertime.options.records import GRAPH, DeviceOptions, NetOptions
+from layertime.readers.loading import load_spec
+from layertime.readers.prototxt.printer import to_prototxt
 
 # Without these, glibc hands PyTorch's tensors back to the system in every iteration.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}

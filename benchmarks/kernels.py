@@ -25,11 +25,11 @@ from layertime.backends.cuda.device import Gpu
 from layertime.backends.cuda.launcher import Launcher
 from layertime.backends.cuda.sources import NVRTC_OPTIONS
 from layertime.backends.device import Device
+from layertime.binding.bound import SlotArrays
+from layertime.binding.memory import choose_kernels
 from layertime.graph.planner import make_plan
-from layertime.options import LAYOUTS, DeviceOptions, NetOptions
-from layertime.runtime.bound import SlotArrays
-from layertime.runtime.kernels import choose_kernels
-from layertime.spec.loading import load_spec
+from layertime.options.records import LAYOUTS, DeviceOptions, NetOptions
+from layertime.readers.loading import load_spec
 
 H100_MULTIPROCESSORS, H100_BYTES = 132, 80 << 30
 

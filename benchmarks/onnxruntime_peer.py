@@ -8,10 +8,10 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
+from layertime.binding.bound import BoundNet
 from layertime.graph.plan import Edge, Plan, Step
-from layertime.options import DeviceOptions
-from layertime.runtime.bound import BoundNet
-from layertime.runtime.setup import set_up
+from layertime.measure.setup import set_up
+from layertime.options.records import DeviceOptions
 
 OPSET, IR_VERSION = 17, 8
 

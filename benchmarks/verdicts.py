@@ -24,7 +24,7 @@ from tabulate import tabulate
 
 from layertime.backends.cpu.host import processor_name, usable_cores
 from layertime.results.comparison import RivalComparison
-from layertime.results.files import load_comparison
+from layertime.saved.files import load_comparison
 
 COMMANDS = ("-model lenet -iterations 25", "-model resnet20 -batch 16 -iterations 5")
 BLOCK = """

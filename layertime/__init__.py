@@ -1,6 +1,6 @@
 """layertime shows where a CNN's time goes. `docs/python.md` describes these names."""
 
-from layertime.version import VERSION as __version__
+from layertime.support.version import VERSION as __version__
 
 __all__ = [
     "TEST",

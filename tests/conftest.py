@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, settings
 
 import layertime
 from layertime.cli.main import run
-from layertime.engines import ENGINES
 from layertime.layers.base import Layer
+from layertime.options.engines import ENGINES
 from tests.helpers import QUICK_CEILINGS, SMALL_CAFFENET
 
 settings.register_profile(

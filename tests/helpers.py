@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from layertime.graph.planner import make_plan
-from layertime.options import NetOptions
+from layertime.options.records import NetOptions
+from layertime.readers.prototxt.reader import spec_from_text
 from layertime.results.result import (
     Ceilings,
     LayerResult,
@@ -15,7 +16,6 @@ from layertime.results.result import (
     Timing,
     Totals,
 )
-from layertime.spec.prototxt.reader import spec_from_text
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"

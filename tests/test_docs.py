@@ -14,7 +14,7 @@ from layertime.cli.dispatch import COMMANDS
 from layertime.layers.base import Layer
 from layertime.layers.convolution import Convolution
 from tests.helpers import ROOT
-from tests.onnx_models.graphs import small_cnn
+from tests.readers.onnx.graphs import small_cnn
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -14,9 +14,9 @@ ON_A_GPU = 2  # commands, whose cells do nothing without one
 SMALL = f"""
 import functools, sys
 sys.path.insert(0, {str(ROOT)!r})
-import layertime.backends.cpu.ceilings, layertime.functions.explain
+import layertime.backends.cpu.ceilings, layertime.api.commands
 vars(layertime.backends.cpu.ceilings).update({QUICK_CEILINGS})
-layertime.functions.explain.ITERATIONS = 3
+layertime.api.commands.ITERATIONS = 3
 layertime.sweep = functools.partial(layertime.sweep, iterations=3)
 BATCH, BATCHES, ITERATIONS = 2, [1, 2], 3
 """

@@ -9,7 +9,7 @@ import pytest
 
 import layertime
 from tests.helpers import ROOT, assert_close
-from tests.onnx_models.graphs import Graph
+from tests.readers.onnx.graphs import Graph
 
 COMMIT = "git add . && git -c user.name=a -c user.email=a@example.com commit -qm model"
 

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from layertime.backends.cpu.winograd import POINTS, evaluation
+from layertime.backends.cpu.convolution.winograd import POINTS, evaluation
 
 SIZES = (0.2, 0.25, 1 / 3, 0.4, 0.5, 0.55, 0.6, 2 / 3, 0.75, 1, 4 / 3, 1.5, 1.8, 2, 2.5, 3, 4, 5)
 CANDIDATES = (0, *SIZES, *(-size for size in SIZES))

@@ -11,16 +11,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from layertime.backends.folded import Folded, folded_step
+from layertime.backends.fused import Folded, folded_step
 from layertime.backends.kernel import AnyKernel, Buffer, Idle, UnsupportedError
 from layertime.backends.plain import Plain
-from layertime.engines import DEFAULT_ENGINE, ENGINES, INT8, PRECISIONS, engine_names
 from layertime.errors import RunError
 from layertime.graph.plan import Slot, Step
 from layertime.layers.base import Array, Layer, Shape, Tensors
 from layertime.layers.convolution import Convolution
 from layertime.layers.fused import FusedConvolution
-from layertime.options import DeviceOptions
+from layertime.options.engines import DEFAULT_ENGINE, ENGINES, INT8, PRECISIONS, engine_names
+from layertime.options.records import DeviceOptions
 
 UNLIMITED = 2**62
 UNBILLED = "unbilled"  # a stage whose time counts for no layer, and not in the total

@@ -12,7 +12,7 @@ from layertime.errors import RunError
 from layertime.graph.plan import Step
 from layertime.layers.base import Array, Shape, Tensors
 from layertime.layers.work import WHOLE, Columns, Trait, Work
-from layertime.units import round_up
+from layertime.support.units import round_up
 
 DeviceT = TypeVar("DeviceT")
 LayerT = TypeVar("LayerT")

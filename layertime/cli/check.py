@@ -6,15 +6,15 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from layertime.api.request import one_fusion
 from layertime.cli import flags as f
 from layertime.cli.output import Output
-from layertime.engines import is_plugin
 from layertime.errors import RunError
-from layertime.functions.request import one_fusion
-from layertime.measure.check import Findings, check_device
+from layertime.options.engines import is_plugin
 from layertime.reports.pages.check import bug_report, check_document
-from layertime.units import listing
-from layertime.version import VERSION
+from layertime.support.units import listing
+from layertime.support.version import VERSION
+from layertime.verify.check import Findings, check_device
 
 
 @f.command(

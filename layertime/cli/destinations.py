@@ -3,17 +3,89 @@
 from __future__ import annotations
 
 import os
+import re
+import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from layertime import extensions
-from layertime.atomic import check_writable, descriptor_of, is_same_file, is_stream
-from layertime.cli import plot_names
-from layertime.errors import InputError
-from layertime.overwriting import check_replaceable
-from layertime.reports.rendering import require_report_extra
-from layertime.streams import STDERR, STDOUT, Stream
+import click
+
+from layertime.errors import InputError, did_you_mean
+from layertime.reports import figure_names
+from layertime.reports.figure_names import kind_of
+from layertime.reports.kinds import require_report_extra
+from layertime.saved.overwriting import check_replaceable
+from layertime.support import files
+from layertime.support.files import check_writable, descriptor_of, is_same_file, is_stream
+from layertime.support.streams import STDERR, STDOUT, Stream
+from layertime.support.units import listing
+
+_FILE_AND_NAME = re.compile(r"(.*?\.(?:png|svg)):(.+)", re.IGNORECASE | re.DOTALL)
+
+
+def path_and_name(written: str) -> tuple[str, str | None]:
+    """Whatever ends as a figure's file does is a file, though it may hold a colon too."""
+    if files.is_figure(written):
+        return written, None
+    if not (parts := _FILE_AND_NAME.fullmatch(written)):
+        remedy = ""
+        if kind_of(written) in figure_names.EVERY_NAME:
+            remedy = f"For that figure, give a file too: {_flag(written, 'figure.png')}."
+        cause = (
+            f"-plot {written} must end in .png or .svg, or in that, a colon and a figure's name."
+        )
+        raise InputError(cause, remedy=remedy)
+    _refuse_if_never_drawn(parts[2])
+    return parts[1], parts[2]
+
+
+def is_file_and_name(written: str) -> bool:
+    parts = _FILE_AND_NAME.fullmatch(written)
+    return parts is not None and kind_of(parts[2]) in figure_names.EVERY_NAME
+
+
+def named_by_file(path: str, names: Sequence[str]) -> str | None:
+    """The figure that a file such as roofline.png is named after, if the result has it."""
+    stem = os.path.splitext(os.path.basename(path))[0].lower()
+    stem = re.split("[=:]", stem)[0]  # as in roofline=out.png
+    if stem in names:
+        return stem
+    return next((name for name in names if kind_of(name) == stem), None)
+
+
+def _flag(name: str, path: str) -> str:
+    return f"-plot {shlex.quote(f'{path}:{name}')}"
+
+
+def _figures_of_command() -> tuple[str, Sequence[str], Sequence[str]]:
+    """The running command, the names that it may draw, and those that it may draw for a run."""
+    context = click.get_current_context()
+    command = context.command.name or ""
+    if command == "time":
+        return command, figure_names.OF_A_RUN, ()
+    if command == "sweep":
+        return command, figure_names.OF_A_SWEEP, ()
+    if command == "compare":
+        return command, figure_names.OF_A_COMPARISON, figure_names.OF_A_RUN
+    if command != "explain":  # a saved result may be of any kind
+        return command, figure_names.EVERY_NAME, figure_names.OF_A_RUN
+    if context.params["layer"] is None and not context.params["input"]:
+        return "explain, for a whole net,", figure_names.OF_A_RUN, ()
+    return "explain, for one layer,", figure_names.OF_A_LAYER, ()
+
+
+def _refuse_if_never_drawn(name: str) -> None:
+    command, names, of_runs = _figures_of_command()
+    kind, has_run, run = name.partition(":")
+    if name in names or (has_run and run and kind in of_runs):
+        return
+    choices = listing([*names, *(f"{each}:LABEL" for each in of_runs)], most=20)
+    raise InputError(
+        f"-plot: {command} draws no figure named {name}.",
+        remedy=f"{did_you_mean(name, names)} Its figures are {choices}.".lstrip(),
+    )
+
 
 STANDARD_STREAM = "-"
 PROTOTXT = "prototxt"
@@ -28,7 +100,7 @@ class Destination:
 
     @property
     def is_figure(self) -> bool:
-        return self.format in extensions.FIGURE_KINDS
+        return self.format in files.FIGURE_KINDS
 
     @property
     def can_block(self) -> bool:
@@ -74,11 +146,11 @@ def refuse_losing_files(destinations: Sequence[Destination]) -> None:
 
 
 def _names_a_figure(written: str) -> bool:
-    return extensions.is_figure(written) or plot_names.is_file_and_name(written)
+    return files.is_figure(written) or is_file_and_name(written)
 
 
 def _report(path: str, asked: str | None, formats: Sequence[str]) -> Destination:
-    if asked == PROTOTXT and PROTOTXT in formats and extensions.misleads(path, PROTOTXT):
+    if asked == PROTOTXT and PROTOTXT in formats and files.misleads(path, PROTOTXT):
         raise InputError(
             f"-output {path}: this command writes a prototxt.", remedy="End its name in .prototxt."
         )
@@ -87,12 +159,12 @@ def _report(path: str, asked: str | None, formats: Sequence[str]) -> Destination
             f"-output {path} names a figure, and this command draws none.",
             remedy="End its name in .txt, .md, .csv or .json.",
         )
-    name = asked or extensions.format_for(path) or "table"
-    if not asked and extensions.misleads(path, name):
+    name = asked or files.format_for(path) or "table"
+    if not asked and files.misleads(path, name):
         remedy = "End its name in .txt, .md, .csv or .json."
         if "html" in formats:
             remedy = "End its name in .txt, .md, .csv, .json or .html; for a figure, .png or .svg."
-        extension = extensions.extension_of(path)
+        extension = files.extension_of(path)
         raise InputError(f"-output {path}: layertime writes no .{extension} files.", remedy=remedy)
     if name not in formats:
         raise InputError(
@@ -106,12 +178,12 @@ def _report(path: str, asked: str | None, formats: Sequence[str]) -> Destination
 
 
 def _plot(written: str) -> Destination:
-    return _figure(*plot_names.path_and_name(written))
+    return _figure(*path_and_name(written))
 
 
 def _figure(path: str, name: str | None = None) -> Destination:
     require_report_extra(f"The figure {path}")
-    return Destination(path, extensions.extension_of(path), _stream_of(path), name)
+    return Destination(path, files.extension_of(path), _stream_of(path), name)
 
 
 def _stream_of(path: str) -> Stream | None:

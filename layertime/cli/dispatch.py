@@ -8,36 +8,24 @@ from collections.abc import Sequence
 
 import click
 
-from layertime.cli import (
-    check,
-    compare,
-    convert,
-    device_query,
-    explain,
-    inspect,
-    interrupts,
-    models,
-    report,
-    sweep,
-    time,
-)
-from layertime.cli.console import tell
+from layertime.cli import check, commands, interrupts
+from layertime.cli.output import tell
 from layertime.cli.parsing import Group
 from layertime.errors import InputError, LayertimeError, did_you_mean
-from layertime.streams import STDOUT
-from layertime.version import VERSION
+from layertime.support.streams import STDOUT
+from layertime.support.version import VERSION
 
 COMMANDS = {
-    "time": time.time,
-    "inspect": inspect.inspect,
-    "compare": compare.compare,
-    "sweep": sweep.sweep,
-    "explain": explain.explain,
-    "report": report.report,
-    "convert": convert.convert,
+    "time": commands.time,
+    "inspect": commands.inspect,
+    "compare": commands.compare,
+    "sweep": commands.sweep,
+    "explain": commands.explain,
+    "report": commands.report,
+    "convert": commands.convert,
     "check": check.check,
-    "device_query": device_query.device_query,
-    "models": models.models,
+    "device_query": commands.device_query,
+    "models": commands.models,
 }
 EXAMPLES = """\b
 Examples:

@@ -9,16 +9,16 @@ from typing import Any
 
 import click
 
-from layertime.cli.console import Console, tell
+from layertime.api import lone_convolution as lone
+from layertime.api.request import Request
+from layertime.cli.output import Console, tell
 from layertime.cli.parsing import Command, Switch
-from layertime.engines import AUTO, DEFAULT_ENGINE, ENGINES
 from layertime.errors import InputError
-from layertime.functions import lone_convolution as lone
-from layertime.functions.request import Request
-from layertime.options import DeviceOptions, parse_shapes
+from layertime.options.engines import AUTO, DEFAULT_ENGINE, ENGINES
+from layertime.options.records import DeviceOptions, parse_shapes
 from layertime.plugins.calling import printing_to_stderr
 from layertime.plugins.loading import load_files, load_installed
-from layertime.units import shape_text
+from layertime.support.units import shape_text
 
 Flags = dict[str, Any]
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]

@@ -19,10 +19,10 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     try:
-        from layertime.streams import occupy_closed_descriptors
+        from layertime.support.streams import occupy_closed_descriptors
 
         occupy_closed_descriptors()
-        # For an OpenBLAS whose limit backends/cpu/spinning.py cannot reach, such as Debian's.
+        # For an OpenBLAS whose limit cpu/blas_threads.py cannot reach, such as Debian's.
         os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
         status = run(sys.argv[1:])
         interrupts.ignore()

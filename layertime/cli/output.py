@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
-from layertime import extensions
-from layertime.atomic import write_file
-from layertime.cli import interrupts, plot_names
-from layertime.cli.console import Console, tell
+from layertime.api.listeners import called_by
+from layertime.cli import destinations, interrupts
 from layertime.cli.destinations import (
     STANDARD_STREAM,
     Destination,
@@ -18,15 +16,50 @@ from layertime.cli.destinations import (
     refuse_overwriting,
 )
 from layertime.errors import InputError, Interrupted, RunError
-from layertime.functions.listeners import called_by
-from layertime.reports import figure_names, rendering
+from layertime.reports import figure_names, kinds
 from layertime.reports.document import Document, remarks_of
 from layertime.reports.formats import csv_table, terminal
+from layertime.reports.formats.terminal import for_terminal
+from layertime.reports.kinds import wrong_results_in
 from layertime.reports.view import DEEP, EVERY_ROW, View
-from layertime.reports.wrong_results import wrong_results_in
 from layertime.results.comparison import Comparison
-from layertime.results.json_form import Record, to_text
-from layertime.streams import STDOUT
+from layertime.saved.json_form import Record, to_text
+from layertime.support import files
+from layertime.support.files import write_file
+from layertime.support.progress import ProgressBar
+from layertime.support.streams import STDERR, STDOUT
+
+
+def tell(message: str) -> None:
+    for line in message.split("\n"):
+        STDERR.write_if_possible(for_terminal(line, STDERR.encoding) + "\n")
+
+
+class Console:
+    """Says each remark once, and shows a progress bar while it is used as a context."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+        self._bar = ProgressBar()
+
+    def __enter__(self) -> Console:
+        interrupts.stop_if_asked()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.clear()
+
+    def remark(self, lines: Iterable[str]) -> None:
+        self._bar.clear()
+        for line in lines:
+            if line not in self._said:
+                self._said.add(line)
+                tell(line.replace("\n", "\\n"))
+
+    def progress(self, task: str, done: int, total: int) -> None:
+        interrupts.stop_if_asked()
+        self._bar.show(task, done, total)
+
 
 ROWS_IN_A_COMMENT = 25  # of a pull request, for several runs of a deep net
 
@@ -98,9 +131,9 @@ class Output:
     def _report(self, record: Record, for_caffe: Record | None = None) -> None:
         """`for_caffe` takes the record's place in the format that holds a single run."""
         with self._saving():
-            document = on_stdout = rendering.document_of(record, self._view(record, "table"))
+            document = on_stdout = kinds.document_of(record, self._view(record, "table"))
             if self._top is None and STDOUT.is_terminal:
-                on_stdout = rendering.document_of(record, View(sums_alike=True))
+                on_stdout = kinds.document_of(record, View(sums_alike=True))
 
         def render(destination: Destination) -> str | bytes:
             shown = for_caffe if for_caffe and destination.format == "caffe" else record
@@ -127,7 +160,7 @@ class Output:
                 return to_text(content)
             if destination.format == "csv":
                 return csv_table.render(rows)
-            return rendering.render_document(document, destination.format)
+            return kinds.render_document(document, destination.format)
 
         self._send_report(document, render, document)
 
@@ -191,7 +224,7 @@ class Output:
             self._failures.append(error)
 
     def _warn_about_name(self, path: str, written_format: str) -> None:
-        if extensions.misleads(path, written_format):
+        if files.misleads(path, written_format):
             self.console.remark(
                 [f"warning: the format for {path} is {written_format}, in spite of its name."]
             )
@@ -218,12 +251,12 @@ def _top_from(written: str | None) -> int | None:
 
 def _render_record(record: Record, title: str, destination: Destination, view: View) -> str | bytes:
     if not destination.is_figure:
-        return rendering.render(record, destination.format, view=view)
-    if not (names := list(rendering.named_plots(record))):
+        return kinds.render(record, destination.format, view=view)
+    if not (names := list(kinds.named_plots(record))):
         raise RunError(f"Nothing was measured, so {destination.path} is not written.")
-    name = destination.figure or plot_names.named_by_file(destination.path, names)
+    name = destination.figure or destinations.named_by_file(destination.path, names)
     try:
-        plot = rendering.plot_named(record, name)
+        plot = kinds.plot_named(record, name)
     except InputError as error:  # as such, it would keep the table from being shown
         [problem] = error.problems
         cause = f"{destination.path} is not written. {problem.cause}"

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from layertime.cli.console import tell
-from layertime.errors import did_you_mean
-from layertime.streams import STDOUT
+from layertime.cli.output import tell
+from layertime.errors import InputError, did_you_mean
+from layertime.support.streams import STDOUT
 
 # Scripts pass these to Caffe's logging. True marks those that take a value.
 LOGGING_FLAGS = {
@@ -126,3 +127,19 @@ def _input_files(given: dict[str, list[str]]) -> Sequence[str]:
         files.append(weights)
         files += [name.strip() for name in weights.split(",")]  # Caffe takes a list
     return files
+
+
+def typed_flags() -> list[str]:
+    """Those on the running command's line, even if they repeat a default."""
+    context = click.get_current_context()
+    return [
+        option.opts[0]
+        for option in context.command.params
+        if isinstance(option, click.Option)
+        and context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
+    ]
+
+
+def refuse_if_typed(flag: str, because: str, remedy: str = "Leave it out.") -> None:
+    if flag in typed_flags():
+        raise InputError(f"{flag} has no effect, because {because}.", remedy=remedy)

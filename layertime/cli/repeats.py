@@ -24,12 +24,12 @@ from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan
 from layertime.measure.schedule import Schedule
 from layertime.measure.timing import time_plan
-from layertime.options import DeviceOptions
+from layertime.options.records import DeviceOptions
 from layertime.plugins.loading import load_files, load_installed
-from layertime.progress import Progress
-from layertime.results.json_form import from_json, to_json
 from layertime.results.repeats import joined
 from layertime.results.result import Result
+from layertime.saved.json_form import from_json, to_json
+from layertime.support.progress import Progress
 
 MOST_REPEATS = 1000
 # It takes this process's import path, so that it runs the very same layertime.

@@ -11,10 +11,11 @@ from itertools import compress
 from layertime.errors import Problem
 from layertime.layers.base import Array, Layer, Shape, Values
 from layertime.layers.work import Wanted, Work
-from layertime.options import DeviceOptions, NetOptions
+from layertime.options.records import DeviceOptions, NetOptions
+from layertime.readers.files import for_a_result
 from layertime.spec.batching import Batching
-from layertime.spec.netspec import NetSpec, Origin
-from layertime.spec.source import for_a_result
+from layertime.spec.netspec import LayerSpec, NetSpec, Origin
+from layertime.support.units import shape_text
 
 
 class Layout(Enum):
@@ -197,3 +198,18 @@ class Plan:
             "gradients": private((*gradients, *copies)) + block - for_data,
             "parameters": sum(weight.data.size for weight in self.weights()),
         }
+
+
+MAX_AXES = 32
+MAX_ELEMENTS = 2**48
+
+
+def check_size(spec: LayerSpec, shape: Shape) -> None:
+    if len(shape) > MAX_AXES:
+        raise spec.error(f"a blob has {len(shape)} axes; the limit is {MAX_AXES}.")
+    if min(shape, default=1) < 1:
+        raise spec.error(
+            f"a blob would be {shape_text(shape)}.", remedy="Every size must be at least 1."
+        )
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise spec.error(f"a blob would be {shape_text(shape)}, too large for any machine.")

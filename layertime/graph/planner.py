@@ -5,25 +5,23 @@ from __future__ import annotations
 from dataclasses import replace
 
 from layertime.errors import InputError, Kind, Problem
-from layertime.gc_pause import collector_paused
 from layertime.graph import storage
-from layertime.graph.batch_axes import connect_at_batch
+from layertime.graph.batch import connect_at_batch
 from layertime.graph.fusion import fuse
-from layertime.graph.gradients import assign_loss_weights, choose_gradients
+from layertime.graph.gradients import assign_loss_weights, choose_gradients, insert_splits
 from layertime.graph.layout import assign_layouts
-from layertime.graph.lifetimes import lifetimes
-from layertime.graph.packing import pack
+from layertime.graph.packing import lifetimes, pack
 from layertime.graph.plan import Edge, Plan, Step
 from layertime.graph.refusals import check_wiring, likely_causes, with_advice
 from layertime.graph.remarks import lead_with_what_remains
-from layertime.graph.splits import insert_splits
-from layertime.graph.stored import attach_weights, slots_to_fill
-from layertime.graph.views import mark_views
+from layertime.graph.storage import mark_views
+from layertime.graph.weights import attach_weights, slots_to_fill
 from layertime.graph.wiring import Wiring
 from layertime.layers.base import Values
 from layertime.layers.inputs import Input
-from layertime.options import NetOptions
+from layertime.options.records import NetOptions
 from layertime.spec.netspec import NetSpec
+from layertime.support.gc_pause import collector_paused
 
 
 @collector_paused()

@@ -7,8 +7,8 @@ from dataclasses import replace
 from layertime.errors import InputError, Kind, Problem, all_at_once
 from layertime.graph.connecting import connect
 from layertime.graph.wiring import Wiring
-from layertime.spec.geometry_fields import is_about_geometry
-from layertime.units import listing
+from layertime.spec.schema import is_about_geometry
+from layertime.support.units import listing
 
 
 def check_wiring(wiring: Wiring) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from layertime.errors import Kind, Problem
 from layertime.graph.plan import Plan
-from layertime.options import PHASES, NetOptions
+from layertime.options.records import PHASES, NetOptions
 from layertime.spec.netspec import NetSpec
-from layertime.units import listing
+from layertime.support.units import listing
 
 
 def little_remains(kept: int, skipped: int) -> bool:

@@ -8,12 +8,10 @@ from layertime.graph.plan import Plan
 from layertime.graph.width import scale_width
 from layertime.layers.base import find_type
 from layertime.layers.inputs import Input
-from layertime.options import NetOptions
+from layertime.options.records import NetOptions
+from layertime.readers.prototxt.parser import Field, Token
 from layertime.spec.build import build_message, input_layer
-from layertime.spec.message import Message
-from layertime.spec.netspec import NetSpec
-from layertime.spec.prototxt.parser import Field
-from layertime.spec.prototxt.tokens import Token
+from layertime.spec.netspec import Message, NetSpec
 
 
 def with_planned_inputs(net: NetSpec, plan: Plan) -> NetSpec:

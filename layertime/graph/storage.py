@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 from layertime.graph.layout import param_layout
 from layertime.graph.plan import Layout, Slot, Step, Weight
+from layertime.layers.activation import Dropout
+from layertime.layers.base import Layer, Shape
 from layertime.layers.inputs import Constant, Input
 from layertime.layers.routing import Split
+from layertime.layers.shaping import Reshaping, Transposing
+from layertime.support.units import shape_text
 
 
 def assign_blobs(steps: list[Step], keeps_every_blob: bool) -> None:
@@ -84,3 +90,42 @@ def find_given_diffs(steps: list[Step]) -> dict[Slot, bool]:
 
 def _param_slot(step: Step, index: int) -> Slot:
     return Slot(step.layer.params[index].shape, param_layout(step.layer, index))
+
+
+def mark_views(steps: list[Step], keeps_every_blob: bool) -> None:
+    """A view's gradient is a view too, so it must not be one that has to outlast backward."""
+    overwritten = {step.tops[0] for step in steps if step.is_written_in_place}
+    for step in filter(_moves_nothing, steps):
+        is_overwritten = keeps_every_blob and step.bottoms[0] in overwritten
+        step.is_view = not (step.runs_backward and (step.tops[0].loss_weight or is_overwritten))
+
+
+def _moves_nothing(step: Step) -> bool:
+    layer = step.layer
+    if isinstance(layer, Dropout):
+        return not layer.is_random and not step.is_written_in_place
+    if isinstance(layer, Transposing):
+        long_axes = [axis for axis in layer.order if layer.grid[axis] > 1]
+        keeps_order = long_axes == sorted(long_axes)
+    else:
+        keeps_order = isinstance(layer, Reshaping)
+    return keeps_order and all(edge.is_row_major for edge in (*step.bottoms, *step.tops))
+
+
+class SharedShapes:
+    def __init__(self) -> None:
+        self._by_name: dict[str, Shape] = {}
+
+    def add(self, layer: Layer) -> None:
+        for entry, param in zip(layer.spec.fields["param"], layer.params, strict=False):
+            if not (name := entry["name"]):
+                continue
+            first = self._by_name.setdefault(name, param.shape)
+            may_reshape = entry["share_mode"] == "PERMISSIVE"
+            if param.shape == first or (may_reshape and math.prod(param.shape) == math.prod(first)):
+                continue
+            cause = (
+                f"shared parameter {name} is {shape_text(first)} "
+                f"elsewhere but {shape_text(param.shape)} here."
+            )
+            raise layer.spec.error(cause, entry.place, remedy="Rename it or match the shapes.")

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-from layertime.spec.message import Message
-from layertime.spec.netspec import LayerSpec
+from layertime.spec.netspec import LayerSpec, Message
 
 WEIGHTED_BLOCKS = (
     "convolution_param",

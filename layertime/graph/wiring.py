@@ -6,17 +6,13 @@ from collections.abc import Container
 from dataclasses import replace
 
 from layertime.errors import InputError, Kind, Problem, did_you_mean
-from layertime.graph.bridges import Bridge, objection
-from layertime.graph.input_shapes import InputShapes
-from layertime.graph.pending_inputs import PendingInputs
-from layertime.graph.plan import Edge, Step
-from layertime.graph.sharing import SharedShapes
-from layertime.graph.sizes import check_size
-from layertime.graph.unknown_layers import UnknownLayers
-from layertime.layers.base import Layer, find_type
-from layertime.layers.forks import Disputed, Strict
+from layertime.graph.input_shapes import InputShapes, PendingInputs
+from layertime.graph.plan import Edge, Step, check_size
+from layertime.graph.skipping import Bridge, UnknownLayers, objection
+from layertime.graph.storage import SharedShapes
+from layertime.layers.base import Disputed, Layer, Strict, find_type
 from layertime.layers.inputs import Input
-from layertime.options import NetOptions
+from layertime.options.records import NetOptions
 from layertime.spec.build import build_message
 from layertime.spec.netspec import LayerSpec, NetSpec, flags_to_include, layer_spec
 

@@ -9,12 +9,11 @@ from functools import cached_property
 from itertools import compress
 from typing import Any, ClassVar
 
-from layertime.errors import InputError, Kind, did_you_mean
+from layertime.errors import InputError, Kind, Problem, did_you_mean
 from layertime.layers.work import Columns, Gemm, Trait, Wanted, Work, multiplying
-from layertime.spec.geometry_fields import is_about_geometry
-from layertime.spec.message import Message
-from layertime.spec.netspec import LayerSpec
-from layertime.units import plural, shape_text
+from layertime.spec.netspec import LayerSpec, Message
+from layertime.spec.schema import is_about_geometry
+from layertime.support.units import plural, shape_text
 
 Array = Any  # a NumPy or a CuPy array
 Shape = tuple[int, ...]
@@ -318,3 +317,35 @@ def around(shape: Shape, axis: int, axes: int = 1) -> tuple[int, int, int]:
     """The element counts before, in and after `axes` axes that start at `axis`."""
     stop = axis + axes
     return math.prod(shape[:axis]), math.prod(shape[axis:stop]), math.prod(shape[stop:])
+
+
+class Disputed(Layer):
+    """Settings that it refuses may be another fork's, so `-skip-unsupported` leaves it out."""
+
+
+class Strict(Disputed):
+    """A type with settings of layertime's own, whose name a fork may use for something else.
+
+    Ignoring what it cannot read would time the fork's layer as this one, so it refuses instead.
+    """
+
+    def __init__(self, spec: LayerSpec, bottoms: Sequence[Shape]) -> None:
+        if problem := self._foreign_setting(spec):
+            remedy = problem.remedy or f"If this is a fork's {spec.type}, add -skip-unsupported."
+            raise spec.error(problem.cause, problem.place, remedy=remedy, kind=Kind.BAD_SETTING)
+        super().__init__(spec, bottoms)
+
+    def _foreign_setting(self, spec: LayerSpec) -> Problem | None:
+        unread = spec.fields.unread
+        if self.block in unread:
+            return unread[self.block]
+        places = {name: problem.place for name, problem in unread.items()}
+        for name in spec.fields.values:
+            if name.endswith("_param"):
+                places[name] = spec.fields.place_of(name)
+        for name, place in places.items():
+            if name != self.block:
+                cause = f"layertime's {spec.type} has no {name}."
+                hint = did_you_mean(name, [self.block], cutoff=0.9)
+                return Problem(Kind.BAD_SETTING, cause, hint, place)
+        return None

@@ -1,4 +1,4 @@
-"""The convolution layers and their transposes. `conv_products.py` has the arithmetic."""
+"""The convolution layers and their transposes. `im2col.py` has the arithmetic."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from layertime.layers.base import (
     MANY,
     Array,
     Arrays,
+    Disputed,
     Param,
     Shape,
     Tensors,
     count_values,
     weights,
 )
-from layertime.layers.conv_products import ConvShape as ConvShape  # engines import it from here
-from layertime.layers.conv_products import convolve, data_gradient, weight_gradient
-from layertime.layers.forks import Disputed
+from layertime.layers.im2col import ConvShape as ConvShape  # engines import it from here
+from layertime.layers.im2col import convolve, data_gradient, weight_gradient
 from layertime.layers.sliding import OUTPUT_PADDING, Sliding
 from layertime.layers.window import Window, im2col_elements
 from layertime.layers.work import (
@@ -30,7 +30,7 @@ from layertime.layers.work import (
     Gemm,
     Wanted,
 )
-from layertime.units import shape_text
+from layertime.support.units import shape_text
 
 
 class Convolution(Sliding):

@@ -14,15 +14,15 @@ from layertime.layers.base import (
     Layer,
     Param,
     Shape,
+    Strict,
     Tensors,
     Values,
 )
-from layertime.layers.forks import Strict
 from layertime.layers.work import (
     Work,
 )
 from layertime.spec.netspec import LayerSpec
-from layertime.units import shape_text
+from layertime.support.units import shape_text
 
 
 class Input(Layer):

@@ -7,12 +7,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from layertime.layers.base import Array, Arrays, Shape, Tensors
-from layertime.layers.forks import Disputed
+from layertime.layers.base import Array, Arrays, Disputed, Shape, Tensors
 from layertime.layers.sliding import DILATION, KERNEL, PAD, STRIDE, Sliding
 from layertime.layers.window import Window, col2im, im2col, im2col_elements
 from layertime.layers.work import Wanted
-from layertime.units import ceil_div
+from layertime.support.units import ceil_div
 
 
 @dataclass(frozen=True)

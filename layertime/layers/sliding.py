@@ -7,8 +7,8 @@ from typing import ClassVar, NamedTuple
 
 from layertime.layers.base import Arrays, Layer, Shape, Tensors
 from layertime.layers.window import Window, col2im, im2col, im2col_elements
-from layertime.spec.message import Message
-from layertime.units import plural, shape_text
+from layertime.spec.netspec import Message
+from layertime.support.units import plural, shape_text
 
 
 class Setting(NamedTuple):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from layertime.layers.base import Array, Shape
-from layertime.units import ceil_div, shape_text
+from layertime.support.units import ceil_div, shape_text
 
 Index = tuple[Any, ...]
 

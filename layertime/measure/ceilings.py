@@ -8,12 +8,12 @@ from contextlib import nullcontext
 from time import perf_counter
 
 from layertime.backends.device import Readings
+from layertime.binding.memory import open_device
 from layertime.errors import Interrupted
 from layertime.layers.base import Array
 from layertime.measure import warnings
-from layertime.options import DeviceOptions
+from layertime.options.records import DeviceOptions
 from layertime.results.result import Ceilings, Result
-from layertime.runtime.devices import open_device
 
 FRESH_S = 2.0  # in a sweep, the measurement after one point serves as that before the next
 

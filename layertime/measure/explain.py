@@ -7,9 +7,9 @@ import math
 from dataclasses import asdict, replace
 
 from layertime.backends.device import Device
-from layertime.backends.folded import Folded
+from layertime.backends.fused import Folded
 from layertime.backends.kernel import AnyKernel
-from layertime.engines import AUTO, DEFAULT_ENGINE
+from layertime.binding.memory import open_device
 from layertime.errors import InputError, Kind, Problem, RunError, did_you_mean, partial_as
 from layertime.graph.plan import Plan, Step
 from layertime.graph.planner import isolate
@@ -19,18 +19,17 @@ from layertime.layers.fused import FusedConvolution
 from layertime.layers.work import WHOLE, Wanted
 from layertime.measure.rivals import Rival, time_rivals
 from layertime.measure.schedule import Schedule
+from layertime.measure.setup import set_up
 from layertime.measure.timing import time_plan
-from layertime.options import DeviceOptions
-from layertime.progress import Progress, silent
-from layertime.results.conv_geometry import ConvGeometry
-from layertime.results.explanation import Explanation, NetExplanation
+from layertime.options.engines import AUTO, DEFAULT_ENGINE
+from layertime.options.records import DeviceOptions
+from layertime.results.explanation import ConvGeometry, Explanation, NetExplanation
 from layertime.results.matching import distinct
 from layertime.results.result import GemmShape, Result
-from layertime.runtime.devices import open_device
-from layertime.runtime.setup import set_up
 from layertime.spec.build import Fields, build_spec, input_layer
 from layertime.spec.netspec import NetSpec
-from layertime.units import listing
+from layertime.support.progress import Progress, silent
+from layertime.support.units import listing
 
 LONE_LAYER = "conv"
 

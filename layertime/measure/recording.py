@@ -10,11 +10,12 @@ from statistics import fmean
 
 from layertime.backends.device import Profile
 from layertime.backends.kernel import AnyKernel
-from layertime.engines import DEFAULT_ENGINE, ENGINES, INT8
+from layertime.binding.bound import BoundNet
+from layertime.binding.calibration import QuantizedNet
 from layertime.graph.plan import Edge, Step, Weight
 from layertime.layers.work import Work
 from layertime.measure.sampler import Iteration
-from layertime.results.decoding import LARGEST
+from layertime.options.engines import DEFAULT_ENGINE, ENGINES, INT8
 from layertime.results.result import (
     GemmShape,
     LayerResult,
@@ -27,11 +28,10 @@ from layertime.results.result import (
     Totals,
     WrongLayer,
 )
-from layertime.runtime.bound import BoundNet
-from layertime.runtime.calibration import QuantizedNet
-from layertime.runtime.verification import Agreement, relative_error
-from layertime.units import listing
-from layertime.version import VERSION
+from layertime.saved.json_form import LARGEST
+from layertime.support.units import listing
+from layertime.support.version import VERSION
+from layertime.verify.reference import Agreement, relative_error
 
 ERROR_DECIMALS = 12
 

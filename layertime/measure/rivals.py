@@ -10,30 +10,27 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from layertime.engines import DEFAULT_ENGINE, ENGINES, PRECISIONS
+from layertime.binding.bound import BoundNet
+from layertime.binding.filling import Stream, fill
+from layertime.binding.memory import choose_kernels, open_device, total_bytes
 from layertime.errors import Interrupted, partial_as
 from layertime.graph.plan import Plan, Step
 from layertime.graph.planner import with_fusion
 from layertime.layers.base import Array, Values
 from layertime.measure.ceilings import between_ceilings
-from layertime.measure.launching import launch_alike
-from layertime.measure.rival_check import check_rival
-from layertime.measure.sampler import Iteration
+from layertime.measure.sampler import Iteration, launch_alike
 from layertime.measure.schedule import Schedule
+from layertime.measure.setup import set_up
 from layertime.measure.timing import time_in_turn
-from layertime.options import DeviceOptions, device_kind
-from layertime.progress import Progress, silent
+from layertime.options.engines import DEFAULT_ENGINE, ENGINES, PRECISIONS
+from layertime.options.records import DeviceOptions, device_kind
 from layertime.results.comparison import Comparison
 from layertime.results.matching import distinct
 from layertime.results.result import Result
-from layertime.runtime.bound import BoundNet
-from layertime.runtime.devices import open_device
-from layertime.runtime.kernels import choose_kernels
-from layertime.runtime.memory import total_bytes
-from layertime.runtime.setup import set_up
-from layertime.runtime.synthetic import Stream, fill
-from layertime.runtime.verification import Agreement, agreement_of, relative_error
-from layertime.units import ceil_div
+from layertime.support.progress import Progress, silent
+from layertime.support.units import ceil_div
+from layertime.verify.net import check_rival
+from layertime.verify.reference import Agreement, agreement_of, relative_error
 
 BLOCKS = 3
 FUSION_LABELS = {False: "unfused", True: "fused"}

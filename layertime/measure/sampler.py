@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 from layertime.backends.device import Call, CaptureError, Profile
-from layertime.gc_pause import collector_paused
+from layertime.binding.bound import BoundNet
+from layertime.binding.filling import Stream, fill
 from layertime.layers.base import Values
-from layertime.runtime.bound import BoundNet
-from layertime.runtime.replay_check import check_replay
-from layertime.runtime.synthetic import Stream, fill
+from layertime.options.records import EAGER, GRAPH, DeviceOptions
+from layertime.support.gc_pause import collector_paused
+from layertime.verify.replay import check_replay
 
 Iteration = tuple[Profile, Profile]  # forward, backward
 
@@ -119,3 +120,20 @@ class Sampler:
         with self.net.running():
             for slot in self.net.plan.given_diffs:
                 self.net.arrays[slot][...] = 0
+
+
+def launch_alike(rivals: Iterable[DeviceOptions]) -> bool:
+    """Whether one that has to run eagerly makes all do so: unless launching is what is compared."""
+    return all(options.gpu_launch != EAGER for options in rivals)
+
+
+def capture_graphs(samplers: Sequence[Sampler], why_eager: str = "") -> None:
+    """`why_eager` is the reason of a rival that is timed apart from these, if it has one."""
+    are_alike = launch_alike(sampler.net.device.options for sampler in samplers)
+    asking = [sampler for sampler in samplers if sampler.net.device.options.gpu_launch == GRAPH]
+    for sampler in asking:
+        if not why_eager:
+            sampler.capture()
+            why_eager = sampler.why_eager if are_alike else ""
+    for sampler in asking if why_eager else ():
+        sampler.stay_eager(f"rivals launch alike, and {why_eager}")

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
-from layertime import arguments
 from layertime.errors import InputError
 from layertime.measure.sampler import Iteration
 from layertime.results.gate import Gate
 from layertime.results.statistics import LEAST_SAMPLES, mean_uncertainty, speedup, tests_for_look
+from layertime.support import arguments
 
 TARGET_UNCERTAINTY = 0.02
 LEAST_AUTO_ITERATIONS = 5

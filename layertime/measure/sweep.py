@@ -9,6 +9,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from layertime.binding.memory import least_bytes, open_device, refusal
 from layertime.errors import InputError, Interrupted, Kind, OutOfMemoryError, Problem
 from layertime.graph.plan import Plan
 from layertime.graph.planner import with_fusion
@@ -16,13 +17,11 @@ from layertime.graph.refusals import with_advice
 from layertime.layers.base import Shape
 from layertime.measure.rivals import Rival, time_rivals
 from layertime.measure.schedule import Schedule
-from layertime.options import NetOptions
-from layertime.progress import Progress, silent
+from layertime.options.records import NetOptions
 from layertime.results.comparison import Comparison
 from layertime.results.sweep import Point, Sweep
-from layertime.runtime.devices import open_device
-from layertime.runtime.memory import least_bytes, refusal
-from layertime.units import listing
+from layertime.support.progress import Progress, silent
+from layertime.support.units import listing
 
 AXES = {"batch": int, "width": float, "size": int, "threads": int, "kernel": int, "filters": int}
 MOST_COLOURS = 4

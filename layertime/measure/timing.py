@@ -5,28 +5,27 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 
+from layertime.binding.bound import BoundNet
+from layertime.binding.calibration import QuantizedNet
 from layertime.errors import Interrupted, partial_as
 from layertime.graph.plan import Plan
 from layertime.layers.base import Array
 from layertime.measure import warnings
 from layertime.measure.ceilings import between_ceilings
-from layertime.measure.launching import capture_graphs
 from layertime.measure.recording import to_result
-from layertime.measure.rival_check import verify_fused
-from layertime.measure.sampler import Iteration, Sampler
+from layertime.measure.sampler import Iteration, Sampler, capture_graphs
 from layertime.measure.schedule import (
     MOST_AUTO_ITERATIONS,
     TARGET_UNCERTAINTY,
     Schedule,
     is_certain,
 )
-from layertime.options import EAGER, DeviceOptions
-from layertime.progress import Progress, silent
+from layertime.measure.setup import set_up
+from layertime.options.records import EAGER, DeviceOptions
 from layertime.results.result import Energy, Result
-from layertime.runtime.bound import BoundNet
-from layertime.runtime.calibration import QuantizedNet
-from layertime.runtime.setup import set_up
-from layertime.units import plural
+from layertime.support.progress import Progress, silent
+from layertime.support.units import plural
+from layertime.verify.net import verify_fused
 
 
 def time_plan(

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from layertime.backends.kernel import AnyKernel
+from layertime.binding.bound import BoundNet
+from layertime.binding.filling import sample
 from layertime.graph.plan import Edge, Step
 from layertime.layers.base import Arrays
 from layertime.layers.inputs import Constant
 from layertime.measure.sampler import Iteration, Sampler
-from layertime.options import GRAPH
+from layertime.options.records import GRAPH
 from layertime.results.result import Result
 from layertime.results.statistics import LEAST_SAMPLES, mean_uncertainty, spread
-from layertime.runtime.bound import BoundNet
-from layertime.runtime.synthetic import sample
-from layertime.units import listing, number_text, plural
+from layertime.support.units import listing, number_text, plural
 
 NOISY = 0.1
 MOST_DRIFT = 0.15

@@ -15,10 +15,9 @@ from typing import Any
 import numpy as np
 
 from layertime.errors import OutOfMemoryError, Place, RunError
-from layertime.file_names import shown_name
+from layertime.errors.places import Line, innermost_line, shown_name
 from layertime.layers.base import Array, Arrays, Shape
-from layertime.plugins.lines import Line, innermost_line
-from layertime.units import listing, plural, shape_text
+from layertime.support.units import listing, plural, shape_text
 
 Results = dict[str, Shape | None]  # by name, in the order in which they are returned; None: any
 _prints_to_stderr = ContextVar("prints_to_stderr", default=False)

@@ -6,7 +6,10 @@ and storing the results is our work and not its own, so that time is billed to n
 
 from __future__ import annotations
 
+import contextlib
 import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -14,21 +17,64 @@ import numpy as np
 
 from layertime.backends.device import UNBILLED, Device
 from layertime.backends.kernel import AnyKernel, Kernel, LayerT, Stages, UnsupportedError
-from layertime.engines import DEFAULT_ENGINE
+from layertime.errors import InputError
 from layertime.graph.plan import Step
-from layertime.layers.base import Array, Arrays, Shape, Tensors, count_values
+from layertime.layers.base import MANY, Array, Arrays, Layer, Shape, Tensors, count_values
 from layertime.layers.convolution import Convolution, ConvShape, Deconvolution
 from layertime.layers.work import WHOLE, Work
+from layertime.options.engines import DEFAULT_ENGINE
 from layertime.plugins.calling import Results, UserFunction
-from layertime.plugins.stages import REST, timing_stages
 
 if TYPE_CHECKING:
-    from layertime.plugins.layers import PluginLayer  # noqa: F401
+    from layertime.plugins.kernels import PluginLayer
+
+REST = "other"  # the time outside every stage, of a function that has some
+_RESERVED = (WHOLE, UNBILLED, "wait")
+
+
+class _Timed:
+    def __init__(self, lap: Callable[[str], None]) -> None:
+        self.lap, self.open, self.has_stages = lap, [REST], False
+
+
+_current: ContextVar[_Timed | None] = ContextVar("stages", default=None)
+
+
+@contextlib.contextmanager
+def stage(name: str) -> Iterator[None]:
+    """Shows the time spent inside as a stage of the layer. Outside a plug-in it does nothing."""
+    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+        raise InputError(f"A stage's name must be one line of text, not {name!r}.")
+    if name in _RESERVED:
+        raise InputError(f"layertime uses the stage name {name} itself.", remedy="Choose another.")
+    if (timed := _current.get()) is None:
+        yield
+        return
+    timed.lap(timed.open[-1])
+    timed.open.append(name)
+    timed.has_stages = True
+    try:
+        yield
+    finally:
+        timed.lap(timed.open.pop())
+
+
+@contextlib.contextmanager
+def timing_stages(lap: Callable[[str], None], whole: str) -> Iterator[None]:
+    """Around a plug-in's function. If that names no stage, its time is billed to `whole`."""
+    timed = _Timed(lap)
+    token = _current.set(timed)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+    lap(REST if timed.has_stages else whole)
+
 
 # By name, so that a CPU run never loads CuPy.
 _BIAS_KERNELS = {
-    "cpu": "layertime.backends.cpu.bias:ConvolutionBias",
-    "gpu": "layertime.backends.cuda.bias:ConvolutionBias",
+    "cpu": "layertime.backends.cpu.convolution.base:ConvolutionBias",
+    "gpu": "layertime.backends.cuda.convolution.base:ConvolutionBias",
 }
 
 
@@ -216,3 +262,59 @@ class PluginLayerKernel(Calling["PluginLayer"]):
 
 def _targets(names: list[str], like: Arrays, arrays: Arrays) -> dict[str, tuple[Shape, Array]]:
     return {name: (one.shape, array) for name, one, array in zip(names, like, arrays, strict=True)}
+
+
+class PluginLayer(Layer):
+    """`registering.py` makes a subclass of it for each type."""
+
+    user_forward: ClassVar[UserFunction]
+    user_backward: ClassVar[UserFunction | None]
+    bottom_count = top_count = (1, MANY)
+    reads_bottoms = True
+
+    def setup(self) -> list[Shape]:
+        """Only the function knows its shapes, so it is tried: twice, to see if it is random."""
+        self.input_names = _names("x", len(self.bottoms))
+        self.output_names = _names("y", len(self.spec.tops))
+        self.tops = []
+        random = np.random.default_rng(0)
+        bottoms = [np.asarray(random.random(shape, np.float32)) for shape in self.bottoms]
+        with np.errstate(all="ignore"):
+            first, second = (self.values(np, bottoms) for _ in range(2))
+        pairs = zip(first, second, strict=True)
+        self.is_random = not all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
+        if empty := [name for name, y in zip(self.output_names, first, strict=True) if not y.size]:
+            cause = f"{self.user_forward.title} returned an empty {empty[0]}."
+            raise self.user_forward.error(self.spec.name, cause)
+        return [top.shape for top in first]
+
+    def passes_gradient(self, bottom: int) -> bool:
+        return self.user_backward is not None
+
+    def values(self, xp: object, bottoms: Arrays) -> Arrays:
+        shapes: Sequence[Shape | None] = self.tops or [None for _ in self.output_names]
+        return self._call(
+            self.user_forward, bottoms, dict(zip(self.output_names, shapes, strict=True)), xp
+        )
+
+    def gradients(self, xp: object, bottoms: Arrays, top_diffs: Arrays) -> Arrays:
+        assert self.user_backward
+        names = [f"d{name}" for name in self.input_names]
+        expected: Results = dict(zip(names, self.bottoms, strict=True))
+        return self._call(self.user_backward, [*bottoms, *top_diffs], expected, xp)
+
+    def forward(self, t: Tensors) -> Arrays:
+        return self.values(t.xp, t.bottoms)
+
+    def backward(self, t: Tensors) -> Arrays:
+        return self.gradients(t.xp, t.bottoms, t.top_diffs)
+
+    def _call(
+        self, function: UserFunction, arrays: Arrays, expected: Results, xp: object
+    ) -> Arrays:
+        copies, name = [array.copy("C") for array in arrays], self.spec.name
+        return function.arrays(name, function.call(name, *copies), expected, xp, copies)
+
+
+def _names(letter: str, count: int) -> list[str]:
+    return [letter] if count == 1 else [f"{letter}{number}" for number in range(1, count + 1)]

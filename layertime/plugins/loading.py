@@ -11,8 +11,8 @@ from pathlib import Path
 from types import ModuleType
 
 from layertime.errors import InputError, Place
+from layertime.errors.places import ENTRY_POINTS, innermost_line
 from layertime.plugins.calling import describe
-from layertime.plugins.lines import ENTRY_POINTS, innermost_line
 from layertime.plugins.registering import keeping_registered, registered
 
 _tried: set[str] = set()  # groups of entry points

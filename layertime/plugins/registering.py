@@ -8,14 +8,18 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from layertime import arguments
-from layertime.engines import AUTO, ENGINES, Engine, register
 from layertime.errors import InputError
 from layertime.layers.base import Layer, find_type
+from layertime.options.engines import AUTO, ENGINES, Engine, register
 from layertime.plugins.calling import LayerBackward, UserFunction
-from layertime.plugins.kernels import EngineFunctions, PluginConvolution, PluginLayerKernel
-from layertime.plugins.layers import PluginLayer
-from layertime.runtime.verification import WIDE_TOLERANCES
+from layertime.plugins.kernels import (
+    EngineFunctions,
+    PluginConvolution,
+    PluginLayer,
+    PluginLayerKernel,
+)
+from layertime.support import arguments
+from layertime.verify.reference import WIDE_TOLERANCES
 
 Function = Callable[..., Any]
 # Results use these for other kernels, and a prototxt's `engine:` may say the last two.

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 
 from layertime.errors import InputError, did_you_mean
 from layertime.results.comparison import Comparison
-from layertime.results.explanation import Explanation
-from layertime.results.inspection import Inspection
-from layertime.results.json_form import Record
+from layertime.results.explanation import Explanation, Inspection
 from layertime.results.result import Result
 from layertime.results.sweep import Sweep
-from layertime.units import listing
+from layertime.saved.json_form import Record
+from layertime.support.units import listing
 
 OF_A_RUN = ("layers", "shares", "roofline", "samples")
 OF_A_COMPARISON = ("speedup", "samples")  # and those of each run, as in roofline:LABEL

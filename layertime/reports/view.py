@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 from layertime.reports.document import Text
 from layertime.results.regrouping import summed_timing
 from layertime.results.result import LayerResult
-from layertime.units import plural
+from layertime.support.units import plural
 
 DEEP = 60  # more rows than this do not fit on a screen
 Item = TypeVar("Item")

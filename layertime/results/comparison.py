@@ -8,18 +8,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 
-from layertime.results import differences as words
-from layertime.results.matching import Pair, match_layers
-from layertime.results.noise import Noise
-from layertime.results.regrouping import regrouped
-from layertime.results.result import LayerResult, Result
-from layertime.results.same_work import (
+from layertime.results import matching as words
+from layertime.results.matching import (
+    Pair,
     has_same_batch,
     has_same_images,
     learns_alike,
+    match_layers,
     same_gradients,
     scope_of,
 )
+from layertime.results.noise import Noise
+from layertime.results.regrouping import regrouped
+from layertime.results.result import LayerResult, Result
 from layertime.results.shown import Shown
 from layertime.results.statistics import Speedup, added_up
 from layertime.results.verdicts import why_no_verdict

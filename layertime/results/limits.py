@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from layertime.layers.work import WHOLE
-from layertime.options import GRAPH
+from layertime.options.records import GRAPH
 from layertime.results.result import Ceilings, LayerResult, Result, StageWork, Timing
 
 ABOUT_HALF = 0.45

@@ -8,8 +8,8 @@ from functools import cached_property
 from operator import attrgetter
 from statistics import fmean
 
+from layertime.results.matching import batch_ratio
 from layertime.results.result import UNKNOWN, Ceilings, Result
-from layertime.results.same_work import batch_ratio
 from layertime.results.statistics import (
     Estimate,
     Speedup,

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from statistics import fmean, median
 from typing import Any
 
-from layertime.engines import DEFAULT_ENGINE, INT8
+from layertime.options.engines import DEFAULT_ENGINE, INT8
 from layertime.results.shown import Shown
 from layertime.results.statistics import percentile, spread
 

@@ -10,9 +10,9 @@ if TYPE_CHECKING:
 
 
 def _display() -> ModuleType:
-    from layertime.reports import display  # which imports the results
+    from layertime.reports import kinds  # which imports the results
 
-    return display
+    return kinds
 
 
 class Shown:

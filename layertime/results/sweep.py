@@ -9,7 +9,7 @@ from layertime.results.noise import Noise
 from layertime.results.result import Result
 from layertime.results.shown import Shown
 from layertime.results.verdicts import TOOK_NO_LAYER, took_no_layer, why_no_verdict
-from layertime.units import number_text
+from layertime.support.units import number_text
 
 
 @dataclass(kw_only=True)

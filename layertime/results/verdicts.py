@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from layertime.engines import AUTO, DEFAULT_ENGINE
-from layertime.options import EAGER
+from layertime.options.engines import AUTO, DEFAULT_ENGINE
+from layertime.options.records import EAGER
 from layertime.results.result import Result
 
 WRONG, TOOK_NO_LAYER, RAN_EAGERLY = "wrong results", "took no layer", "ran eagerly"

@@ -1,8 +1,8 @@
 """Decides which axis of a net's first input counts its images, from what the layers do to each.
 
 A batch's images stay apart, so an axis along which a layer works is no batch: not a convolution's
-channels, and not a recurrent layer's time steps. `spec/onnx/batch_places.py` follows an axis
-through an ONNX graph, and `graph/batch_following.py` through a prototxt's layers.
+channels, and not a recurrent layer's time steps. `onnx/batch.py` follows an axis
+through an ONNX graph, and `graph/batch.py` through a prototxt's layers.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from layertime.errors import InputError, Place
-from layertime.options import UNBATCHED, NetOptions
-from layertime.units import shape_text
+from layertime.options.records import UNBATCHED, NetOptions
+from layertime.support.units import shape_text
 
 Shape = tuple[int, ...]
 

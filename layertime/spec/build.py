@@ -13,8 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from layertime.errors import InputError, Place, did_you_mean
-from layertime.spec.message import Message
-from layertime.spec.netspec import NetSpec
+from layertime.spec.netspec import Message, NetSpec
 from layertime.spec.schema import SCHEMA, expected, fits
 
 Fields = Mapping[str, Any]  # a block is a mapping, and a repeated field may be a list or array

@@ -7,6 +7,7 @@ another message, or `any` for a field that has no bearing on timing and is left 
 from __future__ import annotations
 
 import math
+import re
 from typing import NamedTuple
 
 # Members in the order of their numbers; `-` holds the place of an unused number.
@@ -271,3 +272,17 @@ def expected(kind: str) -> str:
         "int": f"a whole number up to {LARGEST_INTEGER:,}",
         "uint": f"a whole number from 0 up to {LARGEST_INTEGER:,}",
     }[kind]
+
+
+_SETTING = "kernel|ksize|r?stride|pad|padding|dilation|dilate|hole|group|out|output|ceil|global"
+_QUALIFIER = (
+    "[a-z]|[123]d|size|shape|dim|depth|height|width|length|temporal|spatial|time|top|bottom|left|"
+    "right|front|back|beg|begin|end|mode|type|method|same|auto|rate|num|channel"
+)
+_WORD = re.compile(f"(?:(?P<setting>{_SETTING})|{_QUALIFIER})s?")
+
+
+def is_about_geometry(name: str) -> bool:
+    """True for `pad_top` and `kernel_stride`, but not for `kernel_mask` or `sparse_ratio`."""
+    words = [_WORD.fullmatch(word) for word in name.lower().split("_")]
+    return all(words) and any(word["setting"] for word in filter(None, words))

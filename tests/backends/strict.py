@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+from layertime.binding.bound import BoundNet
 from layertime.graph.layout import BY_AXES
-from layertime.measure.agreement import layer_agreement
-from layertime.options import DeviceOptions
-from layertime.runtime.bound import BoundNet
-from tests.backends.test_cpu_kernels import shrunk
+from layertime.options.records import DeviceOptions
+from layertime.verify.layer import layer_agreement
+from tests.backends.cpu.test_kernels import shrunk
 from tests.helpers import plan_of
 
 # Threads, and by how much to shrink every piece.

@@ -8,7 +8,7 @@ import pytest
 
 import layertime
 from layertime.cli.dispatch import COMMANDS
-from layertime.spec.source import bundled_nets
+from layertime.readers.files import bundled_nets
 from tests.helpers import ROOT, conv, inputs, result_of
 
 QUICK = "time -model small.prototxt -iterations 2"
@@ -140,7 +140,7 @@ def test_plot(cli, small, tmp_path, name, start):
     ],
 )
 def test_bad_input_is_refused_before_any_run(cli, small, monkeypatch, line, message):
-    monkeypatch.setattr("layertime.runtime.setup.allocate", None)
+    monkeypatch.setattr("layertime.measure.setup.allocate", None)
     done = cli(line)
     assert (done.status, done.out) == (2, "") and re.search(message, done.err)
 

@@ -3,7 +3,7 @@
 import pytest
 
 import layertime
-from layertime.file_names import shown_name
+from layertime.errors.places import shown_name
 from tests.helpers import DATA, conv, inputs, result_of
 
 NET = inputs(x=(2, 3, 4, 4)) + conv("x", "y", "num_output: 3 kernel_size: 1")

@@ -9,19 +9,19 @@ import pytest
 from hypothesis import given, settings
 
 import layertime
-from layertime.backends.cpu.activation import FusedSumKernel
-from layertime.backends.cpu.folded import FoldedKernel
-from layertime.backends.cpu.fused_normalization import FusedNormalizationKernel
-from layertime.backends.cpu.im2col import Im2col
+from layertime.backends.cpu.convolution.base import FoldedKernel
+from layertime.backends.cpu.convolution.im2col_threaded import Im2col
+from layertime.backends.cpu.kernels.channelwise import FusedNormalizationKernel
+from layertime.backends.cpu.kernels.elementwise import FusedSumKernel
 from layertime.layers.fused import FusedConvolution
-from layertime.measure.agreement import layer_agreement
 from layertime.measure.recording import to_result
 from layertime.measure.sampler import Sampler
-from layertime.options import DeviceOptions
+from layertime.measure.setup import set_up
+from layertime.options.records import DeviceOptions
+from layertime.reports.document import shortened
 from layertime.reports.formats import trace
-from layertime.reports.shortening import shortened
 from layertime.results.comparison import Comparison
-from layertime.runtime.setup import set_up
+from layertime.verify.layer import layer_agreement
 from tests.graph.fusable import fusable_nets
 from tests.graph.test_fusion import BLOCK, MODES
 from tests.helpers import FORCE, assert_close, conv, inputs, layer, plan_of, result_of
@@ -194,7 +194,7 @@ def test_rounding_at_a_kink_is_no_fault(monkeypatch):
     text = inputs(x=(8, 4, 100, 100)) + layer("Scale", "x", "y") + layer("ReLU", "y", "z")
     plan, row = plan_of(FORCE + text, fuse=True), FusedNormalizationKernel.row
     monkeypatch.setattr(FusedNormalizationKernel, "row", lambda self, v: row(self, v + 1e-5))
-    monkeypatch.setattr("layertime.runtime.verification.TOLERANCES", {"fp32": 1e-3})
+    monkeypatch.setattr("layertime.verify.reference.TOLERANCES", {"fp32": 1e-3})
     assert layer_agreement(plan, plan.steps[-1], DeviceOptions()).passed
 
 

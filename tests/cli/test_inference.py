@@ -1,6 +1,6 @@
 import pytest
 
-from layertime.engines import PRECISIONS
+from layertime.options.engines import PRECISIONS
 from tests.helpers import conv, inputs, layer
 
 NET = (

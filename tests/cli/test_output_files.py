@@ -67,7 +67,7 @@ def test_a_link_to_an_input_is_that_input(cli, saved, tmp_path, link, flag):
 def test_a_bundled_net_is_an_input_too(cli, tmp_path, monkeypatch, line):
     (tmp_path / "prototxt").mkdir()
     shutil.copy(ROOT / "prototxt" / "lenet.prototxt", tmp_path / "prototxt")
-    monkeypatch.setattr("layertime.spec.source.resources.files", lambda package: tmp_path)
+    monkeypatch.setattr("layertime.readers.files.resources.files", lambda package: tmp_path)
     asked = "-format table" if line == "models" else ""
     done = cli(f"{line} {asked} -output prototxt/lenet.prototxt")
     assert done.status == 2 and "already in use as an input" in done.err

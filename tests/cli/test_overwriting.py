@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import layertime
-from layertime.overwriting import check_replaceable
-from layertime.reports.rendering import FORMATS
+from layertime.reports.kinds import FORMATS
+from layertime.saved.overwriting import check_replaceable
 from tests.helpers import DATA, SMALL_CAFFENET, result_of
-from tests.onnx_models.graphs import small_cnn
+from tests.readers.onnx.graphs import small_cnn
 
 ONNX = small_cnn().model().SerializeToString()
 WEIGHTS = np.linspace(0, 1, 50, dtype=np.float32).tobytes()

@@ -9,7 +9,7 @@ import pytest
 
 from layertime.cli import repeats
 from tests.helpers import SMALL_CAFFENET
-from tests.onnx_models.graphs import small_cnn
+from tests.readers.onnx.graphs import small_cnn
 
 RUN = "time -model small.prototxt -iterations 4 -warmup 0 -output a.json"
 QUICK = """

@@ -11,12 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from wcwidth import wcswidth
 
-from layertime.progress_bar import bar_line
-from layertime.reports.document import Document, Table
+from layertime.reports.document import Document, Table, shortened
 from layertime.reports.formats import terminal
-from layertime.reports.rendering import document_of
-from layertime.reports.shortening import shortened
+from layertime.reports.kinds import document_of
 from layertime.results.comparison import Comparison
+from layertime.support.progress import bar_line
 from tests.helpers import result_of
 
 HEADERS = ["layer", "type", "forward ms", "spread", "", "verdict"]

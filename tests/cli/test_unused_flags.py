@@ -3,8 +3,8 @@
 import pytest
 
 import layertime
+from layertime.api.keywords import RIVALS
 from layertime.cli.dispatch import COMMANDS
-from layertime.functions.keywords import RIVALS
 
 FOR_SAVED_FILES = {"format", "output", "plot", "top", "fail_if_slower", "files"}
 PLUGIN = "import layertime\nlayertime.register_layer('Same', lambda x: x)\n"

@@ -4,7 +4,7 @@ import pytest
 
 import layertime
 from tests.helpers import conv, dense, inputs, layer
-from tests.onnx_models.graphs import Graph
+from tests.readers.onnx.graphs import Graph
 
 NET = inputs(x=(2, 3, 8, 8)) + conv("x", "a") + conv("a", "b") + dense("b", "fc", 5)
 LONE = "sweep -input 2,4,9,9 -iterations 1"

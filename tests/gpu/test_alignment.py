@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
+from layertime.binding.memory import open_device
 from layertime.graph.planner import make_plan
 from layertime.measure.sampler import Sampler
-from layertime.options import LAYOUTS, DeviceOptions, NetOptions
-from layertime.runtime.devices import open_device
-from layertime.runtime.setup import set_up
-from layertime.spec.loading import load_spec
+from layertime.measure.setup import set_up
+from layertime.options.records import LAYOUTS, DeviceOptions, NetOptions
+from layertime.readers.loading import load_spec
 from tests.helpers import FORCE, conv, inputs, plan_of
 
 ITEM_BYTES = {0: 4, 1: 8, 2: 2}  # by cudaDataType
@@ -16,7 +16,7 @@ ITEM_BYTES = {0: 4, 1: 8, 2: 2}  # by cudaDataType
 
 def relu_of_views(gpu, precision, count, x_start, y_start):
     """ReLU from one view into another. Gives the whole target, and what it should hold."""
-    from layertime.backends.cuda.formulas import Formula
+    from layertime.backends.cuda.kernels.activation import Formula
     from layertime.backends.cuda.launcher import Launcher
 
     device = open_device(DeviceOptions(gpu=gpu, precision=precision))
@@ -78,7 +78,9 @@ def test_every_gemm_keeps_the_rule_of_tensor_cores(
 
 def test_chunks_of_odd_images_start_on_16_bytes(gpu, monkeypatch):
     text = inputs(x=(30, 3, 5, 5)) + conv("x", "y", "num_output: 8 kernel_size: 3")
-    monkeypatch.setattr("layertime.backends.cuda.im2col.MOST_CHUNK_VALUES", 21 * 9 * (32 + 8))
+    monkeypatch.setattr(
+        "layertime.backends.cuda.convolution.im2col_cublas.MOST_CHUNK_VALUES", 21 * 9 * (32 + 8)
+    )
     device = open_device(DeviceOptions(gpu=gpu, precision="fp16"))
     assert device.kernel(plan_of(text).steps[-1], "im2col").chunk == 16
 

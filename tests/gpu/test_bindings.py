@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from layertime.backends.cuda import cudnn_library as c
-from layertime.backends.cuda.cudnn_loading import candidates
+from layertime.backends.cuda.convolution import cudnn_library as c
+from layertime.backends.cuda.convolution.cudnn_library import candidates
 from layertime.backends.cuda.sensors import Sensors
 from layertime.layers.base import Layer
 from tests.simulator import builds
@@ -94,7 +94,7 @@ def test_cudnn_declarations_match_its_header(simulator_parts):
 
 
 def test_cublas_and_runtime_numbers_match_their_headers(card):
-    from layertime.backends.cuda import blas, device, driver
+    from layertime.backends.cuda import blas, device, startup
 
     numbers = {
         "CUDA_R_16F": blas.DATA_TYPES[np.float16],
@@ -112,10 +112,10 @@ def test_cublas_and_runtime_numbers_match_their_headers(card):
         "cudaDevAttrClockRate": device._CLOCK_ATTRIBUTES["clock_mhz"],
         "cudaDevAttrMemoryClockRate": device._CLOCK_ATTRIBUTES["memory_clock_mhz"],
         "cudaDevAttrMultiProcessorCount": device._MULTIPROCESSOR_COUNT,
-        "CUDA_ERROR_STUB_LIBRARY": driver.ERROR_STUB_LIBRARY,
-        "CUDA_ERROR_NO_DEVICE": driver.ERROR_NO_DEVICE,
-        "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": driver.CAPABILITY_MAJOR,
-        "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": driver.CAPABILITY_MINOR,
+        "CUDA_ERROR_STUB_LIBRARY": startup.ERROR_STUB_LIBRARY,
+        "CUDA_ERROR_NO_DEVICE": startup.ERROR_NO_DEVICE,
+        "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": startup.CAPABILITY_MAJOR,
+        "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": startup.CAPABILITY_MINOR,
     }
     folder = builds.nvidia_folder() / "cu13" / "include"
     headers = "".join(

@@ -13,13 +13,13 @@ from layertime.backends.device import TimerCheck
 from layertime.graph.planner import make_plan
 from layertime.layers.base import Layer
 from layertime.layers.inputs import Constant, Input
-from layertime.measure.anonymity import anonymous
-from layertime.measure.check import check_device
-from layertime.measure.check_cases import CASES, OTHER_CASES
 from layertime.measure.sampler import Sampler
-from layertime.options import LAYOUTS, DeviceOptions, NetOptions
-from layertime.progress import silent
-from layertime.runtime.setup import set_up
+from layertime.measure.setup import set_up
+from layertime.options.records import LAYOUTS, DeviceOptions, NetOptions
+from layertime.support.progress import silent
+from layertime.verify.anonymity import anonymous
+from layertime.verify.cases import CASES, OTHER_CASES
+from layertime.verify.check import check_device
 from tests.helpers import inputs, layer
 
 CHECK = "check -gpu 0 -precision fp32"
@@ -31,7 +31,7 @@ COMPUTING_TYPES = {name for name, kind in Layer.registry.items() if kind not in 
 def few_cases(monkeypatch):
     wanted = {("Convolution", "3×3"), ("Tile", "twice"), ("Softmax", "each pixel")}
     few = [case for case in CASES if (case.type, case.title) in wanted]
-    monkeypatch.setattr("layertime.measure.check.CASES", few)
+    monkeypatch.setattr("layertime.verify.check.CASES", few)
 
 
 def failed_report(cli, layout="nchw"):
@@ -73,7 +73,7 @@ def test_check_reports_every_type_the_timers_and_a_block_to_paste(gpu, cli):
 def test_each_part_is_reported_as_it_ends_and_the_defaults_go_first(
     card, cli, few_cases, monkeypatch
 ):
-    from layertime.measure import check
+    from layertime.verify import check
 
     def interrupted_in_tf32(case, plan, device, *rest, real=check._check_case):
         if device.options.precision == "tf32":
@@ -139,7 +139,7 @@ def test_plain_layers_are_really_compared(card, few_cases):
 
 
 def test_cupy_itself_accepts_every_case(card, monkeypatch):
-    monkeypatch.setattr("layertime.measure.check.CASES", OTHER_CASES)
+    monkeypatch.setattr("layertime.verify.check.CASES", OTHER_CASES)
     findings = check_device(DeviceOptions(gpu=0, conv="im2col"), "fp32")
     assert {found.failure for _, found in findings.checks} == {""}
     layouts = [found.layout for _, found in findings.checks]
@@ -188,7 +188,8 @@ def test_cudnn_may_refuse_fp64_channels_last_and_that_is_shown(card, cli, few_ca
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("precision", ["fp16", "fp32", "fp64", "int8"])
 def test_one_case_ends_on_a_shorter_chunk(gpu, monkeypatch, precision, layout):
-    from layertime.measure import agreement, check
+    from layertime.verify import check
+    from layertime.verify import layer as agreement
 
     chunks = []
 
@@ -204,7 +205,7 @@ def test_one_case_ends_on_a_shorter_chunk(gpu, monkeypatch, precision, layout):
 
 
 def test_check_tests_int8_and_its_calibration(card, cli, few_cases, monkeypatch):
-    from layertime.backends.cuda.survey import Survey
+    from layertime.backends.cuda.convolution.int8 import Survey
 
     line = "check -gpu 0 -precision int8 -format json"
     checks = cli(line).json["checks"]
@@ -249,7 +250,7 @@ def test_folders_are_left_out(text, left, monkeypatch):
 def test_events_that_run_fast_or_slow_fail(card, cli, few_cases, monkeypatch, factor):
     true = card.queue.milliseconds
     monkeypatch.setattr(card.queue, "milliseconds", lambda *events: factor * true(*events))
-    monkeypatch.setattr("layertime.backends.cuda.timer_check.ATTEMPTS", 1)
+    monkeypatch.setattr("layertime.backends.cuda.timeline.ATTEMPTS", 1)
     report = failed_report(cli)
     assert failed(report) == []
     assert any(line.startswith("timer: a long layer of 20.0") for line in report["bug_report"])

@@ -9,15 +9,13 @@ import sys
 
 import pytest
 
+from layertime.binding.memory import choose_kernels, fit_memory, footprint, open_device
 from layertime.graph.planner import make_plan
 from layertime.measure.sampler import Sampler
-from layertime.options import DeviceOptions, NetOptions
+from layertime.measure.setup import set_up
+from layertime.options.records import DeviceOptions, NetOptions
+from layertime.readers.loading import load_spec
 from layertime.reports.pages.header import gpu_facts
-from layertime.runtime.devices import open_device
-from layertime.runtime.kernels import choose_kernels
-from layertime.runtime.memory import fit_memory, footprint
-from layertime.runtime.setup import set_up
-from layertime.spec.loading import load_spec
 from tests.helpers import ROOT, SMALL_CAFFENET, conv, inputs, plan_of, result_of
 
 QUICK = "-model small.prototxt -iterations 3"

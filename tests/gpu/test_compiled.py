@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 
 from layertime.backends.cuda.sources import Variant, declarations, source
 from layertime.graph.planner import make_plan
-from layertime.measure.agreement import layer_agreement
-from layertime.measure.check_cases import CASES
-from layertime.measure.fused_cases import FUSED_CASES
-from layertime.options import LAYOUTS, DeviceOptions, NetOptions
-from layertime.spec.loading import load_spec
+from layertime.options.records import LAYOUTS, DeviceOptions, NetOptions
+from layertime.readers.loading import load_spec
+from layertime.verify.cases import CASES, FUSED_CASES
+from layertime.verify.layer import layer_agreement
 from tests.helpers import FORCE, conv, inputs, layer, plan_of
 from tests.layers.cases import one, own
 

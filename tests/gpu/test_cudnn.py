@@ -24,7 +24,7 @@ def time_conv(card, cli, write):
 
 @pytest.fixture
 def fail(card, monkeypatch):
-    from layertime.backends.cuda.cudnn_search import handle_for
+    from layertime.backends.cuda.convolution.cudnn import handle_for
 
     def set_status(call, status):
         handle_for.cache_clear()
@@ -151,7 +151,7 @@ def test_winograd_has_tolerances_of_its_own(
 
 def test_winograd_in_one_product_does_not_excuse_another(time_conv, monkeypatch):
     """The stand-in's weight gradient is FFT_TILING, beside Winograd in the other two."""
-    from layertime.backends.cuda.cudnn import Cudnn
+    from layertime.backends.cuda.convolution.cudnn import Cudnn
 
     def spoilt(self, x, w, dy, dx, dw, gradients=Cudnn.gradients):
         gradients(self, x, w, dy, dx, dw)
@@ -162,14 +162,14 @@ def test_winograd_in_one_product_does_not_excuse_another(time_conv, monkeypatch)
 
 
 def test_a_nan_is_computed_wrongly(time_conv, monkeypatch):
-    from layertime.backends.cuda.cudnn import Cudnn
+    from layertime.backends.cuda.convolution.cudnn import Cudnn
 
     monkeypatch.setattr(Cudnn, "convolve", lambda self, x, w, y: y.set(y.get() * float("nan")))
     assert "y is computed wrongly" in time_conv().err
 
 
 def test_an_unchecked_layer_says_so(time_conv, monkeypatch):
-    monkeypatch.setattr("layertime.runtime.verification.MOST_MACS", 0)
+    monkeypatch.setattr("layertime.verify.reference.MOST_MACS", 0)
     assert convolutions(time_conv().json)[0]["details"]["error"] == "not checked"
 
 
@@ -192,7 +192,7 @@ def test_only_a_transform_may_execute_fewer_flops(card, time_conv, monkeypatch, 
 
 
 def test_im2col_never_loads_cudnn(card, cli, small, monkeypatch):
-    monkeypatch.setattr("layertime.backends.cuda.cudnn_library.library", pytest.fail)
+    monkeypatch.setattr("layertime.backends.cuda.convolution.cudnn_library.library", pytest.fail)
     result = cli("time -model small.prototxt -iterations 1 -gpu 0 -format json").json
     assert result["machine"]["cudnn"] is None
 

@@ -4,7 +4,7 @@ import pytest
 from onnx import TensorProto
 
 from tests.helpers import conv, inputs
-from tests.onnx_models.graphs import Graph
+from tests.readers.onnx.graphs import Graph
 
 NET = inputs(x=(1, 4, 4, 4)) + conv("x", "y")
 

@@ -4,8 +4,8 @@ import gc
 
 import pytest
 
-from layertime.options import LAYOUTS, DeviceOptions
-from layertime.runtime.devices import open_device
+from layertime.binding.memory import open_device
+from layertime.options.records import LAYOUTS, DeviceOptions
 from tests.helpers import FORCE, conv, inputs, plan_of
 from tests.layers.test_work import CASES, N
 from tests.reports.claims import check_claims

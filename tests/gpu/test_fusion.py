@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layertime
-from layertime.measure.agreement import layer_agreement
+from layertime.binding.filling import fill_net
+from layertime.binding.memory import open_device
 from layertime.measure.sampler import Sampler
-from layertime.options import LAYOUTS, DeviceOptions
-from layertime.runtime.devices import open_device
-from layertime.runtime.filling import fill_net
-from layertime.runtime.setup import set_up
+from layertime.measure.setup import set_up
+from layertime.options.records import LAYOUTS, DeviceOptions
+from layertime.verify.layer import layer_agreement
 from tests.gpu.test_explanations import quick  # noqa: F401
 from tests.gpu.test_int8 import read, write
 from tests.gpu.test_numbers import STORAGE, assert_step_agrees

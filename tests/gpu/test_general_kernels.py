@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from layertime.binding.memory import open_device
 from layertime.graph.layout import place_among_images
 from layertime.graph.plan import Layout
 from layertime.layers.activation import Activation
 from layertime.layers.base import Layer
-from layertime.options import DeviceOptions
-from layertime.runtime.devices import open_device
+from layertime.options.records import DeviceOptions
 from tests.gpu import strided_layers as layers
 from tests.gpu.test_numbers import STORAGE, assert_agrees, assert_step_agrees
 from tests.helpers import FORCE, conv, inputs, layer, plan_of
@@ -67,7 +67,7 @@ def test_activations(gpu, kind, config):
 
 
 def test_every_activation_has_a_formula_and_a_test(gpu):
-    from layertime.backends.cuda.formulas import FORMULAS
+    from layertime.backends.cuda.kernels.activation import FORMULAS
 
     names = {name for name, kind in Layer.registry.items() if issubclass(kind, Activation)}
     assert {Layer.registry[name] for name in names} <= FORMULAS.keys()
@@ -132,7 +132,7 @@ def test_one_large_map_is_shared_among_blocks_and_attention_is_not(gpu):
 
 
 def test_narrow_groups_slice_their_weight_gradient(gpu, monkeypatch):
-    monkeypatch.setattr("layertime.backends.cuda.im2col.SHORTEST_SLICE", 8)
+    monkeypatch.setattr("layertime.backends.cuda.convolution.im2col_cublas.SHORTEST_SLICE", 8)
     text = (
         FORCE + inputs(x=(2, 12, 9, 9)) + conv("x", "y", "num_output: 12 group: 6 kernel_size: 3")
     )

@@ -8,12 +8,12 @@ import pytest
 
 import layertime
 from layertime.backends.device import CaptureError
+from layertime.binding.memory import open_device
 from layertime.errors import RunError
-from layertime.measure.check_cases import CASES
 from layertime.measure.sampler import Sampler
-from layertime.options import DeviceOptions
-from layertime.runtime.devices import open_device
-from layertime.runtime.setup import set_up
+from layertime.measure.setup import set_up
+from layertime.options.records import DeviceOptions
+from layertime.verify.cases import CASES
 from tests.helpers import FORCE, SMALL_CAFFENET, conv, dense, inputs, layer, plan_of
 from tests.layers.cases import DIFFERENTIABLE
 from tests.layers.other_cases import OTHER_CASES
@@ -119,7 +119,7 @@ def test_the_check_leaves_running_statistics_as_they_were(gpu):
     ],
 )
 def test_a_graph_that_lacks_any_one_launch_is_caught(card, options, net_options):
-    from layertime.runtime.replay_check import check_replay
+    from layertime.verify.replay import check_replay
 
     known = set(card.streams.graphs)
     sampler = captured(BLOCK, net_options, **options)
@@ -152,7 +152,7 @@ def test_gemms_that_miss_the_graph_stop_the_run(card, cli, small, monkeypatch):
 
 
 def test_check_notices_them_too(card, cli, monkeypatch):
-    monkeypatch.setattr("layertime.measure.check.CASES", CASES[:1])
+    monkeypatch.setattr("layertime.verify.check.CASES", CASES[:1])
     monkeypatch.setattr(card.cublas, "set_stream", lambda *_: None)
     monkeypatch.setattr(card.cublas, "stream", 0)
     line = "check -gpu 0 -precision fp32 -layout nchw -conv im2col"
@@ -161,7 +161,7 @@ def test_check_notices_them_too(card, cli, monkeypatch):
 
 
 def test_an_overflow_does_not_hide_an_empty_graph(gpu):
-    from layertime.runtime.replay_check import check_replay
+    from layertime.verify.replay import check_replay
 
     text = inputs(x=(2, 8)) + layer("Power", "x", "y", "power_param { shift: 1e9 }")
     net = set_up(plan_of(text, backward="none"), DeviceOptions(gpu=gpu, precision="fp16"))
@@ -190,7 +190,7 @@ def test_a_capture_that_fails_only_as_it_ends_leaves_the_net_eager(card, monkeyp
 
 
 def test_sums_in_no_fixed_order_are_no_mismatch(card, monkeypatch):
-    from layertime.backends.cuda.cudnn import Cudnn
+    from layertime.backends.cuda.convolution.cudnn import Cudnn
     from tests.simulator.streams import Work
 
     def gradients(self, x, w, dy, dx, dw, real=Cudnn.gradients):
@@ -208,7 +208,7 @@ def test_sums_in_no_fixed_order_are_no_mismatch(card, monkeypatch):
 @pytest.mark.parametrize("share_arrays", [True, False])
 def test_the_check_spoils_nothing_that_a_pass_does_not_write(share_arrays, monkeypatch, subtests):
     """On the CPU, where plain layers really run."""
-    from layertime.runtime.replay_check import _results
+    from layertime.verify.replay import _results
 
     monkeypatch.setattr("layertime.backends.cpu.device.Cpu.spoil", lambda _, a: a.fill(np.nan))
     for name, text in (DIFFERENTIABLE | OTHER_CASES | {"small": SMALL_CAFFENET}).items():

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 
 import layertime
-from layertime.options import LAYOUTS, DeviceOptions
-from layertime.runtime.devices import open_device
-from layertime.runtime.setup import set_up
+from layertime.binding.memory import open_device
+from layertime.measure.setup import set_up
+from layertime.options.records import LAYOUTS, DeviceOptions
 from tests.backends.geometries import convolutions
 from tests.gpu.test_numbers import bytes_of_nan
 from tests.helpers import SMALL_CAFFENET, assert_close, conv, dense, inputs, layer, plan_of
@@ -87,7 +87,7 @@ def test_values_that_int8_can_hold_come_out_as_in_fp64(int8_net, make_net, case,
 @given(convolutions() | convolutions(1, 1, 1))
 @settings(max_examples=15)
 def test_any_geometry_matches_the_reference(gpu, engine, layout, text):
-    from layertime.measure.agreement import layer_agreement
+    from layertime.verify.layer import layer_agreement
 
     plan = plan_of(text, backward="none")
     options = DeviceOptions(gpu=gpu, precision="int8", conv=engine, layout=layout)
@@ -267,7 +267,7 @@ def test_the_simulated_cublas_enforces_its_rules(card, change, fault):
 def test_the_simulated_cudnn_enforces_its_rules(
     card, channels, filters, channels_last, direction, is_taken
 ):
-    from layertime.backends.cuda.cudnn_search import Descriptors, handle_for
+    from layertime.backends.cuda.convolution.cudnn import Descriptors, handle_for
 
     text = inputs(x=(1, channels, 5, 5)) + conv("x", "y", f"num_output: {filters} kernel_size: 3")
     shape = plan_of(text).steps[-1].layer.conv

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from layertime.results.files import load_result
+from layertime.saved.files import load_result
 from tests.helpers import conv, dense, inputs, layer
 from tests.reports.claims import _check_declaration
 
@@ -103,7 +103,7 @@ def test_a_refusal_by_cublas_names_the_layer(card, cli, small, monkeypatch):
 
 @pytest.mark.parametrize("is_wrong", [False, True])
 def test_auto_drops_an_int8_engine_only_if_it_is_wrong(card, cli, small, monkeypatch, is_wrong):
-    monkeypatch.setattr("layertime.runtime.search.fastest", lambda _, passes: list(passes)[-1])
+    monkeypatch.setattr("layertime.measure.setup.fastest", lambda _, passes: list(passes)[-1])
     if is_wrong:
         monkeypatch.setenv("STAND_IN_IS_WRONG", "1")
     done = cli(f"time {QUICK} -gpu 0 -conv auto")

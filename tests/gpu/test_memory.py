@@ -4,9 +4,9 @@ import gc
 
 import pytest
 
+from layertime.binding.memory import open_device
 from layertime.cli.dispatch import COMMANDS
-from layertime.options import DeviceOptions
-from layertime.runtime.devices import open_device
+from layertime.options.records import DeviceOptions
 from tests.helpers import SMALL_CAFFENET
 from tests.simulator.commands import command_on
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from layertime.backends.cuda.driver import newest_cuda
+from layertime.backends.cuda.startup import newest_cuda
 from layertime.errors import RunError
 from tests.helpers import ROOT
 
@@ -84,7 +84,7 @@ def test_without_cupy_the_suitable_extra_gets_a_fresh_environment(notebook):
 
 
 def test_a_cudnn_that_loads_but_does_not_start_does_not_serve(notebook, monkeypatch):
-    from layertime.backends.cuda.cudnn_search import handle_for
+    from layertime.backends.cuda.convolution.cudnn import handle_for
 
     handle_for.cache_clear()
     monkeypatch.setenv("STAND_IN_FAILS", "Create")

@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from layertime.binding.bound import BoundNet
+from layertime.binding.memory import open_device
 from layertime.graph.layout import place_among_images
-from layertime.measure import check
-from layertime.measure.agreement import layer_agreement
 from layertime.measure.sampler import Sampler
-from layertime.options import LAYOUTS, DeviceOptions
-from layertime.runtime.bound import BoundNet
-from layertime.runtime.devices import open_device
-from layertime.runtime.setup import set_up
+from layertime.measure.setup import set_up
+from layertime.options.records import LAYOUTS, DeviceOptions
+from layertime.verify import check
+from layertime.verify.layer import layer_agreement
 from tests.backends.geometries import convolutions, other_layers, poolings
 from tests.gpu.conftest import REAL_GPU
 from tests.helpers import FORCE, conv, inputs, plan_of
@@ -125,8 +125,12 @@ ANY_CONVOLUTION = (
 @settings(max_examples=100)
 def test_im2col_in_any_chunks(gpu, text, chunk_values, shortest_slice, storage):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("layertime.backends.cuda.im2col.MOST_CHUNK_VALUES", chunk_values)
-        patch.setattr("layertime.backends.cuda.im2col.SHORTEST_SLICE", shortest_slice)
+        patch.setattr(
+            "layertime.backends.cuda.convolution.im2col_cublas.MOST_CHUNK_VALUES", chunk_values
+        )
+        patch.setattr(
+            "layertime.backends.cuda.convolution.im2col_cublas.SHORTEST_SLICE", shortest_slice
+        )
         assert_agrees(text, gpu=gpu, **storage)
 
 

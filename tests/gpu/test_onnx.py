@@ -5,10 +5,10 @@ import contextlib
 import pytest
 
 import layertime
-from layertime.options import LAYOUTS
+from layertime.options.records import LAYOUTS
 from tests.gpu.conftest import REAL_GPU
 from tests.helpers import assert_close
-from tests.onnx_models.graphs import Graph, random_feeds, runtime_outputs
+from tests.readers.onnx.graphs import Graph, random_feeds, runtime_outputs
 from tests.simulator.plain_layers import plain_layers_in_numpy
 
 

@@ -41,7 +41,7 @@ def test_its_stages_are_timed_by_events(card, make_net):
 
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 def test_the_cards_own_kernels_do_its_bias(card, make_net, monkeypatch, layout):
-    monkeypatch.setattr("layertime.runtime.setup.check_plugins", lambda net: [])
+    monkeypatch.setattr("layertime.measure.setup.check_plugins", lambda net: [])
     layertime.register_engine(
         "mine",
         lambda x, w, conv: np.zeros(conv.output_shape),

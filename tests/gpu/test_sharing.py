@@ -2,15 +2,15 @@
 
 import pytest
 
-from layertime.measure.check import CASES
-from layertime.measure.fused_cases import FusedCase
-from layertime.options import DeviceOptions
-from layertime.runtime.devices import open_device
-from layertime.spec.prototxt.printer import to_prototxt
+from layertime.binding.memory import open_device
+from layertime.options.records import DeviceOptions
+from layertime.readers.prototxt.printer import to_prototxt
+from layertime.verify.cases import FusedCase
+from layertime.verify.check import CASES
+from tests.binding.sharing import assert_sharing_changes_nothing
 from tests.gpu.conftest import REAL_GPU
 from tests.graph.test_fusion import BLOCK, INFERENCE
 from tests.helpers import SMALL_CAFFENET, plan_of
-from tests.runtime.sharing import assert_sharing_changes_nothing
 from tests.simulator.plain_layers import plain_layers_in_numpy
 
 OTHERS = [case for case in CASES if "onvolution" not in case.type]

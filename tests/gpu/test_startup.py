@@ -29,7 +29,7 @@ def without_cupy(monkeypatch):
             return driver
 
         monkeypatch.setitem(sys.modules, "cupy", None)
-        monkeypatch.setattr("layertime.backends.cuda.driver.open_driver", open_driver)
+        monkeypatch.setattr("layertime.backends.cuda.startup.open_driver", open_driver)
 
     return install
 

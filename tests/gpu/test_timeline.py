@@ -6,10 +6,10 @@ import pytest
 
 import layertime
 from layertime.backends.cuda.sensors import Sensors
+from layertime.binding.memory import open_device
 from layertime.measure.sampler import Sampler
-from layertime.options import DeviceOptions
-from layertime.runtime.devices import open_device
-from layertime.runtime.setup import set_up
+from layertime.measure.setup import set_up
+from layertime.options.records import DeviceOptions
 from tests.fake_time import FakeClock
 from tests.helpers import SMALL_CAFFENET, inputs, layer, plan_of
 from tests.simulator import builds
@@ -62,7 +62,7 @@ def test_neither_many_layers_nor_many_stages_fill_the_queue(card, device, with_s
 
 def test_a_layers_time_does_not_depend_on_how_many_stages_it_has(card, make_net, monkeypatch):
     """Each of two layers runs six kernels of 10 µs. The events cost as much as a kernel."""
-    from layertime.backends.cuda.activation import ActivationKernel
+    from layertime.backends.cuda.kernels.activation import ActivationKernel
     from layertime.backends.cuda.timeline import spin
 
     def forward(kernel, t):

@@ -3,9 +3,9 @@
 import pytest
 
 import layertime
+from layertime.readers.prototxt.printer import to_prototxt
+from layertime.readers.prototxt.reader import spec_from_text
 from layertime.results.result import Energy
-from layertime.spec.prototxt.printer import to_prototxt
-from layertime.spec.prototxt.reader import spec_from_text
 from tests.helpers import conv, dense, inputs, layer
 
 ONCE = {"iterations": 1, "warmup": 0}

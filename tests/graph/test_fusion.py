@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 import layertime
 from layertime.backends.plain import Plain
-from layertime.measure.agreement import layer_agreement
+from layertime.binding.filling import fill_net
 from layertime.measure.sampler import Sampler
-from layertime.options import DeviceOptions
-from layertime.runtime.filling import fill_net
-from layertime.runtime.setup import set_up
-from layertime.runtime.verification import plain_reference
-from tests.backends.test_cpu_kernels import CUTS, shrunk
+from layertime.measure.setup import set_up
+from layertime.options.records import DeviceOptions
+from layertime.verify.layer import layer_agreement
+from layertime.verify.reference import plain_reference
+from tests.backends.cpu.test_kernels import CUTS, shrunk
 from tests.graph.fusable import fusable_nets
 from tests.helpers import FORCE, assert_close, conv, inputs, layer, plan_of
 

@@ -8,8 +8,8 @@ import pytest
 from layertime import InputError
 from layertime.backends.cpu import host
 from layertime.measure.sampler import Sampler
-from layertime.options import DeviceOptions
-from layertime.runtime.setup import set_up
+from layertime.measure.setup import set_up
+from layertime.options.records import DeviceOptions
 from tests.helpers import DATA, FORCE, conv, inputs, layer, plan_of
 
 NETS = DATA / "nets"

@@ -2,8 +2,8 @@ import pytest
 
 from layertime import InputError
 from layertime.graph.planner import make_plan
-from layertime.options import NetOptions
-from layertime.spec.loading import load_spec
+from layertime.options.records import NetOptions
+from layertime.readers.loading import load_spec
 from tests.helpers import FORCE, SMALL_CAFFENET, conv, dense, inputs, layer, plan_of
 from tests.layers.cases import MAPS, one
 

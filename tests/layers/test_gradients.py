@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from layertime.binding.filling import fill_net
 from layertime.layers.base import Layer
-from layertime.options import DeviceOptions
-from layertime.runtime.filling import fill_net
-from layertime.runtime.setup import set_up
-from layertime.runtime.verification import plain_reference
+from layertime.measure.setup import set_up
+from layertime.options.records import DeviceOptions
+from layertime.verify.reference import plain_reference
 from tests.helpers import FORCE, plan_of
 from tests.layers.cases import DIFFERENTIABLE
 

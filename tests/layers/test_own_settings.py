@@ -3,7 +3,7 @@
 import pytest
 
 from layertime.errors import InputError
-from layertime.spec.prototxt.reader import spec_from_text
+from layertime.readers.prototxt.reader import spec_from_text
 from tests.helpers import dense, layer, plan_of
 from tests.layers.cases import MAPS, one, own
 

@@ -6,12 +6,12 @@ import operator
 import numpy as np
 import pytest
 
+from layertime.binding.filling import fill_net
 from layertime.graph.layout import place_among_images
-from layertime.layers.erf import erf
-from layertime.layers.forks import Strict
+from layertime.layers.base import Strict
+from layertime.layers.gates import erf
 from layertime.measure.sampler import Sampler
-from layertime.runtime.filling import fill_net
-from layertime.runtime.verification import plain_reference
+from layertime.verify.reference import plain_reference
 from tests.helpers import FORCE, assert_close, inputs, layer, plan_of
 from tests.layers.cases import DIFFERENTIABLE, MAPS, one, own, widened
 

@@ -42,7 +42,7 @@ def test_engines(path, asked, tmp_path, monkeypatch):
     def dft_wins(device, passes):  # timings must not decide what is tested
         return "dft" if "dft" in passes else "im2col"
 
-    monkeypatch.setattr("layertime.runtime.search.fastest", dft_wins)
+    monkeypatch.setattr("layertime.measure.setup.fastest", dft_wins)
     case, net = open_recording(path, tmp_path, conv=asked)
     replay(case, net)
     for layer, engine in engines_of(net):

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from layertime.binding.memory import open_device
 from layertime.layers.work import Gemm
-from layertime.options import DeviceOptions
-from layertime.runtime.devices import open_device
+from layertime.options.records import DeviceOptions
 from tests.helpers import FORCE, conv, dense, inputs, layer, plan_of
 from tests.layers.cases import DIFFERENTIABLE, MAPS, SCORES, SEQUENCE, one, own, pooling
 from tests.layers.other_cases import CONSTANT

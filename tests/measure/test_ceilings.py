@@ -9,9 +9,9 @@ import pytest
 import layertime
 from layertime.backends.cpu import ceilings
 from layertime.backends.cpu.device import Cpu
-from layertime.backends.cpu.team import Team
-from layertime.options import DeviceOptions
-from layertime.runtime.bound import BoundNet
+from layertime.backends.cpu.threads import Team
+from layertime.binding.bound import BoundNet
+from layertime.options.records import DeviceOptions
 from tests.fake_time import exactly, fix_ceilings, install_clock
 from tests.helpers import inputs, layer
 

@@ -6,14 +6,14 @@ import math
 import numpy as np
 import pytest
 
-from layertime.backends.cpu.activation import ActivationKernel
 from layertime.backends.cpu.device import Cpu
+from layertime.backends.cpu.kernels.elementwise import ActivationKernel
 from layertime.backends.device import Profile
 from layertime.measure.schedule import Schedule
+from layertime.measure.setup import set_up
 from layertime.measure.timing import time_bound
-from layertime.options import DeviceOptions
-from layertime.runtime.setup import set_up
-from layertime.runtime.verification import relative_error
+from layertime.options.records import DeviceOptions
+from layertime.verify.reference import relative_error
 from tests.helpers import SMALL_CAFFENET, plan_of
 
 

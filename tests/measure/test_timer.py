@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 import layertime
-from layertime.backends.cpu import team
+from layertime.backends.cpu import threads
+from layertime.backends.cpu.convolution.im2col_threaded import Im2col
 from layertime.backends.cpu.device import Cpu
-from layertime.backends.cpu.im2col import Im2col
-from layertime.backends.cpu.team import Team
+from layertime.backends.cpu.threads import Team
 from layertime.backends.device import Profile
 from layertime.measure.sampler import Sampler
-from layertime.options import DeviceOptions
-from layertime.results.json_form import to_json
-from layertime.runtime.setup import set_up
+from layertime.measure.setup import set_up
+from layertime.options.records import DeviceOptions
+from layertime.saved.json_form import to_json
 from tests.fake_time import exactly, fix_ceilings, install_clock
 from tests.helpers import FORCE, conv, dense, inputs, layer, plan_of
 
@@ -103,7 +103,7 @@ def test_each_stage_gets_its_own_time_in_a_real_kernel(clock, make_net, monkeypa
 
 def test_a_stage_is_the_mean_over_the_workers_and_the_rest_is_waiting(monkeypatch):
     own = threading.local()  # each thread has its own clock
-    monkeypatch.setattr(team, "perf_counter", lambda: getattr(own, "now", 0.0))
+    monkeypatch.setattr(threads, "perf_counter", lambda: getattr(own, "now", 0.0))
     seconds = [{"im2col": 10, "gemm": 50}, {"im2col": 2, "gemm": 19}, {"im2col": 6, "gemm": 3}]
     together = threading.Barrier(3, timeout=30)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import layertime
-from layertime.engines import ENGINES
+from layertime.options.engines import ENGINES
 from tests.helpers import FORCE, assert_close, conv, inputs, layer
 
 # A 1×1 convolution. Tests replace its lines.
@@ -83,7 +83,7 @@ def test_it_gets_contiguous_arrays_and_gives_im2cols_results(make_net):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_its_bias_is_added_in_pieces_with_no_wait_billed(make_net, monkeypatch, threads):
-    monkeypatch.setattr("layertime.backends.cpu.bias.PIECE", 40)  # 3 of the 20 rows
+    monkeypatch.setattr("layertime.backends.cpu.convolution.base.PIECE", 40)  # 3 of the 20 rows
     forward, _ = functions()
     net = make_net(NET, conv="mine", threads=threads)
     w, b = (param.data for param in net.params["y"])
@@ -258,7 +258,9 @@ def test_check_blames_the_plug_in_and_no_driver(plugin, cli):
 def test_check_says_that_it_took_no_case(plugin, cli, monkeypatch, im2col_is_wrong):
     plugin("== (1, 1)", "== (99, 99)")
     if im2col_is_wrong:
-        monkeypatch.setattr("layertime.backends.cpu.im2col.add_bias", lambda *_: None)
+        monkeypatch.setattr(
+            "layertime.backends.cpu.convolution.im2col_threaded.add_bias", lambda *_: None
+        )
     done = cli("check -plugin mine.py -conv mine -fuse on -precision fp32")
     assert done.status == 1 and "mine turned down every case, so it was not tested" in done.err
     assert ("driver" in done.err) == im2col_is_wrong
@@ -287,7 +289,7 @@ def test_registering_again_replaces_and_auto_never_chooses_it(make_net, monkeypa
         net = make_net(text, conv="mine")
     net.params["y"][0].data[...] = 0
     assert (net.forward()["y"] == 2).all()
-    monkeypatch.setattr("layertime.runtime.search.fastest", lambda _, passes: list(passes)[-1])
+    monkeypatch.setattr("layertime.measure.setup.fastest", lambda _, passes: list(passes)[-1])
     auto = make_net(text, conv="auto")._bound.kernels[-1]
     assert (auto.engine, auto.dropped) == ("dft", {})
 

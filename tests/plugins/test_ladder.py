@@ -6,10 +6,10 @@ import re
 
 import pytest
 
-from layertime.engines import ENGINES
-from layertime.measure.agreement import layer_agreement
-from layertime.options import DeviceOptions
+from layertime.options.engines import ENGINES
+from layertime.options.records import DeviceOptions
 from layertime.plugins.loading import load_files
+from layertime.verify.layer import layer_agreement
 from tests.helpers import FORCE, ROOT, conv, inputs, plan_of
 
 RUNGS = sorted((ROOT / "examples" / "engines").glob("*.py"))

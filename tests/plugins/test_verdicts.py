@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import layertime
+from layertime.reports.kinds import plot_named
 from layertime.reports.pages.comparison_tables import speedup_cells
-from layertime.reports.rendering import plot_named
 from layertime.results.statistics import Speedup
 from tests.helpers import conv, inputs
 

@@ -2,7 +2,7 @@
 
 import re
 
-from layertime.units import bytes_text, count_text
+from layertime.support.units import bytes_text, count_text
 
 PURPOSE = "forward|(?:weight|data|first input's|second input's) gradient"
 GEMM_ROW = rf"^((?:{PURPOSE})[a-z, ]*?)" + 4 * r" +([\d,]+)" + "$"

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from layertime.engines import engine_names
 from layertime.layers.base import Layer
-from layertime.options import BACKWARD_MODES
-from layertime.reports.rendering import render
+from layertime.options.engines import engine_names
+from layertime.options.records import BACKWARD_MODES
+from layertime.reports.kinds import render
 from layertime.results.comparison import Comparison
 from layertime.results.explanation import Explanation, NetExplanation
 from layertime.results.result import GemmShape, StageWork, Timing

@@ -8,7 +8,7 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.image import imread
 
-from layertime.reports.rendering import plot_named
+from layertime.reports.kinds import plot_named
 from tests.helpers import result_of
 
 NAMES = ["$x^2$", "$\\bad{$", "卷积层"]

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 from wcwidth import wcswidth
 
-from layertime.reports.rendering import plots_of, render
+from layertime.reports.kinds import plots_of, render
 from layertime.results.comparison import Comparison
 from tests.helpers import result_of
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from layertime.reports.rendering import plot_named, render
+from layertime.reports.kinds import plot_named, render
 from tests.reports.test_im2col_picture import HOSTILE, sketch
 
 DESKTOP, PHONE = 1280, 360

@@ -10,13 +10,12 @@ from matplotlib.figure import Figure
 
 import layertime
 from layertime.layers.window import Window, im2col
-from layertime.reports.figures.im2col.layout import Picture
-from layertime.reports.figures.im2col.scene import Position
-from layertime.reports.rendering import plot_named, plots_of, render
-from layertime.results.conv_geometry import ConvGeometry
-from layertime.results.explanation import Explanation
-from layertime.results.files import load_record
+from layertime.reports.figures.picture.layout import Picture
+from layertime.reports.figures.picture.scene import Position
+from layertime.reports.kinds import plot_named, plots_of, render
+from layertime.results.explanation import ConvGeometry, Explanation
 from layertime.results.result import WrongLayer
+from layertime.saved.files import load_record
 from tests.helpers import DATA, conv, inputs, layer, plan_of, result_of
 
 X = inputs(x=(2, 4, 9, 12))

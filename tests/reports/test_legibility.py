@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from layertime.reports.formats import html_page
-from layertime.reports.rendering import document_of, plots_of
+from layertime.reports.formats import html
+from layertime.reports.kinds import document_of, plots_of
 from layertime.results.comparison import Comparison
 from layertime.results.sweep import Point, Sweep
 from tests.helpers import result_of
@@ -40,7 +40,7 @@ def crowded_sweep():
 
 
 def html_of(record, in_notebook=True, most=None):
-    return html_page.render(document_of(record), [], plots_of(record)[:most], in_notebook)
+    return html.render(document_of(record), [], plots_of(record)[:most], in_notebook)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import layertime
-from layertime.streams import STDOUT
+from layertime.support.streams import STDOUT
 from tests.helpers import result_of
 
 

@@ -1,7 +1,7 @@
 """In Python, the keys of the JSON are attributes."""
 
 import layertime
-from layertime.results.json_form import to_json
+from layertime.saved.json_form import to_json
 from tests.helpers import conv, inputs
 
 NET = inputs(x=(2, 3, 4, 4)) + conv("x", "y")

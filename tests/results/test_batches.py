@@ -5,7 +5,7 @@ import json
 import pytest
 
 import layertime
-from layertime.results.json_form import to_json
+from layertime.saved.json_form import to_json
 from tests.helpers import conv, inputs, layer, result_of
 
 THRICE = {"iterations": 3, "warmup": 0}

@@ -19,7 +19,7 @@ from functools import partial
 
 import numpy as np
 
-from layertime.backends.cuda import driver as our_driver
+from layertime.backends.cuda import startup as our_driver
 from tests.simulator import builds
 from tests.simulator.cublas import Cublas
 from tests.simulator.driver import Driver

@@ -5,11 +5,11 @@ import pytest
 
 from layertime import InputError
 from layertime.errors import Kind, Place
+from layertime.readers.files import bundled_nets
+from layertime.readers.prototxt.printer import to_prototxt
+from layertime.readers.prototxt.reader import spec_from_text
 from layertime.spec.build import build_spec, input_layer
-from layertime.spec.message import Message
-from layertime.spec.prototxt.printer import to_prototxt
-from layertime.spec.prototxt.reader import spec_from_text
-from layertime.spec.source import bundled_nets
+from layertime.spec.netspec import Message
 from tests.helpers import conv, inputs, plan_of
 from tests.recordings import CAFFE, OPENCV
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
 
-from layertime.backends.cpu.team import Team, Worker
+from layertime.backends.cpu.threads import Team, Worker
 from layertime.backends.kernel import Buffer, Kernel, LayerT
-from layertime.graph.plan import Edge, Layout
+from layertime.graph.plan import Edge, Layout, Step
 from layertime.layers.axes import rearranged
-from layertime.layers.base import Array, Shape
-from layertime.units import round_up
+from layertime.layers.base import Array, Layer, Shape, Tensors
+from layertime.layers.work import Wanted
+from layertime.support.units import round_up
 
 # Elements in a piece of elementwise work: enough to dwarf Python's overhead, few enough for cache.
 PIECE = 2**18
@@ -166,3 +168,24 @@ def reduce_into(terms: list[Array], out: Array, combine: Any = np.add) -> None:
     combine(terms[0], terms[1], out=out)
     for term in terms[2:]:
         combine(out, term, out=out)
+
+
+def inner_step(step: Step, layer: Layer, wanted: Wanted) -> Step:
+    """A step for a 2-D layer that does some of this step's work."""
+    bottoms, tops = (
+        [Edge(step.name, shape, layout=Layout.IMAGES) for shape in shapes]
+        for shapes in (layer.bottoms, layer.tops)
+    )
+    return replace(step, layer=layer, bottoms=bottoms, tops=tops, wanted=wanted)
+
+
+def inner_tensors(t: Tensors, x: Array, y: Array, dx: Array, dy: Array) -> Tensors:
+    return Tensors(t.xp, t.uniform, [x], t.params, [y], [dy], [dx], t.param_diffs)
+
+
+def as_images(values: Array, shape: Shape) -> Array:
+    """Channels-last values seen as images of another shape. None stays None."""
+    if values is None:
+        return None
+    n, c, h, w = shape
+    return rearranged(values.ravel("K").reshape(n, h, w, c), "n h w c -> n c h w")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from layertime.backends.cpu.host import usable_cores
-from layertime.backends.cpu.team import Team, Worker
+from layertime.backends.cpu.threads import Team, Worker
 from layertime.layers.base import Array
 
 GEMM_SIDE = 960  # not a power of two, at which rows collide in cache

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from layertime.backends.cpu import blas_threads, host
+from layertime.backends.cpu.blas_threads import wait_for_other_threads
 from layertime.backends.cpu.ceilings import measure_ceilings
-from layertime.backends.cpu.folded import FoldedKernel
-from layertime.backends.cpu.frame_convolution import frame_convolution
+from layertime.backends.cpu.convolution.base import FoldedKernel
+from layertime.backends.cpu.convolution.frames import frame_convolution
 from layertime.backends.cpu.kernel_table import KERNELS
-from layertime.backends.cpu.spinning import wait_for_other_threads
-from layertime.backends.cpu.team import Team, numpy_settings
+from layertime.backends.cpu.threads import Team, numpy_settings
 from layertime.backends.device import Call, Device, Profile, Readings
 from layertime.backends.kernel import AnyKernel
 from layertime.backends.plain import Plain
@@ -23,8 +23,8 @@ from layertime.graph.plan import Layout, Slot, Step
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Shape
 from layertime.layers.convolution import Convolution
-from layertime.options import DeviceOptions
-from layertime.units import round_up
+from layertime.options.records import DeviceOptions
+from layertime.support.units import round_up
 
 # For each layout and number of axes: the axes as shapes list them, and as they lie in memory.
 _AXES = {

@@ -8,18 +8,94 @@ becomes images × pixels × channels by images × 1 × channels.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, take
-from layertime.backends.cpu.boxes import Box, Boxes, Index
-from layertime.backends.cpu.placement import Placed, padded
-from layertime.backends.cpu.team import Worker
+from layertime.backends.cpu.threads import Team, Worker
+from layertime.graph.plan import Edge
 from layertime.layers.axes import restored
 from layertime.layers.base import Array, Shape
+from layertime.support.units import ceil_div
+
+Index = tuple[slice, ...]
+ALL = slice(None)
+
+
+class Box(NamedTuple):
+    slices: Index
+    place: Shape  # which of the parts of each axis it is
+
+    def within(self, shape: Shape) -> Index:
+        """Its index in an array that may broadcast: an axis of length 1 serves every box."""
+        return tuple(ALL if n == 1 else part for n, part in zip(shape, self.slices, strict=True))
+
+
+class Boxes:
+    """Boxes of about `ideal` values. It cuts each of `axes` as far as it can before the next."""
+
+    def __init__(
+        self, team: Team, shape: Shape, axes: Iterable[int], ideal: int, least: int
+    ) -> None:
+        self.shape, self.counts = shape, [1] * len(shape)
+        wanted = team.parts(math.prod(shape), ideal, least)
+        for axis in axes:
+            self.counts[axis] = min(wanted, shape[axis])
+            wanted = ceil_div(wanted, self.counts[axis])
+        self.count = math.prod(self.counts)
+        self.largest = tuple(map(ceil_div, shape, self.counts))
+
+    @cached_property
+    def all(self) -> list[Box]:
+        boxes = []
+        for place in np.ndindex(*self.counts):
+            axes = zip(self.shape, self.counts, place, strict=True)
+            index = tuple(slice(n * i // parts, n * (i + 1) // parts) for n, parts, i in axes)
+            boxes.append(Box(index, place))
+        return boxes
+
+
+class Placed(NamedTuple):
+    shape: Shape
+    strides: Shape  # in values; 0 along an axis of length 1
+
+
+def row_major(shape: Shape) -> Placed:
+    strides = (math.prod(shape[axis + 1 :]) if n > 1 else 0 for axis, n in enumerate(shape))
+    return Placed(shape, tuple(strides))
+
+
+def can_view(edge: Edge, shape: Shape) -> bool:
+    """Whether `reshape` needs no copy: no new axis may mix channels with pixels or images."""
+    if edge.is_row_major:
+        return True
+    tails = {math.prod(shape[axis:]) for axis in range(len(shape))}
+    return {math.prod(edge.shape[1:]), math.prod(edge.shape[2:])} <= tails
+
+
+def placed(edge: Edge, shape: Shape | None = None) -> Placed:
+    """A blob, or its view of another shape."""
+    listed = row_major(edge.shape if shape is None else shape)
+    if edge.is_row_major:
+        return listed
+    channels, pixels = edge.shape[1], math.prod(edge.shape[2:])
+
+    def stored(stride: int) -> int:
+        if stride < pixels:  # from pixel to pixel
+            return stride * channels
+        if stride < pixels * channels:  # from channel to channel
+            return stride // pixels
+        return stride
+
+    return Placed(listed.shape, tuple(map(stored, listed.strides)))
+
+
+def padded(values: Shape, rank: int, filler: int = 1) -> Shape:
+    """With leading axes added, as in broadcasting."""
+    return (filler,) * (rank - len(values)) + values
 
 
 class Grid:
@@ -169,3 +245,31 @@ class Totals:
 
     def store(self, target: Array) -> None:
         target[...] = self.result().reshape(target.shape)
+
+
+LONGEST_ROW = 2048
+
+
+def combine(operation: Any, a: Array, b: Array, out: Array) -> Array:
+    """`operation(a, b, out=out)`, faster where one of them is the same for every row of `out`."""
+    if out.ndim < 2 or out.size < LEAST_SHARED // 2 or a.shape == b.shape:
+        return operation(a, b, out=out)
+    *_, rows, length = out.shape
+    repeats = min(LONGEST_ROW // length, rows // 8)
+    full, row = (a, b) if a.shape == out.shape else (b, a)
+    fits = full.shape == out.shape and row.shape[-2:] == (1, length)
+    if repeats < 4 or not (fits and full.flags.c_contiguous and out.flags.c_contiguous):
+        return operation(a, b, out=out)
+    even = rows - rows % repeats
+
+    def widened(array: Array) -> Array:
+        values = array.repeat(repeats, -2) if array is row else array[..., :even, :]
+        return values.reshape(*array.shape[:-2], -1, repeats * length)
+
+    def rest(array: Array) -> Array:
+        return array if array is row else array[..., even:, :]
+
+    operation(widened(a), widened(b), out=widened(out))
+    if even < rows:
+        operation(rest(a), rest(b), out=rest(out))
+    return out

@@ -2,33 +2,41 @@
 
 from __future__ import annotations
 
-from layertime.backends.cpu import broadcast, moves, softmax, standardizing
-from layertime.backends.cpu.activation import ActivationKernel, FusedSumKernel
-from layertime.backends.cpu.channelwise import BatchNormKernel, ScaleKernel
-from layertime.backends.cpu.depthwise import Depthwise
-from layertime.backends.cpu.elementwise import DropoutKernel, EltwiseKernel, SplitKernel
-from layertime.backends.cpu.formulas import Formula
-from layertime.backends.cpu.frame_pooling import FramePooling
-from layertime.backends.cpu.fused_normalization import FusedNormalizationKernel, PReLUKernel
-from layertime.backends.cpu.inner_product import InnerProductKernel
-from layertime.backends.cpu.lrn import LrnKernel
-from layertime.backends.cpu.lrn_within import LrnWithinKernel
-from layertime.backends.cpu.matmul import MatMulKernel
-from layertime.backends.cpu.pooling import AveragePooling, DisjointMaxPooling, MaxPooling
-from layertime.backends.cpu.reducing import ReduceKernel
-from layertime.backends.cpu.resampling import ResamplingKernel
-from layertime.backends.cpu.row_major_prelu import RowMajorPReLUKernel
-from layertime.backends.cpu.unpooling import (
+from layertime.backends.cpu.convolution.depthwise import Depthwise
+from layertime.backends.cpu.kernels import broadcast, moves, softmax, standardizing
+from layertime.backends.cpu.kernels.broadcast import ReduceKernel
+from layertime.backends.cpu.kernels.channelwise import (
+    BatchNormKernel,
+    FusedNormalizationKernel,
+    PReLUKernel,
+    ScaleKernel,
+)
+from layertime.backends.cpu.kernels.elementwise import (
+    ActivationKernel,
+    DropoutKernel,
+    EltwiseKernel,
+    FusedSumKernel,
+    RowMajorPReLUKernel,
+    SplitKernel,
+)
+from layertime.backends.cpu.kernels.formulas import Formula
+from layertime.backends.cpu.kernels.lrn import LrnKernel, LrnWithinKernel
+from layertime.backends.cpu.kernels.pooling import (
+    AveragePooling,
+    DisjointMaxPooling,
+    FramePooling,
     MaskedDisjointMaxPooling,
     MaskedMaxPooling,
+    MaxPooling,
     UnpoolingKernel,
 )
+from layertime.backends.cpu.kernels.products import InnerProductKernel, MatMulKernel
+from layertime.backends.cpu.kernels.resampling import ResamplingKernel
 from layertime.backends.kernel import AnyKernel, Idle
 from layertime.layers import (
     activation,
     arithmetic,
     batch_norm,
-    blocks,
     broadcasting,
     fused,
     normalization,
@@ -36,19 +44,15 @@ from layertime.layers import (
     shaping,
 )
 from layertime.layers.base import Layer
+from layertime.layers.broadcasting import Reduce
 from layertime.layers.convolution import Convolution, Deconvolution
-from layertime.layers.dense import InnerProduct
+from layertime.layers.dense import InnerProduct, MatMul
 from layertime.layers.inputs import Constant, Input
 from layertime.layers.loss import SoftmaxWithLoss
-from layertime.layers.matmul import MatMul
-from layertime.layers.normalization import LRN
-from layertime.layers.padding import Pad
+from layertime.layers.normalization import LRN, GroupNorm, InstanceNorm, LayerNorm
 from layertime.layers.pooling import Pooling, Pooling3D
-from layertime.layers.reducing import Reduce
-from layertime.layers.resampling import Interp, Upsample
-from layertime.layers.resize import Resize
-from layertime.layers.selecting import Gather, StridedSlice
-from layertime.layers.standardizing import GroupNorm, InstanceNorm, LayerNorm
+from layertime.layers.resize import Interp, Resize, Upsample
+from layertime.layers.selecting import Gather, Pad, StridedSlice
 
 KERNELS: dict[type[Layer], list[type[AnyKernel]]] = {
     Input: [Idle],
@@ -119,6 +123,6 @@ KERNELS: dict[type[Layer], list[type[AnyKernel]]] = {
     shaping.Transpose: [moves.TransposeKernel],
     shaping.Reorg: [moves.TransposeKernel],
     shaping.ShuffleChannel: [moves.TransposeKernel],
-    blocks.DepthToSpace: [moves.TransposeKernel],
-    blocks.SpaceToDepth: [moves.TransposeKernel],
+    shaping.DepthToSpace: [moves.TransposeKernel],
+    shaping.SpaceToDepth: [moves.TransposeKernel],
 }

@@ -11,14 +11,19 @@ import numpy as np
 
 from layertime.backends.cuda.blas import Blas
 from layertime.backends.cuda.launcher import BLOCK, PACK_BYTES, WARP, Launcher
-from layertime.backends.cuda.layout import IMAGE_LAYOUTS, STORED_AXES, orders_differ, stored_shape
 from layertime.backends.cuda.timeline import Timeline
-from layertime.backends.cuda.views import View
+from layertime.backends.cuda.views import (
+    IMAGE_LAYOUTS,
+    STORED_AXES,
+    View,
+    orders_differ,
+    stored_shape,
+)
 from layertime.backends.kernel import Kernel, LayerT, UnsupportedError
 from layertime.graph.plan import Edge, Slot
 from layertime.layers.base import Array, Shape, around
 from layertime.layers.convolution import ConvShape
-from layertime.units import ceil_div
+from layertime.support.units import ceil_div
 
 BLOCKS_TO_FILL_A_MULTIPROCESSOR = 8
 MOST_SLICES = 256

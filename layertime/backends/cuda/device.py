@@ -13,32 +13,38 @@ from typing import Any
 import cupy
 import numpy as np
 
-from layertime.backends.cuda import cudnn_library, elementwise, layout
+from layertime.backends.cuda import views
 from layertime.backends.cuda.blas import Blas
 from layertime.backends.cuda.ceilings import measure_ceilings
 from layertime.backends.cuda.compiling import compile_ahead
-from layertime.backends.cuda.cudnn_search import Descriptors, handle_for
-from layertime.backends.cuda.driver import version_text
-from layertime.backends.cuda.folded import FoldedKernel
+from layertime.backends.cuda.convolution import cudnn_library
+from layertime.backends.cuda.convolution.cudnn import Descriptors, handle_for
+from layertime.backends.cuda.convolution.fused import FoldedKernel
+from layertime.backends.cuda.convolution.int8 import Survey
+from layertime.backends.cuda.convolution.int8_products import Int8InnerProduct
 from layertime.backends.cuda.graphs import Graphs
-from layertime.backends.cuda.int8_inner_product import Int8InnerProduct
 from layertime.backends.cuda.kernel_table import KERNELS
+from layertime.backends.cuda.kernels import elementwise
 from layertime.backends.cuda.launcher import Launcher
 from layertime.backends.cuda.pool import Pool
 from layertime.backends.cuda.sensors import Sensors
-from layertime.backends.cuda.startup import cupy_cuda, first_line, install_advice, nvrtc_version
-from layertime.backends.cuda.survey import Survey
-from layertime.backends.cuda.timeline import Timeline
-from layertime.backends.cuda.timer_check import check_timers
+from layertime.backends.cuda.startup import (
+    cupy_cuda,
+    first_line,
+    install_advice,
+    nvrtc_version,
+    version_text,
+)
+from layertime.backends.cuda.timeline import Timeline, check_timers
 from layertime.backends.device import Call, Candidates, Device, Profile, Readings, TimerCheck
 from layertime.backends.kernel import AnyKernel
-from layertime.engines import DEFAULT_ENGINE, ENGINES, INT8
 from layertime.errors import LayertimeError, OutOfMemoryError, RunError
 from layertime.graph.plan import Slot
 from layertime.layers.base import Array, Layer, Shape, Tensors
 from layertime.layers.convolution import Convolution, ConvShape
 from layertime.layers.dense import InnerProduct
-from layertime.options import GRAPH, DeviceOptions
+from layertime.options.engines import DEFAULT_ENGINE, ENGINES, INT8
+from layertime.options.records import GRAPH, DeviceOptions
 
 DEFAULT_WORKSPACE = 2**30
 LIBRARY_RESERVE = 2**28  # for the code and buffers that CUDA, cuBLAS and cuDNN load as they go
@@ -184,12 +190,12 @@ class Gpu(Device):
         super().provide(kernels)
 
     def laid_out(self, values: Array, slot: Slot) -> Array:
-        if self.channels_last and slot.layout in layout.IMAGE_LAYOUTS:
-            return layout.as_listed(values.reshape(layout.stored_shape(slot.shape)))
+        if self.channels_last and slot.layout in views.IMAGE_LAYOUTS:
+            return views.as_listed(values.reshape(views.stored_shape(slot.shape)))
         return values.reshape(slot.shape)
 
     def clear(self, array: Array) -> None:
-        (layout.as_stored(array) if layout.lies_channels_last(array) else array).fill(0)
+        (views.as_stored(array) if views.lies_channels_last(array) else array).fill(0)
 
     def spoil(self, array: Array) -> None:
         array.data.memset_async(0xFF, array.nbytes)
@@ -199,17 +205,17 @@ class Gpu(Device):
             target[...] = values
             return
         values = np.broadcast_to(values, target.shape)
-        if layout.lies_channels_last(target):  # the host reorders: `set` only copies bytes
-            target, values = layout.as_stored(target), layout.as_stored(values)
+        if views.lies_channels_last(target):  # the host reorders: `set` only copies bytes
+            target, values = views.as_stored(target), views.as_stored(values)
         target.set(np.array(values, target.dtype, order="C"))
 
     def download(self, array: Array) -> Array:
-        if layout.lies_channels_last(array):
-            return layout.as_listed(layout.as_stored(array).get())
+        if views.lies_channels_last(array):
+            return views.as_listed(views.as_stored(array).get())
         return array.get()
 
     def accumulate(self, total: Array, part: Array, first: bool) -> None:
-        if layout.lies_channels_last(total) != layout.lies_channels_last(part):
+        if views.lies_channels_last(total) != views.lies_channels_last(part):
             # Filters that another kind of layer shares.
             total[...] = part.reshape(total.shape) if first else total + part.reshape(total.shape)
             return

@@ -16,7 +16,7 @@ import cupy
 from layertime.backends.cuda.pool import Pool
 from layertime.backends.cuda.startup import first_line
 from layertime.backends.device import Call, CaptureError
-from layertime.gc_pause import collector_paused
+from layertime.support.gc_pause import collector_paused
 
 
 class Graphs:

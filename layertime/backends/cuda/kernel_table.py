@@ -1,42 +1,51 @@
-"""Which tuned kernel runs which layer. The convolution engines are listed in `engines.py`."""
+"""Which tuned kernel runs which layer. The convolution engines are listed in `options/engines.py`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
-from layertime.backends.cuda import broadcasting, channelwise, elementwise, gather
-from layertime.backends.cuda.activation import ActivationKernel
-from layertime.backends.cuda.batch_norm import BatchNormKernel, FusedNormalizationKernel
-from layertime.backends.cuda.depthwise import Depthwise
-from layertime.backends.cuda.formulas import FORMULAS
-from layertime.backends.cuda.lrn import LrnKernel
-from layertime.backends.cuda.matmul import MatMulKernel
-from layertime.backends.cuda.pooling import PoolingKernel
-from layertime.backends.cuda.reducing import ReduceKernel, ReductionKernel
-from layertime.backends.cuda.softmax import SoftmaxKernel, SoftmaxLossKernel
-from layertime.backends.cuda.standardizing import MvnKernel, StandardizingKernel
-from layertime.backends.cuda.transposing import ReshapingKernel, TransposingKernel
+from layertime.backends.cuda.convolution.depthwise import Depthwise
+from layertime.backends.cuda.kernels import channelwise, elementwise, gather, strided
+from layertime.backends.cuda.kernels.activation import FORMULAS, ActivationKernel
+from layertime.backends.cuda.kernels.channelwise import BatchNormKernel, FusedNormalizationKernel
+from layertime.backends.cuda.kernels.matmul import MatMulKernel
+from layertime.backends.cuda.kernels.pooling import LrnKernel, PoolingKernel
+from layertime.backends.cuda.kernels.standardizing import (
+    MvnKernel,
+    SoftmaxKernel,
+    SoftmaxLossKernel,
+    StandardizingKernel,
+)
+from layertime.backends.cuda.kernels.strided import (
+    ReduceKernel,
+    ReductionKernel,
+    ReshapingKernel,
+    TransposingKernel,
+)
 from layertime.backends.kernel import AnyKernel, Idle
 from layertime.layers import arithmetic, routing, shaping
 from layertime.layers.activation import Dropout
 from layertime.layers.base import Layer
 from layertime.layers.batch_norm import BN, BatchNorm
-from layertime.layers.blocks import DepthToSpace, SpaceToDepth
-from layertime.layers.broadcasting import Expand
+from layertime.layers.broadcasting import Expand, Reduce
 from layertime.layers.convolution import Convolution, Deconvolution
-from layertime.layers.dense import InnerProduct
+from layertime.layers.dense import InnerProduct, MatMul
 from layertime.layers.fused import FusedNormalization, FusedSum
 from layertime.layers.inputs import Constant, Input
 from layertime.layers.loss import SoftmaxWithLoss
-from layertime.layers.matmul import MatMul
-from layertime.layers.normalization import LRN, MVN, LogSoftmax, Softmax
-from layertime.layers.padding import Pad
+from layertime.layers.normalization import (
+    LRN,
+    MVN,
+    GroupNorm,
+    InstanceNorm,
+    LayerNorm,
+    LogSoftmax,
+    Softmax,
+)
 from layertime.layers.pooling import Pooling, Pooling3D
-from layertime.layers.reducing import Reduce
-from layertime.layers.resampling import Interp, Upsample
-from layertime.layers.resize import Resize
-from layertime.layers.selecting import Gather, StridedSlice
-from layertime.layers.standardizing import GroupNorm, InstanceNorm, LayerNorm
+from layertime.layers.resize import Interp, Resize, Upsample
+from layertime.layers.selecting import Gather, Pad, StridedSlice
+from layertime.layers.shaping import DepthToSpace, SpaceToDepth
 
 KernelTable = dict[type[Layer], list[type[AnyKernel]]]
 
@@ -65,11 +74,11 @@ KERNELS: KernelTable = {
     **_each([BatchNorm, BN], BatchNormKernel),
     FusedNormalization: [FusedNormalizationKernel],
     arithmetic.Eltwise: [elementwise.EltwiseKernel],
-    arithmetic.Scale: [channelwise.ScaleKernel, broadcasting.BiasOrScaleKernel],
-    arithmetic.Bias: [broadcasting.BiasOrScaleKernel],
-    arithmetic.Axpy: [broadcasting.AxpyKernel],
-    **_each(broadcasting.BINARY, broadcasting.BinaryKernel),
-    Expand: [broadcasting.ExpandKernel],
+    arithmetic.Scale: [channelwise.ScaleKernel, strided.BiasOrScaleKernel],
+    arithmetic.Bias: [strided.BiasOrScaleKernel],
+    arithmetic.Axpy: [strided.AxpyKernel],
+    **_each(strided.BINARY, strided.BinaryKernel),
+    Expand: [strided.ExpandKernel],
     arithmetic.Reduction: [ReductionKernel],
     Reduce: [ReduceKernel],
     routing.Split: [elementwise.SplitKernel],

@@ -15,11 +15,11 @@ from typing import Any
 import cupy
 import numpy as np
 
-from layertime.backends.cuda.layout import is_dense
 from layertime.backends.cuda.sources import NVRTC_OPTIONS, Parameter, Variant, declarations
+from layertime.backends.cuda.views import is_dense
 from layertime.layers.base import Shape
 from layertime.layers.window import Window
-from layertime.units import ceil_div
+from layertime.support.units import ceil_div
 
 BLOCK = 256
 WARP = 32

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import re
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -14,10 +17,68 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from layertime.reports.document import printable
-from layertime.reports.figures.style import NARROW_STYLE, STYLE, StyledFigure, styled
-from layertime.reports.shortening import shortened
-from layertime.units import ceil_div
+from layertime.reports.document import printable, shortened
+from layertime.support.units import ceil_div
+
+STYLE: dict[str, Any] = {
+    "font.size": 11.5,
+    # A layer may be named $x^2$.
+    "text.parse_math": False,
+    "text.usetex": False,
+    "axes.formatter.use_mathtext": False,
+    "svg.fonttype": "none",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#dddddd",
+    "legend.frameon": False,
+    "hatch.linewidth": 0.6,
+}
+NARROW_STYLE = STYLE | {
+    "font.size": 10,
+    "axes.titlesize": "medium",
+    "legend.handlelength": 1.4,
+    "legend.handletextpad": 0.5,
+    "legend.columnspacing": 1.0,
+    "figure.constrained_layout.w_pad": 0.08,  # on a phone, the figure's edge is the screen's
+}
+FILE_DPI, NOTEBOOK_DPI = 160, 100
+
+
+@contextmanager
+def styled(style: Any) -> Iterator[None]:
+    with matplotlib.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        yield
+
+
+class StyledFigure(Figure):
+    """Matplotlib reads many settings only as it draws, which a user may ask for at any time."""
+
+    style = STYLE
+
+    def draw(self, renderer: Any) -> None:
+        with styled(self.style):
+            super().draw(renderer)
+
+    def get_tightbbox(self, *args: Any, **options: Any) -> Any:
+        with styled(self.style):
+            return super().get_tightbbox(*args, **options)
+
+    def savefig(self, *args: Any, **options: Any) -> None:
+        with styled(self.style):
+            super().savefig(*args, **options)
+
+    def as_bytes(self, kind: str, dpi: int = FILE_DPI) -> bytes:
+        out = io.BytesIO()
+        nothing = dict.fromkeys(("Creator", "Date", "Format", "Type")) if kind == "svg" else None
+        self.savefig(out, format=kind, dpi=dpi, metadata=nothing)
+        return out.getvalue()
+
+    def _repr_png_(self) -> bytes:
+        """A notebook shows a plain Figure as an image only once pyplot has drawn something."""
+        return self.as_bytes("png", NOTEBOOK_DPI)
+
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Hatching and marker shapes
 # repeat what the colours say, for print. A hatch of dots would add over 200 kB to an SVG.

@@ -14,11 +14,11 @@ from layertime.reports.figures import base as f
 from layertime.reports.figures.base import Plot
 from layertime.reports.figures.timing import samples_plot, timing_plots
 from layertime.reports.pages import comparison_tables as tables
-from layertime.reports.pages.no_verdict import wrong_mark
+from layertime.reports.pages.header import wrong_mark
 from layertime.results.comparison import Comparison, RivalComparison
 from layertime.results.result import Result
 from layertime.results.statistics import Speedup
-from layertime.units import listing
+from layertime.support.units import listing
 
 _VERDICTS = {
     "faster": (f.BLUE, ">"),

@@ -6,12 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 from layertime.reports.figures.base import Plot
-from layertime.reports.figures.im2col.layout import Picture
-from layertime.reports.figures.im2col.still import draw_still
+from layertime.reports.figures.picture.layout import Picture, draw_still
 from layertime.reports.figures.stages import stages_plot
 from layertime.reports.figures.timing import samples_plot, timing_plots
-from layertime.reports.formats.im2col_html import interactive_html
-from layertime.reports.pages.no_verdict import wrong_mark
+from layertime.reports.formats.html import interactive_html
+from layertime.reports.pages.header import wrong_mark
 from layertime.results.explanation import Explanation
 from layertime.results.result import Result
 

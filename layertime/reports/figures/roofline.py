@@ -11,7 +11,7 @@ from matplotlib.path import Path
 from layertime.reports.figures import base as f
 from layertime.reports.pages.timing import by_type
 from layertime.results.result import Ceilings, LayerResult, Result
-from layertime.units import listing
+from layertime.support.units import listing
 
 MOST_TYPES = len(f.COLOURS)
 NARROW_HEIGHT = 4.4

@@ -11,10 +11,10 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from layertime.engines import ENGINES
+from layertime.options.engines import ENGINES
 from layertime.reports.figures import base as f
 from layertime.reports.figures.base import Plot
-from layertime.reports.figures.stacking import (
+from layertime.reports.figures.stages import (
     Parts,
     reserve_colours,
     stack_stages,
@@ -22,7 +22,7 @@ from layertime.reports.figures.stacking import (
     stage_parts,
 )
 from layertime.reports.figures.timing import samples_plot
-from layertime.reports.pages.no_verdict import wrong_mark
+from layertime.reports.pages.header import wrong_mark
 from layertime.reports.pages.sweep import is_forward_only, lone_convolutions
 from layertime.results.result import LayerResult
 from layertime.results.sweep import Sweep, throughput

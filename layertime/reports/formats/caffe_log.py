@@ -8,9 +8,11 @@ from datetime import datetime
 from statistics import fmean
 from urllib.parse import quote
 
-from layertime.engines import DEFAULT_ENGINE
+from layertime.options.engines import DEFAULT_ENGINE
 from layertime.reports.document import printable
-from layertime.results.caffe_log.messages import (
+from layertime.results.result import UNKNOWN, LayerResult, Result, WrongLayer
+from layertime.results.verdicts import took_no_layer
+from layertime.saved.caffe_log.messages import (
     BATCH_LINE,
     ENGINE_LINE,
     FUSED_LINE,
@@ -21,8 +23,6 @@ from layertime.results.caffe_log.messages import (
     WORK_LINE,
     WRONG_LINE,
 )
-from layertime.results.result import UNKNOWN, LayerResult, Result, WrongLayer
-from layertime.results.verdicts import took_no_layer
 
 FLOAT_BYTES = 4
 

@@ -8,15 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from layertime.engines import INT8
+from layertime.options.engines import INT8
 from layertime.reports.document import output_text, printable
 from layertime.reports.pages.sweep import is_forward_only
 from layertime.results.comparison import Comparison
-from layertime.results.inspection import Inspection
-from layertime.results.json_form import Record
+from layertime.results.explanation import Inspection
+from layertime.results.matching import batch_ratio
 from layertime.results.result import Result
-from layertime.results.same_work import batch_ratio
 from layertime.results.sweep import Sweep
+from layertime.saved.json_form import Record
 
 Row = Mapping[str, Any]
 

@@ -1,5 +1,5 @@
 // A notebook runs this once for each picture on its page, so it declares nothing global.
-// A point is [x, y, x per row, x per column, y per row], as in figures/im2col/scene.py.
+// A point is [x, y, x per row, x per column, y per row], as in picture/scene.py.
 (() => {
   const ARROWS = {ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1]};
   const SHIFTED_STEP = 10;

@@ -10,9 +10,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from layertime.reports.pages.fusion import fused_layers
-from layertime.reports.pages.header import partial_mark
-from layertime.reports.pages.no_verdict import run_mark
+from layertime.reports.pages.header import fused_layers, partial_mark, run_mark
 from layertime.results.result import Result
 
 Event = dict[str, Any]

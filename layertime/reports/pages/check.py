@@ -7,7 +7,7 @@ from typing import Any
 
 from layertime.reports.document import ABSENT, Document, Table, Text
 from layertime.reports.pages.header import LIBRARY_NAMES, device_text
-from layertime.units import bytes_text, listing, plural
+from layertime.support.units import bytes_text, listing, plural
 
 Row = Mapping[str, Any]
 MOST_LISTED = 10

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from layertime.options import EAGER, GRAPH
+from layertime.options.records import EAGER, GRAPH
 from layertime.reports.document import Document, Table, Text, ms_text, remarks_of
 from layertime.reports.pages import comparison_tables as tables
 from layertime.reports.pages.comparison_tables import difference_text, speedup_cells
-from layertime.reports.pages.fusion import shared_fusion_facts
 from layertime.reports.pages.header import (
     backward_facts,
     device_texts,
     gpu_facts,
     model_facts,
+    no_verdict_lines,
     partial_mark,
+    shared_fusion_facts,
 )
-from layertime.reports.pages.no_verdict import no_verdict_lines
 from layertime.reports.view import EVERY_ROW, View
 from layertime.results.comparison import Comparison, RivalComparison
 from layertime.results.noise import ALLOWANCE, other_hardware
 from layertime.results.result import UNKNOWN, Result
 from layertime.results.statistics import SAME_WITHIN, Speedup
-from layertime.units import listing
+from layertime.support.units import listing
 
 
 def comparison_document(comparison: Comparison, view: View = EVERY_ROW) -> Document:

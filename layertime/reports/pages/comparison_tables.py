@@ -9,8 +9,8 @@ from layertime.reports.document import ABSENT, Table, ms_text, rate_text
 from layertime.reports.pages.header import partial_mark
 from layertime.reports.view import Row, Traits, View, shape_of
 from layertime.results.comparison import Comparison, LayerComparison, RivalComparison
+from layertime.results.matching import batch_ratio
 from layertime.results.result import LayerResult
-from layertime.results.same_work import batch_ratio
 from layertime.results.statistics import Speedup
 
 WIDEST_SHOWN = 10**4  # an interval's upper end over its lower

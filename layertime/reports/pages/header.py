@@ -3,15 +3,125 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
-from layertime.engines import ENGINES, INT8
-from layertime.options import EAGER, GRAPH
-from layertime.reports.pages.fusion import fused_mark, fusion_facts
-from layertime.reports.pages.no_verdict import wrong_mark
-from layertime.results.differences import GRADIENTS
-from layertime.results.inspection import Inspection
-from layertime.results.result import UNKNOWN, Ceilings, NetInfo, Result
-from layertime.units import batch_text, bytes_text, listing, number_text, plural
+from layertime.options.engines import ENGINES, INT8
+from layertime.options.records import EAGER, GRAPH
+from layertime.reports.document import ABSENT, Table, Text, ms_text
+from layertime.reports.view import EVERY_ROW, View
+from layertime.results.comparison import Comparison
+from layertime.results.explanation import Inspection
+from layertime.results.matching import GRADIENTS
+from layertime.results.result import UNKNOWN, Ceilings, LayerResult, NetInfo, Result
+from layertime.results.sweep import Sweep
+from layertime.results.verdicts import RAN_EAGERLY, TOOK_NO_LAYER
+from layertime.support.units import batch_text, bytes_text, listing, number_text, plural
+
+_FOLDED = ("BatchNorm", "BN", "Scale")
+
+
+def fusion_facts(is_on: bool, members: Sequence[Sequence[str]]) -> list[tuple[str, str]]:
+    """For a header. `members` are those of each row."""
+    if not is_on:
+        return []
+    fused = [names for names in members if names]
+    if not fused:
+        return [("fusion", "on, but no layers are fused")]
+    layers, steps = plural(sum(map(len, fused)), "layer"), plural(len(fused), "step")
+    return [("fusion", f"on: {layers} run as {steps}, named with +")]
+
+
+def fused_layers(run: Result) -> int:
+    """0 also under `-fuse`, if the net has nothing to fuse."""
+    return sum(len(layer.members) for layer in run.layers)
+
+
+def fused_mark(run: Result) -> str:
+    return ", fused" if fused_layers(run) else ""
+
+
+def shared_fusion_facts(labels: Sequence[str], runs: Sequence[Result]) -> list[tuple[str, str]]:
+    """For the header of several runs. A sweep's labels repeat."""
+    pairs = list(zip(labels, runs, strict=True))
+    on = list(dict.fromkeys(label for label, run in pairs if run.settings.fuse))
+    off = list(dict.fromkeys(label for label, run in pairs if not run.settings.fuse))
+    if not on:
+        return []
+    text = f"on in {listing(on)}" if off else "on"
+    if not any(map(fused_layers, runs)):
+        text += ", but no layers are fused"
+    return [("fusion", f"{text}; off in {listing(off)}" if off else text)]
+
+
+def about_fixed_weights(layer: LayerResult, run: Result) -> list[str]:
+    stages = layer.forward.stage_work
+    if run.settings.fuse and "input_transform" in stages and "weight_transform" not in stages:
+        return ["Its weights are transformed once, before timing starts."]
+    return []
+
+
+def about_members(layer: LayerResult) -> list[str]:
+    """What becomes of each layer of a fused row."""
+    kinds = layer.type.split("+")
+    if len(kinds) != len(layer.members):
+        return []
+    lines = [f"It runs {listing(layer.members, most=len(kinds))} as one step."]
+    if "Convolution" not in kinds[0]:
+        return lines
+    later = list(zip(layer.members, kinds, strict=True))[1:]
+    if folded := [name for name, kind in later if kind in _FOLDED]:
+        lines.append(
+            f"{listing(folded)} {'are' if folded[1:] else 'is'} folded into the weights and the "
+            "bias before timing starts. That arithmetic is counted below, but not executed."
+        )
+    if applied := [name for name, kind in later if kind not in _FOLDED]:
+        stage = "The epilogue stage" if "epilogue" in layer.forward.stage_samples_ms else "It then"
+        lines.append(f"{stage} applies {listing(applied)} to the convolution's output, in place.")
+    return lines
+
+
+def wrong_lines(labels: Sequence[str], runs: Sequence[Result]) -> list[str]:
+    """One for each such run."""
+    lines = []
+    for label, run in zip(labels, runs, strict=True):
+        if not run.wrong_layers:
+            continue
+        first, others = run.wrong_layers[0], [each.layer for each in run.wrong_layers[1:]]
+        fault = "is not finite"
+        if first.error is not None:
+            fault = (
+                f"is off by {first.error:.1e} of its largest value, "
+                f"where {first.tolerance:.0e} is allowed"
+            )
+        also = f" It is also wrong in {listing(others)}." if others else ""
+        lines.append(
+            f"{label} computes wrong results, so it gets no verdict: the {first.array} of "
+            f"{first.layer} {fault}.{also}"
+        )
+    return lines
+
+
+def wrong_mark(*runs: Result) -> str:
+    return " (wrong results)" if any(run.wrong_layers for run in runs) else ""
+
+
+def no_verdict_lines(labels: Sequence[str], race: Comparison | Sweep) -> list[str]:
+    lines = wrong_lines(labels, race.runs)
+    for label, run in zip(labels, race.runs, strict=True):
+        reason, engine = race.why_no_verdict(run), run.settings.conv
+        if reason == TOOK_NO_LAYER:
+            place = "" if label == engine else f" in {label}"
+            lines.append(
+                f"{engine} took no layer{place}: other kernels ran, and it gets no verdict."
+            )
+        elif reason == RAN_EAGERLY:
+            lines.append(f"{label} ran eagerly, so it gets no verdict.")
+    return lines
+
+
+def run_mark(reason: str) -> str:
+    return f" ({reason})" if reason else ""
+
 
 LIBRARY_NAMES = {"blas": "BLAS", "cuda": "CUDA", "cudnn": "cuDNN", "cupy": "CuPy", "numpy": "NumPy"}
 _LAUNCHES = {
@@ -168,3 +278,36 @@ def _backward_text(result: Result) -> str:
     if settings.gradients == "parameters":
         meaning += ", as in `caffe time` on a net without a loss"
     return f"{settings.backward}: {meaning}; phase {settings.phase}"
+
+
+DEFINITION = "the largest difference over the largest value, in a sample"
+
+
+def error_cell(error: float | None) -> str:
+    if error is None:
+        return "not finite"
+    return f"{error:.1e}" if error else "0"
+
+
+def int8_table(result: Result, view: View = EVERY_ROW) -> list[Table]:
+    """Every convolution and inner product, whether or not it ran in int8."""
+    rows = []
+    asked = [layer for layer in result.layers if layer.precision == INT8 or layer.why_not_int8]
+    for layer in View(view.top).layers(asked):  # errors cannot be summed
+        if layer.precision == INT8:
+            stages = layer.forward.stages_ms
+            product = stages.get("gemm", stages.get("convolution"))
+            times = map(ms_text, (stages.get("quantize"), product, stages.get("dequantize")))
+            rows.append([layer.name, INT8, *times, error_cell(layer.error_against_fp32)])
+        else:
+            rows.append([layer.name, layer.precision, *[ABSENT] * 4])
+    headers = ["layer", "precision", "quantize", "product", "dequantize", "error"]
+    title = "int8 stages in ms, and the error against fp32 up to each layer"
+    return [Table(title, headers, rows, (0, 1), drop_order=("product",))] if rows else []
+
+
+def error_text(result: Result) -> list[Text]:
+    errors = [f"{error_cell(error)} in {name}" for name, error in result.output_errors.items()]
+    if not errors:
+        return []
+    return [Text([f"Against fp32, the error is {listing(errors, most=8)} ({DEFINITION})."])]

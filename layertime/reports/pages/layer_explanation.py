@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from layertime.engines import INT8
+from layertime.options.engines import INT8
 from layertime.reports.document import (
     ABSENT,
     Document,
@@ -15,9 +15,18 @@ from layertime.reports.document import (
 )
 from layertime.reports.pages.comparison import remarks_of_runs
 from layertime.reports.pages.comparison_tables import speedup_cells
-from layertime.reports.pages.fusion import about_fixed_weights, about_members, fusion_facts
-from layertime.reports.pages.header import device_facts, gpu_facts, inference_fact
-from layertime.reports.pages.int8 import DEFINITION, error_cell
+from layertime.reports.pages.header import (
+    DEFINITION,
+    about_fixed_weights,
+    about_members,
+    device_facts,
+    error_cell,
+    fusion_facts,
+    gpu_facts,
+    inference_fact,
+    wrong_lines,
+    wrong_mark,
+)
 from layertime.reports.pages.limits import (
     about_stages,
     break_even,
@@ -25,13 +34,12 @@ from layertime.reports.pages.limits import (
     percent,
     what_is_known,
 )
-from layertime.reports.pages.no_verdict import wrong_lines, wrong_mark
 from layertime.reports.pages.timing import STAGE_NAMES
 from layertime.results.explanation import Explanation
 from layertime.results.limits import IN_CACHE, Stage, judge, stages_of
 from layertime.results.result import Ceilings, LayerResult, Result, Timing
 from layertime.results.statistics import Speedup, speedup
-from layertime.units import bytes_text, count_text, listing, number_text, shape_text
+from layertime.support.units import bytes_text, count_text, listing, number_text, shape_text
 
 LEAST_WAIT_SHOWN = 0.02
 MUCH_MORE = 1.5

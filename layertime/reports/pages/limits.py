@@ -9,7 +9,7 @@ from layertime.reports.document import ms_text
 from layertime.reports.pages.timing import STAGE_NAMES
 from layertime.results.limits import IN_CACHE, Judgement, Stage, stages_of
 from layertime.results.result import Ceilings, LayerResult, Result
-from layertime.units import listing, number_text, plural
+from layertime.support.units import listing, number_text, plural
 
 WORTH_SAYING, WORTH_NAMING = 0.25, 0.03  # of a layer's time
 TINY_WORK_MS, TINY_TIME_MS = 0.01, 0.5

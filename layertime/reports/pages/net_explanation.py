@@ -18,15 +18,13 @@ from layertime.reports.document import (
     remarks_of,
     share_text,
 )
-from layertime.reports.pages.header import facts_of, title_of
-from layertime.reports.pages.int8 import error_text
+from layertime.reports.pages.header import error_text, facts_of, title_of, wrong_lines
 from layertime.reports.pages.limits import LIMIT_NAMES, break_even, percent
-from layertime.reports.pages.no_verdict import wrong_lines
 from layertime.reports.pages.timing import by_type
 from layertime.results.limits import judge
 from layertime.results.matching import distinct
 from layertime.results.result import LayerResult, Result
-from layertime.units import listing, number_text
+from layertime.support.units import listing, number_text
 
 SLOWEST_SHOWN = 5
 PLAIN_WORTH_SAYING = 0.1  # of the net's time

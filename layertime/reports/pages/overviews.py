@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from layertime.engines import INT8
 from layertime.graph.remarks import little_remains
+from layertime.options.engines import INT8
 from layertime.reports.document import ABSENT, Document, Table, Text, output_text, remarks_of
-from layertime.reports.pages.fusion import fusion_facts
 from layertime.reports.pages.header import (
     LIBRARY_NAMES,
+    fusion_facts,
     inference_fact,
     left_out_facts,
     model_facts,
 )
-from layertime.results.inspection import Inspection
-from layertime.units import (
+from layertime.results.explanation import Inspection
+from layertime.support.units import (
     batch_text,
     bytes_text,
     count_text,

@@ -13,14 +13,18 @@ from layertime.reports.document import (
     share_text,
 )
 from layertime.reports.pages.comparison import remarks_of_runs, shared_facts
-from layertime.reports.pages.fusion import fused_layers
-from layertime.reports.pages.header import partial_mark
-from layertime.reports.pages.no_verdict import no_verdict_lines, run_mark, wrong_mark
+from layertime.reports.pages.header import (
+    fused_layers,
+    no_verdict_lines,
+    partial_mark,
+    run_mark,
+    wrong_mark,
+)
 from layertime.reports.pages.timing import STAGE_NAMES, stages_in
 from layertime.results.result import LayerResult
 from layertime.results.statistics import spread
 from layertime.results.sweep import Sweep
-from layertime.units import bytes_text
+from layertime.support.units import bytes_text
 
 
 def sweep_document(sweep: Sweep) -> Document:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from statistics import fmean, median
 
-from layertime.engines import DEFAULT_ENGINE
+from layertime.options.engines import DEFAULT_ENGINE
 from layertime.reports.document import (
     ABSENT,
     Document,
@@ -18,12 +18,11 @@ from layertime.reports.document import (
     remarks_of,
     share_text,
 )
-from layertime.reports.pages.header import facts_of, partial_mark, title_of
-from layertime.reports.pages.int8 import error_text, int8_table
+from layertime.reports.pages.header import error_text, facts_of, int8_table, partial_mark, title_of
 from layertime.reports.view import EVERY_ROW, View
 from layertime.results.result import LayerResult, Result
 from layertime.results.statistics import estimate, spread, student_t
-from layertime.units import number_text
+from layertime.support.units import number_text
 
 # In the order in which they are shown.
 STAGE_NAMES = {

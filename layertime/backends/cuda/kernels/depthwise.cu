@@ -1,5 +1,5 @@
 // Depthwise convolution, directly. Filter f reads only channel f / multiplier, so there is no
-// matrix to multiply. The result is that of `convolve` in layers/conv_products.py.
+// matrix to multiply. The result is that of `convolve` in layers/im2col.py.
 
 struct Filters {
   int count, multiplier;

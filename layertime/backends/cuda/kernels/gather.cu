@@ -1,5 +1,5 @@
 // Resizing, padding, cropping and mirroring. Along each axis, a table says which places an output
-// reads and with what shares; see `Table` in layers/resize_tables.py. A gradient is the same
+// reads and with what shares; see `Table` in layers/resize.py. A gradient is the same
 // kernel with the tables transposed, so no two threads write the same place.
 
 const int MOST_TABLES = 5;

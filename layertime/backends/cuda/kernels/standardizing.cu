@@ -1,5 +1,5 @@
 // Layer, group and instance normalisation, and MVN. They differ in which values form a set. The
-// plain forms are in layers/standardizing.py and layers/normalization.py.
+// plain forms are in layers/normalization.py and layers/normalization.py.
 
 // What each set is divided by.
 enum Spread { ROOT_OF_VARIANCE_AND_EPS, DEVIATION_AND_EPS, NO_SPREAD };

@@ -1,0 +1,330 @@
+"""The part of pycaffe that people already know."""
+
+from __future__ import annotations
+
+import numbers
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from layertime.api.listeners import Listener, attended, warn
+from layertime.api.request import Path, Request, phase_name
+from layertime.backends.plain import Plain
+from layertime.binding.bound import BoundNet
+from layertime.errors import InputError, did_you_mean
+from layertime.graph.plan import Slot, Step, Weight
+from layertime.graph.planner import make_plan
+from layertime.layers.base import Array, Shape
+from layertime.measure.schedule import Schedule
+from layertime.measure.setup import set_up
+from layertime.measure.timing import time_bound
+from layertime.options.records import TRAIN
+from layertime.plugins.loading import load_installed
+from layertime.reports.document import printable
+from layertime.results.result import Result
+from layertime.spec.netspec import Source
+from layertime.support import arguments
+from layertime.support.units import batch_text, plural
+from layertime.verify.net import verify_fused
+
+_REAL_KINDS = "biuf"  # booleans, integers and floats
+
+
+def checked_values(name: str, given: object, shape: Shape, device_array: type) -> Array:
+    """An array of real numbers that broadcasts to `shape`."""
+    values: Array = given if isinstance(given, device_array) else _as_array(name, given)
+    if values.dtype.kind not in _REAL_KINDS:
+        values = _as_floats(name, given, values)
+    given_shape = values.shape
+    while values.ndim > len(shape) and len(values) == 1:  # as NumPy's assignment allows
+        values = values.reshape(values.shape[1:])
+    last_axes = zip(reversed(values.shape), reversed(shape), strict=False)
+    if values.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in last_axes):
+        raise InputError(
+            f"{name} has the shape {shape}, but the values given have {given_shape}.",
+            remedy="Reshape them, or make the Net with another batch or shape.",
+        )
+    return values
+
+
+def _as_array(name: str, given: object) -> Array:
+    try:
+        return np.asarray(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"The values for {name} do not make an array: {str(error).rstrip('.')}.",
+            remedy="Give a NumPy array of numbers.",
+        ) from None
+
+
+def _as_floats(name: str, given: object, values: Array) -> Array:
+    """NumPy would turn None into NaN, and read numbers out of strings."""
+    if values.dtype.kind == "O" and all(isinstance(x, numbers.Number) for x in values.flat):
+        try:
+            return values.astype(float)
+        except (TypeError, OverflowError):
+            pass
+    found = arguments.described(given)
+    if hasattr(given, "dtype"):
+        found = f"an array of {values.dtype}"
+    raise InputError(
+        f"The values for {name} must be real numbers, not {found}.",
+        remedy=f"Give an array of numbers, or leave {name} out to keep what it holds.",
+    )
+
+
+class Loans:
+    """A write cannot be seen. But it takes a view, and views come only from `lend`."""
+
+    def __init__(self) -> None:
+        self._recent: set[Slot] = set()
+        self._open: weakref.WeakSet[_Loan] = weakref.WeakSet()
+        self._untracked: set[Slot] = set()
+
+    def lend(self, slot: Slot, array: Array) -> Array:
+        self._recent.add(slot)
+        if not isinstance(array, np.ndarray):  # nothing tells when CuPy's last view has gone
+            self._untracked.add(slot)
+            return array
+        loan = _Loan(slot, array)
+        self._open.add(loan)
+        return np.asarray(loan)
+
+    def take_suspects(self) -> set[Slot]:
+        """Those of which a view has existed since the last call."""
+        suspects = self._recent | self._untracked
+        self._recent = {loan.slot for loan in self._open}
+        return suspects
+
+
+class _Loan:
+    """NumPy keeps it alive for as long as any array that derives from it."""
+
+    def __init__(self, slot: Slot, array: Array) -> None:
+        self.slot, self._array = slot, array
+        self.__array_interface__ = array.__array_interface__
+
+
+class Blob:
+    """`data` and `diff` are NumPy or CuPy views in Caffe's shape. Write with `data[...] = x`."""
+
+    def __init__(
+        self, net: BoundNet, data: Slot, diff: Slot, shape: Shape, ragged: Plain | None = None
+    ) -> None:
+        self._net, self._data, self._diff = net, data, diff
+        self._shape, self._ragged = shape, ragged
+
+    def _view(self, slot: Slot) -> Array:
+        with self._net.running():
+            array = self._net.arrays[slot].reshape(self._shape)
+        if self._ragged is None:
+            return array
+        before = (slice(None),) * (self._ragged.layer.ragged_axis or 0)
+        return array[(*before, slice(self._ragged.length))]
+
+    @property
+    def data(self) -> Array:
+        return self._view(self._data)
+
+    @property
+    def diff(self) -> Array:
+        return self._view(self._diff)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self._view(self._data).shape)
+
+
+class FoldedParam(Blob):
+    """A parameter from which a kernel derives a copy, to be made again if it changes."""
+
+    def __init__(self, net: BoundNet, weight: Weight, shape: Shape, loans: Loans) -> None:
+        super().__init__(net, weight.data, weight.diff, shape)
+        self._loans = loans
+
+    @property
+    def data(self) -> Array:
+        return self._loans.lend(self._data, super().data)
+
+
+class FusedAwayError(InputError, KeyError):
+    __str__ = InputError.__str__  # KeyError's would put the message in quotes
+
+
+class Blobs(dict[str, Blob]):
+    def __init__(self, blobs: Mapping[str, Blob], fused_away: Mapping[str, Step]) -> None:
+        super().__init__(blobs)
+        self._fused_away = fused_away
+
+    def __missing__(self, name: str) -> Blob:
+        if name not in self._fused_away:
+            raise KeyError(name)
+        raise FusedAwayError(
+            f"Fusion has removed the blob {name}: it lies inside {self._fused_away[name].name}.",
+            remedy="To see it, make the Net with fuse=False.",
+        )
+
+
+class Net:
+    """A net on a device, with seeded random inputs.
+
+    `model` is a file, a bundled name or a prototxt's text. The keywords are the command's flags.
+    """
+
+    def __init__(
+        self,
+        model: Path | Source,
+        phase: int | str = TRAIN,
+        *,
+        weights: Path | Sequence[Path] | None = None,
+        conv: str | None = None,
+        gpu: int | None = None,
+        stage: str | Sequence[str] = (),
+        level: int = 0,
+        batch: int | None = None,
+        batch_axis: int | str | None = None,
+        shape: Mapping[str, Sequence[int]] | Sequence[str] = (),
+        width: float = 1.0,
+        backward: str = "full",
+        precision: str | None = None,
+        threads: int | None = None,
+        memory: str | float | None = None,
+        workspace: str | int | None = None,
+        layout: str | None = None,
+        launch: str | None = None,
+        skip_unsupported: bool = False,
+        seed: int = 0,
+        fuse: bool = False,
+    ) -> None:
+        for failure in load_installed():
+            warn(failure)
+        request = Request(
+            model=model,
+            weights=weights,
+            phase=phase_name(phase),
+            stage=stage,
+            level=level,
+            batch=batch,
+            batch_axis=batch_axis,
+            shape=shape,
+            width=width,
+            skip_unsupported=skip_unsupported,
+            backward=backward,
+            seed=seed,
+            fuse=arguments.switch("-fuse", fuse),
+            gpu=gpu,
+            conv=conv,
+            precision=precision,
+            threads=threads,
+            memory=memory,
+            workspace=workspace,
+            layout=layout,
+            launch=launch,
+        )
+        options = request.net_options(share_arrays=False)
+        request.device_options()  # wrong keywords are refused before a large file is read
+
+        def bind(listener: Listener) -> BoundNet:
+            plan = make_plan(request.spec(options, listener), options)
+            return set_up(plan, request.device_options(plan.spec), listener.progress)
+
+        self._bound = net = attended(bind)
+        plan = net.plan
+        self._request = replace(request, model=plan.spec, weights=None)  # for `functions/`
+        for warning in (*plan.warnings, *net.warnings, *verify_fused(net)):
+            warn(str(warning))
+        ragged = {
+            edge: kernel
+            for kernel in net.kernels
+            if isinstance(kernel, Plain) and kernel.layer.ragged_axis is not None
+            for edge in kernel.step.tops
+        }
+        blobs = {
+            name: Blob(net, edge.data, edge.diff, edge.shape, ragged.get(edge))
+            for name, edge in plan.blobs.items()
+        }
+        self.blobs = Blobs(blobs, plan.fused_away)
+        self._loans = Loans()
+        fixed = {weight for step in plan.steps if step.has_fixed_weights for weight in step.weights}
+        self.params = {
+            step.name: [
+                FoldedParam(net, weight, param.shape, self._loans)
+                if weight in fixed
+                else Blob(net, weight.data, weight.diff, param.shape)
+                for weight, param in zip(step.weights, step.layer.params, strict=True)
+            ]
+            for step in plan.unfused
+            if step.weights
+        }
+        self.inputs = [edge.name for edge in plan.inputs]
+        self.outputs = sorted({edge.name for edge in plan.outputs})
+
+    def __repr__(self) -> str:
+        plan = self._bound.plan
+        layers = plural(len(plan.unfused), "layer")
+        return f"<Net: {printable(plan.name)}, {batch_text(plan.batch)}, {layers}>"
+
+    def forward(self, /, **inputs: Array) -> dict[str, Array]:
+        """Run every layer, after copying in any NumPy `inputs`. Returns the outputs' data."""
+        net = self._bound
+        self._assign(inputs, self.inputs, "data")
+        for edge in net.plan.inputs:
+            # An input that in-place layers turn into an output is known by its last array.
+            named = net.plan.blobs[edge.name]
+            if named.data is not edge.data and named.shape == edge.shape:
+                net.arrays[edge.data][...] = net.arrays[named.data]
+        self._refold()
+        net.forward()
+        return {name: self.blobs[name].data for name in self.outputs}
+
+    def backward(self, /, **output_diffs: Array) -> None:
+        """Compute the gradients of the latest forward. Parameter gradients are overwritten."""
+        self._assign(output_diffs, self.outputs, "diff")
+        self._bound.backward()
+
+    def _refold(self) -> None:
+        self._bound.load_weights(self._loans.take_suspects())
+
+    def _assign(self, arrays: Mapping[str, Array], allowed: list[str], part: str) -> None:
+        """Nothing is copied unless every array is acceptable."""
+        device = self._bound.device
+        copies = []
+        for name, given in arrays.items():
+            if name not in allowed:
+                hint = did_you_mean(name, allowed)
+                raise InputError(f"{name} is not one of {', '.join(allowed)}.", remedy=hint)
+            target = getattr(self.blobs[name], part)
+            values = checked_values(name, given, target.shape, device.xp.ndarray)
+            if values.size < target.size:
+                warnings.warn(
+                    f"{name} has the shape {target.shape}, so the values given, of shape "
+                    f"{values.shape}, are broadcast: repeated to fill it.",
+                    stacklevel=3,
+                )
+            copies.append((target, values))
+        with self._bound.running():
+            for target, values in copies:
+                device.upload(target, values)
+
+
+def time_net(
+    net: Net,
+    iterations: int | str = 50,
+    *,
+    warmup: int = 1,
+    epoch_size: int | None = None,
+    time_limit: float = 60,
+    label: str = "",
+) -> Result:
+    """Time every layer on the data and weights that the net holds. Gradients are overwritten.
+
+    With `iterations="auto"`, it stops once the total is known to 2%, or after `time_limit` seconds.
+    """
+    if not isinstance(net, Net):
+        raise arguments.wrong_type("net", 'a Net such as layertime.Net("lenet")', net)
+    schedule = Schedule(iterations, warmup, time_limit, epoch_size, label=label)
+    net._refold()
+    return attended(lambda listener: time_bound(net._bound, schedule, listener.progress))

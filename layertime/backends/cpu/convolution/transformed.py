@@ -1,0 +1,311 @@
+"""Convolution in a transformed domain, where it needs fewer multiplications.
+
+Read the short forms first: 4_winograd.py and 5_fft.py in examples/engines.
+
+Winograd's method and the DFT both have the form  y = A [(G w) ⊙ (B x)]  for one tile of the
+map. B turns the tile into P "planes", G does the same to the kernel, and A turns the P products
+back into outputs. Summed over channels, the product on each plane is a GEMM:
+
+    M[p] (tiles × filters) = V[p] (tiles × channels) · U[p] (channels × filters)
+
+Backward applies the transposes in the opposite order. The result is that of `convolve` in
+`layers/im2col.py`. `winograd.py` and `dft.py` make the matrices, `planes.py`
+applies B and A, `planes.py` holds V, M and U, and `tiling.py` removes a stride.
+"""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import numpy as np
+
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, PartialSums, copy_runs, take
+from layertime.backends.cpu.convolution.base import ConvolutionKernel, taps_first
+from layertime.backends.cpu.convolution.depthwise import Depthwise
+from layertime.backends.cpu.convolution.planes import (
+    Block,
+    TilePlanes,
+    TileTransformer,
+    WeightPlanes,
+    share,
+)
+from layertime.backends.cpu.convolution.tiling import (
+    Method,
+    best_tiling,
+    join_windows,
+    split_windows,
+)
+from layertime.backends.cpu.threads import Worker
+from layertime.backends.cpu.windows import Piece, Pieces, Slider
+from layertime.backends.kernel import Stages
+from layertime.graph.plan import Step
+from layertime.layers.axes import rearranged
+from layertime.layers.base import Array, Tensors
+from layertime.layers.convolution import Convolution
+from layertime.layers.window import Window
+from layertime.layers.work import (
+    DATA_GRADIENT,
+    FORWARD,
+    WEIGHT_GRADIENT,
+    Gemm,
+    Trait,
+    Work,
+    multiplying,
+)
+
+
+class TransformedConvolution(ConvolutionKernel):
+    method: ClassVar[Method]
+    traits: tuple[Trait, ...] = ("gemms_by_plane",)
+    finishes_pieces = True
+    is_depthwise = False
+    u_is_spent = False  # its gradient has taken its place
+
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        layer = step.layer
+        if type(layer) is not Convolution or not super().supports(step):
+            return False
+        if Depthwise.supports(step) != cls.is_depthwise:
+            return False
+        return best_tiling(cls.method, layer.conv, step.has_fixed_weights) is not None
+
+    def convolve(self, x: Array, w: Array, bias: Array, y: Array) -> None:
+        if not self.step.has_fixed_weights:
+            self._make_u(w)
+        if not self.planes.by_piece:
+            for block in self.planes.blocks:
+                self._forward_block(block, x, bias, y)
+            return
+
+        def task(worker: Worker, piece: Piece) -> None:
+            v, m = self.planes.v([piece], worker), self.planes.m([piece], worker)
+            self._x_to_planes(worker, piece, x, v)
+            self.times_weights(v, self.weights.u, m)
+            worker.lap(self.stage_name("gemm"))
+            self._planes_to_y(worker, piece, m, bias, y)
+
+        self.team.run(task, self.pieces.all)
+
+    def _forward_block(self, block: Block, x: Array, bias: Array, y: Array) -> None:
+        v, m, u = self.planes.v(block), self.planes.m(block), self.weights.u
+
+        def into_planes(worker: Worker, piece: Piece) -> None:
+            self._x_to_planes(worker, piece, x, share(v, block, piece))
+
+        def multiply(worker: Worker, planes: slice) -> None:
+            self.times_weights(v[planes], u[planes], m[planes])
+            worker.lap(self.stage_name("gemm"))
+
+        def out_of_planes(worker: Worker, piece: Piece) -> None:
+            self._planes_to_y(worker, piece, share(m, block, piece), bias, y)
+
+        self.team.run(into_planes, block)
+        self.team.run(multiply, self.plane_groups)
+        self.team.run(out_of_planes, block)
+
+    def gradients(self, x: Array, w: Array, dy: Array, dx: Array, dw: Array, db: Array) -> None:
+        if self.u_is_spent and dx is not None:  # a second backward for the same forward
+            self._make_u(w)
+        self.inputs.start_storing()
+        self.bias_sums.start()
+        if self.planes.by_piece:
+            du = self._backward_by_piece(dy, dx)
+        else:
+            self.u_is_spent = self.weights.gradient_replaces_u and dw is not None
+            for block in self.planes.blocks:
+                self._backward_block(block, dy, dx)
+            du = self.weights.du
+        if db is not None:
+            self.bias_sums.finish(db)
+        if dw is not None:
+            self.weights.make_dw(self.g, du, dw)
+
+    def _backward_by_piece(self, dy: Array, dx: Array) -> Array:
+        """Gives U's gradient, if it is wanted."""
+        wants_du, stage = self.step.wanted.weights, self.stage_name("weight_gemm")
+
+        def task(worker: Worker, piece: Piece) -> None:
+            dm = self.planes.m([piece], worker)
+            self._dy_to_planes(worker, piece, dy, dm)
+            if wants_du:
+                term = self.du_sums.term(worker).reshape(self.weights.shape)
+                self.summed_over_tiles(self.planes.v([piece], worker), dm, term)
+                self.du_sums.add(worker)
+                worker.lap(stage)
+            if dx is not None:
+                dv = self.planes.dv([piece], worker)
+                self.times_weights_transposed(dm, self.weights.u, dv)
+                worker.lap(self.stage_name("data_gemm"))
+                self._planes_to_dx(worker, piece, dv, dx)
+
+        self.du_sums.start()
+        self.team.run(task, self.pieces.all)
+        return self.du_sums.finish(stage=stage).reshape(self.weights.shape) if wants_du else None
+
+    def _backward_block(self, block: Block, dy: Array, dx: Array) -> None:
+        dm, dv = self.planes.m(block), None if dx is None else self.planes.dv(block)
+
+        def into_planes(worker: Worker, piece: Piece) -> None:
+            self._dy_to_planes(worker, piece, dy, share(dm, block, piece))
+
+        def multiply(worker: Worker, planes: slice) -> None:
+            if dv is not None:
+                self.times_weights_transposed(dm[planes], self.weights.u[planes], dv[planes])
+                worker.lap(self.stage_name("data_gemm"))
+            if self.step.wanted.weights:
+                self._add_to_du(worker, block, planes, dm[planes])
+                worker.lap(self.stage_name("weight_gemm"))
+
+        def out_of_planes(worker: Worker, piece: Piece) -> None:
+            self._planes_to_dx(worker, piece, share(dv, block, piece), dx)
+
+        self.team.run(into_planes, block)
+        self.team.run(multiply, self.plane_groups)
+        if dv is not None:
+            self.team.run(out_of_planes, block)
+
+    def _add_to_du(self, worker: Worker, block: Block, planes: slice, dm: Array) -> None:
+        v, du = self.planes.v(block)[planes], self.weights.du[planes]
+        if block is self.planes.blocks[0]:
+            self.summed_over_tiles(v, dm, du)
+        else:
+            term = take(self.du_term, worker, *du.shape)
+            self.summed_over_tiles(v, dm, term)
+            du += term
+
+    # The four transforms of a piece.
+
+    def _x_to_planes(self, worker: Worker, piece: Piece, x: Array, v: Array) -> None:
+        windows = self.inputs.windows(self.inputs.load(worker, x, piece), piece)
+        tiles = split_windows(windows, self.tiling, self.conv.groups)
+        self.transformer.to_planes(worker, self.b, tiles, v)
+        worker.lap("input_transform")
+
+    def _planes_to_y(self, worker: Worker, piece: Piece, m: Array, bias: Array, y: Array) -> None:
+        if bias is not None:
+            m[0] += bias  # plane 0 adds equally to every output of a tile
+        tiles = self.transformer.to_tiles(worker, self.a, m, piece)
+        canvas = self.outputs.canvas(worker, y, piece)
+        windows = self.outputs.windows(canvas, piece)
+        copy_runs(windows, rearranged(tiles, "th tw n h w c -> n h w th tw c"))
+        self.outputs.store(canvas, y, piece)
+        worker.lap("output_transform")
+        height = self.tiling.axes[0].outputs
+        self.finish(
+            worker, piece.images, slice(piece.rows.start * height, piece.rows.stop * height)
+        )
+
+    def _dy_to_planes(self, worker: Worker, piece: Piece, dy: Array, dm: Array) -> None:
+        windows = self.outputs.windows(self.outputs.load(worker, dy, piece), piece)
+        tiles = rearranged(windows, "n h w th tw c -> th tw n h w c")
+        self.transformer.to_planes(worker, self.a, tiles, dm)
+        if self.step.wanted.bias:
+            dm[0].sum(0, out=self.bias_sums.term(worker))
+            self.bias_sums.add(worker)
+        worker.lap("output_transform")
+
+    def _planes_to_dx(self, worker: Worker, piece: Piece, dv: Array, dx: Array) -> None:
+        tiles = self.transformer.to_tiles(worker, self.b, dv, piece)
+        canvas = self.inputs.canvas(worker, dx, piece)
+        self.inputs.add_windows(canvas, join_windows(tiles, self.tiling, self.conv.groups), piece)
+        self.inputs.store(canvas, dx, piece)
+        worker.lap("input_transform")
+
+    # The three products. Each array is planes × rows × columns, with the groups side by side.
+
+    def times_weights(self, v: Array, u: Array, m: Array) -> None:
+        np.matmul(self._by_group(v), self._by_group(u), out=self._by_group(m))
+
+    def times_weights_transposed(self, dm: Array, u: Array, dv: Array) -> None:
+        np.matmul(self._by_group(dm), self._by_group(u).mT, out=self._by_group(dv))
+
+    def summed_over_tiles(self, v: Array, dm: Array, du: Array) -> None:
+        np.matmul(self._by_group(v).mT, self._by_group(dm), out=self._by_group(du))
+
+    def _by_group(self, matrices: Array) -> Array:
+        planes, rows, _ = matrices.shape
+        split = matrices.reshape(planes, rows, self.conv.groups, -1)
+        return rearranged(split, "plane row group column -> plane group row column")
+
+    def load_weights(self, t: Tensors) -> None:
+        if self.step.has_fixed_weights:
+            self._make_u(taps_first(t.w))
+
+    def _make_u(self, w: Array) -> None:
+        self.weights.make_u(self.g, w)
+        self.u_is_spent = False
+
+    # Set-up, and the work that it declares.
+
+    def declare(self) -> None:
+        super().declare()
+        conv = self.conv
+        tiling = best_tiling(self.method, conv, self.step.has_fixed_weights)
+        assert tiling is not None
+        self.tiling = tiling
+        self.details["tiles"] = tiling.describe()
+        widest = max(conv.channels * tiling.subgrids, conv.filters)
+        per_tile = tiling.planes * widest
+        grid = (conv.batch, *(axis.tiles for axis in tiling.axes))
+        self.pieces = Pieces(self, grid, 2 * PIECE // per_tile, 2 * LEAST_SHARED // per_tile)
+        self.inputs = Slider(self, conv.input_shape, tiling.input_window(), self.pieces)
+        outputs = tuple(axis.outputs for axis in tiling.axes)
+        side_by_side = Window(kernel=outputs, stride=outputs, pad=(0, 0), dilation=(1, 1))
+        self.outputs = Slider(self, conv.output_shape, side_by_side, self.pieces)
+        self.transformer = TileTransformer(self, tiling, self.pieces, widest)
+        self.planes = planes = TilePlanes(self, conv, tiling, self.pieces)
+        has_blocks = not planes.by_piece and planes.block_pieces < self.pieces.count
+        self.weights = WeightPlanes(self, conv, tiling, is_summed=has_blocks)
+        self.bias_sums = PartialSums(self, conv.filters, self.pieces.count)
+        summed = self.weights.matrix if self.step.wanted.weights else 0
+        if planes.by_piece:
+            self.du_sums = PartialSums(self, tiling.planes * summed, self.pieces.count)
+        elif has_blocks:
+            self.du_term = self.per_worker(min(planes.step, tiling.planes) * summed)
+
+    def prepare(self, t: Tensors) -> None:
+        self.b, self.g, self.a = self.tiling.transforms(self.dtype)
+        self.plane_groups = self.team.split(self.tiling.planes, self.planes.step)
+
+    def forward_stages(self) -> Stages:
+        stages = self.stages("input_transform", "gemm", "output_transform")
+        return stages if self.step.has_fixed_weights else self.stages("weight_transform") | stages
+
+    def backward_stages(self) -> Stages:
+        names = ["output_transform"]
+        if self.step.wanted.weights:
+            names += ["weight_gemm", "weight_transform"]
+        if self.step.wanted.data:
+            names += ["data_gemm", "input_transform"]
+        return self.stages(*names)
+
+    def stage_name(self, product: str) -> str:
+        return product
+
+    def stages(self, *names: str) -> Stages:
+        conv, tiling = self.conv, self.tiling
+        tiles, filters = conv.batch * tiling.tiles, conv.group_filters
+        planes, depth, _ = self.weights.shape
+        u = tiling.transformed_weights(conv)
+        v, m = planes * tiles * self.planes.channels, planes * tiles * conv.filters
+
+        def product(purpose: str, rows: int, columns: int, terms: int) -> Work:
+            gemm = Gemm(purpose, rows, columns, terms, count=planes * conv.groups)
+            return multiplying([gemm], u + v + m)
+
+        stages = {
+            "input_transform": Work(tiling.input_flops(conv), conv.input_values + v),
+            "weight_transform": Work(tiling.weight_flops(conv), conv.weight_values + u),
+            "output_transform": Work(tiling.output_flops(conv), conv.output_values + m),
+            "gemm": product(FORWARD, filters, tiles, depth),
+            "weight_gemm": product(WEIGHT_GRADIENT, filters, depth, tiles),
+            "data_gemm": product(DATA_GRADIENT, depth, tiles, filters),
+        }
+        return {name: stages[name] for name in names}
+
+
+def _share(planes: Array, block: Block, piece: Piece) -> Array:
+    """A piece's tiles within its block's planes."""
+    start = piece.windows.start - block[0].windows.start
+    return planes[:, start : start + piece.size]

@@ -1,0 +1,1 @@
+"""The CPU's tuned kernels, other than convolutions."""

@@ -1,0 +1,181 @@
+"""Threads that pull pieces of work from a shared list, and time the stages of each piece.
+
+NumPy lets go of the interpreter lock while it computes, so Python threads do run side by side.
+With one BLAS thread each they beat BLAS's own threading, and they share the copies too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from queue import SimpleQueue
+from time import perf_counter
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from layertime.errors import RunError
+from layertime.support.units import ceil_div, round_up
+
+Piece = TypeVar("Piece")
+# NumPy copies rows shorter than its buffer through that buffer, which doubles the time of an
+# operation on them. The default is 8192 values; below this, conversions of type slow down.
+NUMPY_BUFFER = 1024
+
+
+@contextlib.contextmanager
+def numpy_settings() -> Iterator[None]:
+    """For one thread. Values out of range are reported once for the run, not by every call."""
+    with np.errstate(all="ignore"):  # which also restores the buffer's size
+        np.setbufsize(NUMPY_BUFFER)
+        yield
+
+
+class Worker:
+    """One thread's share of one job."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.laps: dict[str, float] = {}
+        self.busy = self.mark = 0.0
+
+    def lap(self, stage: str) -> None:
+        """Bill the time since the previous lap to `stage`."""
+        now = perf_counter()
+        self.laps[stage] = self.laps.get(stage, 0.0) + now - self.mark
+        self.mark = now
+
+
+class _Job(Generic[Piece]):
+    def __init__(self, task: Callable[[Worker, Piece], object], pieces: Sequence[Piece]) -> None:
+        self.task = task
+        # Threads may share a deque. An iterator is safe only under the interpreter lock, if at all.
+        self.pieces = deque(pieces)
+        self.error: BaseException | None = None
+
+    def work(self, worker: Worker) -> None:
+        start = worker.mark = perf_counter()
+        try:
+            while self.pieces:
+                try:
+                    piece = self.pieces.popleft()
+                except IndexError:  # another thread has just taken the last
+                    break
+                self.task(worker, piece)
+        except BaseException as error:
+            self.stop(error)
+        worker.busy = perf_counter() - start
+
+    def stop(self, error: BaseException) -> None:
+        """Leave no piece for anyone to start."""
+        self.error = self.error or error
+        self.pieces.clear()
+
+
+# A helper holds its turn while it works. The caller takes it to wait for a helper at work, or to
+# turn away one that has not yet woken. Being re-entrant, it can be taken again after Ctrl-C.
+_Order = tuple[_Job[Any], Worker, "threading.RLock"]
+
+
+class Team:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.stages: dict[str, float] = {}  # seconds of wall time, since it was last replaced
+        self._inboxes: list[SimpleQueue[_Order | None]] = []
+        weakref.finalize(self, _dismiss, self._inboxes)
+
+    def run(self, task: Callable[[Worker, Piece], object], pieces: Sequence[Piece]) -> None:
+        """Call `task` on every piece. The calling thread is worker 0.
+
+        However this ends, Ctrl-C included, no helper is still at work: the next layer's scratch
+        lies in the same memory.
+        """
+        if len(pieces) == 1:
+            task(self.caller(), pieces[0])
+            return
+        start = perf_counter()
+        job = _Job(task, pieces)
+        workers = [Worker(index) for index in range(max(min(self.size, len(pieces)), 1))]
+        turns = {helper: threading.RLock() for helper in workers[1:]}
+        started = finished = False
+        while not finished:
+            try:
+                if not started:
+                    started = True
+                    for helper, turn in turns.items():
+                        self._inbox(helper).put((job, helper, turn))
+                    job.work(workers[0])
+                for turn in turns.values():
+                    turn.acquire()
+                finished = True
+            except BaseException as error:
+                job.stop(error)
+        if job.error:
+            raise job.error
+        if any(worker.laps for worker in workers):
+            self._bill(workers, perf_counter() - start)
+
+    def caller(self) -> Worker:
+        """The calling thread, working on its own from now."""
+        worker = Worker(0)
+        worker.laps, worker.mark = self.stages, perf_counter()
+        return worker
+
+    @contextlib.contextmanager
+    def alone(self, stage: str) -> Iterator[None]:
+        """Bill `stage` for work that is too small to share."""
+        start = perf_counter()
+        yield
+        self.stages[stage] = self.stages.get(stage, 0.0) + perf_counter() - start
+
+    def _inbox(self, helper: Worker) -> SimpleQueue[_Order | None]:
+        if len(self._inboxes) < helper.index:
+            inbox: SimpleQueue[_Order | None] = SimpleQueue()
+            try:
+                threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
+            except RuntimeError:
+                raise RunError(
+                    f"The system let only {helper.index} of {self.size} threads start.",
+                    remedy=f"Pass -threads {helper.index}, or raise the system's limits.",
+                ) from None
+            self._inboxes.append(inbox)
+        return self._inboxes[helper.index - 1]
+
+    def _bill(self, workers: list[Worker], elapsed: float) -> None:
+        """A stage's time is the mean over the workers, so that the stages add up to `elapsed`."""
+        for worker in workers:
+            if len(workers) > 1:
+                worker.laps["wait"] = elapsed - worker.busy
+            for stage, seconds in worker.laps.items():
+                self.stages[stage] = self.stages.get(stage, 0.0) + seconds / len(workers)
+
+    def split(self, count: int, ideal: int, least: int = 1) -> list[slice]:
+        """Cut `count` units into even parts of about `ideal`, as many for each thread.
+
+        Parts do not shrink below `least` just to occupy more threads.
+        """
+        parts = self.parts(count, ideal, least)
+        return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
+
+    def parts(self, count: int, ideal: int, least: int = 1) -> int:
+        needed = ceil_div(count, max(ideal, 1))
+        shared_evenly = round_up(needed, self.size)
+        return max(needed, min(shared_evenly, count // max(least, 1)))
+
+
+def _serve(inbox: SimpleQueue[_Order | None]) -> None:
+    with numpy_settings():
+        while order := inbox.get():
+            job, worker, turn = order
+            if turn.acquire(blocking=False):
+                job.work(worker)
+                turn.release()
+            del order, job  # an idle thread must not keep a net's arrays alive
+
+
+def _dismiss(inboxes: list[SimpleQueue[_Order | None]]) -> None:
+    for inbox in inboxes:
+        inbox.put(None)

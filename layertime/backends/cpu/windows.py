@@ -1,0 +1,203 @@
+"""Cuts a sliding-window computation into pieces that fit the cache, and pads each on the fly."""
+
+from __future__ import annotations
+
+import math
+import threading
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layertime.backends.cpu.base import CpuKernel, copy_runs, take
+from layertime.backends.cpu.threads import Worker
+from layertime.layers.base import Array, Shape
+from layertime.layers.window import Window
+from layertime.support.units import ceil_div
+
+
+class Piece(NamedTuple):
+    """Several whole images, or a band of window rows in one image."""
+
+    images: slice
+    rows: slice
+    shape: tuple[int, int, int]  # images, window rows, window columns
+    windows: slice  # its range among all the windows of the batch
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Pieces:
+    """A batch's grid of windows, cut into pieces of about `ideal` windows."""
+
+    def __init__(
+        self, kernel: CpuKernel[Any], grid: Shape, ideal: int, least: int, least_rows: int = 1
+    ) -> None:
+        self.team, self.grid = kernel.team, grid
+        batch, rows, columns = grid
+        each = rows * columns
+        wanted = self.team.parts(batch * each, max(ideal, 1), least)
+        if wanted <= batch or (each <= 1.5 * ideal and batch >= self.team.size):
+            self.groups, self.bands = min(wanted, batch), 1
+        else:
+            most_bands = max(rows // max(least_rows, 1), 1)
+            self.groups, self.bands = batch, min(ceil_div(wanted, batch), most_bands)
+        self.count = self.groups * self.bands
+        self.most_images, self.most_rows = ceil_div(batch, self.groups), ceil_div(rows, self.bands)
+        self.most_windows = self.most_images * self.most_rows * columns
+
+    @cached_property
+    def all(self) -> list[Piece]:
+        batch, rows, columns = self.grid
+        pieces = []
+        for group, band in np.ndindex(self.groups, self.bands):
+            first, last = batch * group // self.groups, batch * (group + 1) // self.groups
+            top, bottom = rows * band // self.bands, rows * (band + 1) // self.bands
+            windows = slice((first * rows + top) * columns, ((last - 1) * rows + bottom) * columns)
+            shape = (last - first, bottom - top, columns)
+            pieces.append(Piece(slice(first, last), slice(top, bottom), shape, windows))
+        return pieces
+
+
+class Place(NamedTuple):
+    """Where a map and a padded piece of it meet."""
+
+    map_rows: slice
+    rows: slice  # these two in the padded piece
+    columns: slice
+    height: int  # of the padded piece
+
+
+class Slider:
+    """Moves one piece between an N×H×W×C map and a padded copy that holds all its windows.
+
+    The padding after the map is whatever the pieces' windows need, so it may differ from `pad`.
+    """
+
+    def __init__(
+        self, kernel: CpuKernel[Any], shape: Shape, window: Window, pieces: Pieces
+    ) -> None:
+        _, self.channels, self.height, self.width = shape
+        self.window, self.span, self.grid = window, window.span, pieces.grid
+        self.padded_height, self.padded_width = (
+            max(length + pad, (count - 1) * stride + span)
+            for length, pad, count, stride, span in zip(
+                shape[2:], window.pad, self.grid[1:], window.stride, self.span, strict=True
+            )
+        )
+        self.unpadded = (self.padded_height, self.padded_width) == shape[2:] and not any(window.pad)
+        self.bands_overlap = pieces.bands > 1 and self.span[0] > window.stride[0]
+        # The last band also takes the rows that lie beyond every window.
+        beyond = self.padded_height - (self.grid[1] - 1) * window.stride[0] - self.span[0]
+        band = pieces.most_rows * window.stride[0] + self.span[0] + beyond
+        self.most_elements = pieces.most_images * min(band, self.padded_height)
+        self.most_elements *= self.padded_width * self.channels
+        self._padded = kernel.per_worker(self.most_elements, pieces=pieces.count)
+        self._written: dict[int, int] = {}
+        self._lock = threading.Lock()
+        self._places: dict[tuple[int, int], Place] = {}
+
+    def place(self, piece: Piece) -> Place:
+        key = (piece.rows.start, piece.rows.stop)
+        if key not in self._places:
+            self._places[key] = self._find_place(piece.rows)
+        return self._places[key]
+
+    def _find_place(self, window_rows: slice) -> Place:
+        stride, (top, left) = self.window.stride[0], self.window.pad
+        # The rows of the map under the piece; those out of range are padding.
+        start = window_rows.start * stride - top
+        stop = (window_rows.stop - 1) * stride + max(self.span[0], stride) - top
+        if window_rows.stop == self.grid[1]:
+            stop = self.padded_height - top
+        first = min(max(start, 0), stop)
+        last = max(min(stop, self.height), first)
+        return Place(
+            map_rows=slice(max(first, 0), max(last, 0)),
+            rows=slice(first - start, last - start),
+            columns=slice(left, left + self.width),
+            height=stop - start,
+        )
+
+    def _scratch(self, worker: Worker, piece: Piece) -> Array:
+        shape = (piece.shape[0], self.place(piece).height, self.padded_width, self.channels)
+        return take(self._padded, worker, *shape)
+
+    def load(self, worker: Worker, x: Array, piece: Piece, fill: float = 0) -> Array:
+        inside, rows, columns, _ = self.place(piece)
+        if self.unpadded:
+            return x[piece.images, inside]
+        padded = self._scratch(worker, piece)
+        fill_around(padded, rows, columns, fill)
+        padded[:, rows, columns] = x[piece.images, inside]
+        return padded
+
+    def windows(self, padded: Array, piece: Piece) -> Array:
+        """A view, without copying: images × rows × columns × kernel rows × kernel columns × C."""
+        image, row, column, channel = padded.strides
+        (down, across), (gap_down, gap_across) = self.window.stride, self.window.dilation
+        strides = (image, row * down, column * across, row * gap_down, column * gap_across, channel)
+        shape = (*piece.shape, *self.window.kernel, self.channels)
+        return np.ndarray(shape, padded.dtype, padded, strides=strides)
+
+    def start_storing(self) -> None:
+        self._written = {}
+
+    def canvas(self, worker: Worker, target: Array, piece: Piece) -> Array:
+        """Uncleared space in which to assemble a piece of `target`, for `store` to finish."""
+        if self.unpadded and not self.bands_overlap:
+            return target[piece.images, self.place(piece).map_rows]
+        return self._scratch(worker, piece)
+
+    def store(self, canvas: Array, target: Array, piece: Piece) -> None:
+        if self.unpadded and not self.bands_overlap:
+            return
+        inside, rows, columns, _ = self.place(piece)
+        values = canvas[:, rows, columns]
+        if not self.bands_overlap:
+            target[piece.images, inside] = values
+            return
+        # Neighbouring bands share rows. Whichever comes first writes them, and the other adds.
+        image = piece.images.start
+        with self._lock:
+            written = self._written.get(image, 0)
+            shared = min(max(written - inside.start, 0), values.shape[1])
+            target[image, written : inside.start] = 0
+            target[image, inside][:shared] += values[0, :shared]
+            target[image, inside][shared:] = values[0, shared:]
+            self._written[image] = max(written, inside.stop)
+
+    def add_windows(self, canvas: Array, values: Array, piece: Piece) -> None:
+        """Set a canvas to the sum of overlapping windows: col2im.
+
+        `values` is shaped as `windows`, but may split the channels into groups.
+        Taps less than a stride apart never collide, so one addition serves a block of them.
+        """
+        windows = self.windows(canvas, piece)
+        plain = self.window.dilation == (1, 1)
+        down, across = self.window.stride if plain else (1, 1)
+        canvas[...] = 0
+        windows = windows.reshape(values.shape)
+        for top in range(0, self.window.kernel[0], down):
+            for left in range(0, self.window.kernel[1], across):
+                block = np.s_[:, :, :, top : top + down, left : left + across]
+                if top or left:
+                    part = windows[block]
+                    part += values[block]
+                else:
+                    copy_runs(windows[block], values[block])
+
+
+def fill_around(maps: Array, rows: slice, columns: slice, fill: float = 0) -> None:
+    """Fill all of N×H×W×C maps but these rows and columns."""
+    _, height, width, _ = maps.shape
+    if rows.start > 0:
+        maps[:, : rows.start] = fill
+    if rows.stop < height:
+        maps[:, rows.stop :] = fill
+    if columns.start > 0:
+        maps[:, rows, : columns.start] = fill
+    if columns.stop < width:
+        maps[:, rows, columns.stop :] = fill

@@ -1,0 +1,1 @@
+"""The CUDA sources, and the kernels that launch them, other than convolutions."""

@@ -1,0 +1,1 @@
+"""A model's file in, a `NetSpec` out."""

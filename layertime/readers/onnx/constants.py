@@ -1,0 +1,172 @@
+"""Computes the nodes that depend only on shapes and constants, so that they make no layers."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import defs, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from layertime.layers.base import Array
+from layertime.readers.onnx.drafts import (
+    FLOAT_TYPES,
+    InvalidNodeError,
+    Node,
+    UnsupportedNodeError,
+    Value,
+)
+
+# Limits in values. A model's own tensors are never too large: `Folder` raises the limits to them.
+MOST_REPEATED = 2**28  # by ConstantOfShape or Expand, which take no memory until they are used
+MOST_IN_ONE = 2**25
+MOST_IN_ALL = 2**28
+MACS_PER_VALUE = 256  # a product's multiply-adds count too, at this rate
+# ONNX's reference computes the operators with these words in their names in Python loops.
+_MOST_IN_LOOPS = {
+    **dict.fromkeys(("Scatter", "GatherND"), 2**21),
+    **dict.fromkeys(("ConvTranspose", "DeformConv", "Pool", "LRN", "RNN", "GRU", "LSTM"), 2**14),
+    **dict.fromkeys(("Einsum", "GridSample", "Roi", "Col2Im", "DFT", "STFT"), 2**14),
+}
+# The shapes of their outputs depend on data, but their sizes are bound by their inputs'.
+SELECTING = ("NonZero", "Unique", "Compress")
+RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+
+class TooLargeError(Exception):
+    pass
+
+
+class Folder:
+    def __init__(self, stored: Sequence[Value]) -> None:
+        sizes = [value.size for value in stored if value.data is not None]
+        self._most_in_one = max([MOST_IN_ONE, *sizes])
+        self._most_in_all = MOST_IN_ALL + 4 * sum(sizes)
+        self._made = 0
+        self._stored = set(stored)
+        self._evaluators: dict[tuple[Any, ...], ReferenceEvaluator] = {}
+
+    def fold(self, node: Node) -> list[Value]:
+        """`node.outputs` has their shapes, unless the operator is one of `SELECTING`."""
+        values = self._values(node)
+        if node.op == "Transpose" and node.x.rank == 2 and node.get("perm") != [0, 1]:
+            values[0].transpose_of = node.x
+        return values
+
+    def _values(self, node: Node) -> list[Value]:
+        from_weights = any(value.from_weights for value in node.inputs)
+        if node.op in ("Shape", "Size"):
+            return [Value.of(node.proto.output[0], _measure(node))]
+        if any(value.data is None for value in node.inputs):
+            return [replace(y, is_constant=True, from_weights=from_weights) for y in node.outputs]
+        if node.op in ("ConstantOfShape", "Expand", "Identity"):
+            results = [_repeat(node)]
+            if node.op == "ConstantOfShape" and node.x in self._stored and node.y.size:
+                # Models that are shared without weights have these in their place. Masks are whole.
+                from_weights = abs(float(results[0].flat[0])) % 0.5 > 0
+        elif node.op == "BatchNormalization" and (
+            node.get("training_mode") or node.proto.output[1:]
+        ):
+            results = [_standardize(node)]
+        else:
+            self._check_limits(node)
+            results = self._evaluate(node)
+        return [
+            Value.of(name, result, from_weights and _may_be_weights(node, result))
+            for name, result in zip(node.proto.output, results, strict=False)
+        ]
+
+    def _check_limits(self, node: Node) -> None:
+        largest = max((value.size for value in (*node.inputs, *node.outputs)), default=0)
+        largest = max(largest, _product_cost(node))
+        limits = [most for word, most in _MOST_IN_LOOPS.items() if word in node.op]
+        _check(largest, min(limits, default=self._most_in_one), "one such node")
+        self._made += largest
+        _check(self._made, self._most_in_all, "all such nodes together")
+
+    def _evaluate(self, node: Node) -> list[Array]:
+        names = [f"x{index}" if name else "" for index, name in enumerate(node.proto.input)]
+        feeds = dict(zip(filter(None, names), (value.data for value in node.inputs), strict=True))
+        try:
+            evaluator = self._evaluator(node, names)
+            with np.errstate(all="ignore"), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return [np.asarray(result) for result in evaluator.run(None, feeds)]
+        except NotImplementedError:
+            raise UnsupportedNodeError("on constants, which onnx cannot compute") from None
+        except MemoryError:
+            raise TooLargeError("it does not fit in memory") from None
+        except Exception as error:  # the reference raises whatever NumPy does
+            cause = error.__cause__ or error
+            raise InvalidNodeError(str(cause).split("\n")[0][:200].rstrip(". ")) from None
+
+    def _evaluator(self, node: Node, inputs: list[str]) -> ReferenceEvaluator:
+        """Making one takes far longer than running it, so like nodes share one."""
+        proto = node.proto
+        attributes = [attribute.SerializeToString() for attribute in proto.attribute]
+        key = (node.op, len(proto.output), *inputs, *attributes)
+        if key not in self._evaluators:
+            outputs = [f"y{index}" for index in range(len(proto.output))]
+            alone = helper.make_node(node.op, inputs, outputs)
+            alone.attribute.extend(proto.attribute)
+            ends = [
+                [helper.make_empty_tensor_value_info(name) for name in names if name]
+                for names in (inputs, outputs)
+            ]
+            graph = helper.make_graph([alone], "constant", *ends)  # type: ignore[arg-type]
+            # The reference lacks the old forms of these, which the newest include.
+            opset = defs.onnx_opset_version() if "uantizeLinear" in node.op else node.opset
+            self._evaluators[key] = ReferenceEvaluator(graph, opsets={"": opset})
+        return self._evaluators[key]
+
+
+def _check(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise TooLargeError(f"that takes {count:,} values, and the limit for {what} is {limit:,}")
+
+
+def _product_cost(node: Node) -> int:
+    if node.op == "Conv":
+        filters, *window = node.inputs[1].shape
+        macs = node.y.size * math.prod(window)
+        columns = macs * node.get("group", 1) // max(filters, 1)
+        return int(max(macs // MACS_PER_VALUE, columns))
+    if node.op in ("MatMul", "Gemm"):
+        return node.y.size * node.x.shape[-2 if node.get("transA") else -1] // MACS_PER_VALUE
+    return 0
+
+
+def _measure(node: Node) -> Array:
+    if node.op == "Size":
+        return np.int64(node.x.size)
+    return np.array(node.x.shape[node.get("start") : node.get("end")], np.int64)
+
+
+def _repeat(node: Node) -> Array:
+    if node.op == "Identity":
+        return node.x.data
+    _check(node.y.size, MOST_REPEATED, "one such node")
+    if node.op == "Expand":
+        return np.broadcast_to(node.x.data, node.y.shape)
+    fill = node.get("value")
+    number = np.float32(0) if fill is None else numpy_helper.to_array(fill).ravel()[0]
+    return np.broadcast_to(number, node.y.shape)
+
+
+def _standardize(node: Node) -> Array:
+    """As NFNets and BiT treat their weights. The reference mixes in the running statistics."""
+    x = node.x.data.astype(np.float64)
+    axes = (0, *range(2, x.ndim))
+    scale, bias = (value.data.reshape(-1, *[1] * (x.ndim - 2)) for value in node.inputs[1:3])
+    deviation = np.sqrt(x.var(axes, keepdims=True) + node.get("epsilon", 1e-5))
+    return ((x - x.mean(axes, keepdims=True)) / deviation * scale + bias).astype(node.x.data.dtype)
+
+
+def _may_be_weights(node: Node, result: Array) -> bool:
+    """Sizes and indices are none, whatever they were computed from."""
+    element = helper.np_dtype_to_tensor_dtype(result.dtype)
+    return element in FLOAT_TYPES or node.op == "QuantizeLinear" or element == node.x.element

@@ -1,0 +1,231 @@
+"""Turns drafts into the layers that a person would write in a prototxt."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from layertime.layers.base import Array, Layer, Shape
+from layertime.readers.onnx.drafts import Draft, Sketch, Value, Web
+from layertime.readers.onnx.naming import UniqueNames, layer_names
+from layertime.spec.build import Fields, input_layer
+from layertime.spec.schema import SCHEMA
+
+MOST_COLOURS = 4  # a few numbers that meet the input before any weights do are its mean and spread
+_ELTWISE: dict[str, dict[str, Any]] = {
+    "Add": {"operation": "SUM"},
+    "Sub": {"operation": "SUM", "coeff": [1, -1]},
+    "Mul": {"operation": "PROD"},
+    "Max": {"operation": "MAX"},
+}
+
+
+def lower(sketch: Sketch) -> None:
+    learned = _learned_constants(sketch)
+    sketch.drafts = [_as_caffe_layer(draft, learned) for draft in sketch.drafts]
+    Web(sketch).rewrite([_scale_with_bias])
+    _add_sources(sketch, learned)
+    _mark_outputs(sketch)
+
+
+def _learned_constants(sketch: Sketch) -> set[Value]:
+    learned, after_weights = set(), set[Value]()
+    for draft in sketch.drafts:
+        is_deep = bool(draft.params) or not after_weights.isdisjoint(draft.bottoms)
+        for value in draft.bottoms:
+            if value.is_constant and value.is_weights and (is_deep or value.size > MOST_COLOURS):
+                learned.add(value)
+        if is_deep or not learned.isdisjoint(draft.bottoms):
+            after_weights.update(draft.tops)
+    return learned
+
+
+def _as_caffe_layer(draft: Draft, learned: Container[Value]) -> Draft:
+    """Where one of Caffe's own layers does the same, that is used."""
+    settings = draft.settings
+    if draft.type in _ELTWISE:
+        a, b = draft.bottoms
+        if not (a.is_constant or b.is_constant) and (a.shape, a.batch) == (b.shape, b.batch):
+            return replace(draft, type="Eltwise", settings=_ELTWISE[draft.type])
+        if draft.type in ("Add", "Mul") and b in learned and a.shape == draft.y.shape:
+            return _with_param(draft, a, b)
+    if draft.type == "Reduce" and settings["axis"] == list(range(2, draft.x.rank)):
+        method = {"MEAN": "AVE", "MAX": "MAX"}.get(settings["operation"])
+        if method and settings["keep_dims"]:
+            return replace(draft, type="Pooling", settings={"pool": method, "global_pooling": True})
+    return draft
+
+
+def _with_param(draft: Draft, x: Value, operand: Value) -> Draft:
+    """Scale and Bias take a parameter that covers a run of axes."""
+    varying = [axis for axis, length in enumerate(operand.aligned(x.rank)) if length > 1]
+    axes = range(varying[0], varying[-1] + 1)
+    if not operand.spans(x.shape, axes) or (x.batch and x.batch.axis in axes):
+        return draft
+    return replace(
+        draft,
+        type="Scale" if draft.type == "Mul" else "Bias",
+        bottoms=[x],
+        settings={"axis": axes.start, "num_axes": len(axes)},
+        params=[operand.reshaped(x.shape[axes.start : axes.stop])],
+    )
+
+
+def _scale_with_bias(web: Web, draft: Draft) -> Draft | None:
+    scale = web.maker(draft.x, "Scale") if draft.type == "Bias" else None
+    if not scale or scale.settings != draft.settings:
+        return None
+    both = replace(scale, tops=draft.tops, params=scale.params + draft.params)
+    both.settings = scale.settings | {"bias_term": True}
+    return web.swap([scale, draft], both)
+
+
+def _add_sources(sketch: Sketch, learned: Container[Value]) -> None:
+    """Each constant that is still a bottom gets a layer that holds it."""
+    drafts, sketch.drafts = sketch.drafts, []
+    held = set()
+    for draft in drafts:
+        for value in draft.bottoms:
+            if value.is_constant and value not in held:
+                held.add(value)
+                source = Draft("Constant", draft.node, [], [value])
+                if value in learned:
+                    source.type, source.params = "Parameter", [value]
+                sketch.drafts.append(source)
+        sketch.drafts.append(draft)
+
+
+def _mark_outputs(sketch: Sketch) -> None:
+    """In a prototxt, the outputs are the tops that nothing reads."""
+    web, drafts = Web(sketch), []
+    unread = [value for value in sketch.inputs if not web.readers[value]]
+    for draft in sketch.drafts:
+        drafts.append(draft)
+        for top in list(draft.tops):
+            if top in web.outputs and web.readers[top]:
+                shared, passed = (replace(top, name=f"{top.name}/{to}") for to in ("whole", "on"))
+                web.give_top(draft, top, shared)
+                web.redirect(top, passed)
+                drafts.append(Draft("Split", draft.node, [shared], [top, passed]))
+            elif draft.type == "Slice" and top not in web.outputs and not web.readers[top]:
+                unread.append(top)
+    if unread := [value for value in unread if value not in web.outputs]:
+        drafts.append(Draft("Silence", drafts[-1].node, unread, []))
+    sketch.drafts = drafts
+
+
+MOST_WRITTEN_VALUES = 16  # of a Constant; more are kept with the weights
+_WINDOW_DEFAULTS = {"kernel_size": None, "stride": 1, "pad": 0, "dilation": 1, "output_padding": 0}
+_ALWAYS_WRITTEN = ("pool", "operation", "mode")
+
+
+def emit(sketch: Sketch) -> tuple[list[Fields], dict[str, list[Array]]]:
+    """The layers, and the stored values of those that have any."""
+    unique = UniqueNames()
+    tops = [top for draft in sketch.drafts for top in draft.tops]
+    blobs = {
+        v: unique.take(v.name) for v in dict.fromkeys((*sketch.inputs, *sketch.outputs, *tops))
+    }
+    users = Counter(key for draft in sketch.drafts for key in _sharing_keys(draft) if key)
+    param_names = UniqueNames()
+    sharing = {key: param_names.take(key[0]) for key, count in users.items() if count > 1}
+    layers: list[Fields] = [{"name": "input", **_input(sketch.inputs, blobs)}]
+    stored = {}
+    for draft, name in zip(sketch.drafts, layer_names(sketch.drafts), strict=True):
+        if draft.type == "Input":
+            layers.append({"name": name, **_input(draft.tops, blobs)})
+            continue
+        type, settings = _type_and_settings(draft)
+        layer: dict[str, Any] = {"name": name, "type": type}
+        layer["bottom"] = [blobs[value] for value in draft.bottoms]
+        layer["top"] = [blobs[value] for value in draft.tops]
+        shared = [key and sharing.get(key) for key in _sharing_keys(draft)]
+        if any(shared):
+            layer["param"] = [{"name": name} if name else {} for name in shared]
+        block = Layer.registry[type].block if settings else ""
+        if block and (written := _without_defaults(block, settings)):
+            layer[block] = written
+        layers.append(layer)
+        if draft.params or (type == "Constant" and "value" not in settings):
+            stored[name] = [value.data for value in draft.params or draft.tops]
+    return layers, stored
+
+
+def _input(values: Sequence[Value], blobs: Mapping[Value, str]) -> Fields:
+    return input_layer({blobs[value]: value.shape for value in values})
+
+
+def _sharing_keys(draft: Draft) -> list[tuple[str, Shape] | None]:
+    """Exporters also store equal tensors once, such as fresh biases. Those are not shared."""
+    keys: list[tuple[str, Shape] | None] = []
+    for index, value in enumerate(draft.params):
+        is_statistic = draft.type == "BatchNorm" and index < 3
+        is_distinctive = value.rank > 1 if value.data is None else not value.is_uniform
+        may_share = value.name and is_distinctive and not is_statistic
+        keys.append((value.name, value.shape) if may_share else None)
+    return keys
+
+
+def _type_and_settings(draft: Draft) -> tuple[str, dict[str, Any]]:
+    settings = dict(draft.settings)
+    if draft.type == "Reshape":
+        return _reshape(draft.x, draft.y)
+    if draft.type in ("Parameter", "Constant"):
+        settings["shape"] = {"dim": draft.y.shape}
+    if draft.type == "Constant" and (data := draft.y.data) is not None:
+        values = data.flat[:1] if draft.y.is_uniform else data.flat[: MOST_WRITTEN_VALUES + 1]
+        if len(values) <= MOST_WRITTEN_VALUES and not np.isnan(values.astype(float)).any():
+            settings["value"] = values.astype(float).tolist()
+    if draft.type == "Slice":
+        lengths = [top.shape[settings["axis"]] for top in draft.tops]
+        settings["slice_point"] = list(accumulate(lengths[:-1])) if len(set(lengths)) > 1 else []
+    if "kernel_size" in settings:
+        _shorten_window(settings)
+    return draft.type, settings
+
+
+def _reshape(x: Value, y: Value) -> tuple[str, dict[str, Any]]:
+    """Sizes are copied (0) or inferred (-1) where they can be, so that -batch works on the text."""
+    x_batch, y_batch = (value.batch.axis if value.batch else None for value in (x, y))
+    kept = 0
+    while kept < min(x.rank, y.rank) and x.shape[kept] == y.shape[kept]:
+        if (kept == x_batch) != (kept == y_batch):
+            break
+        kept += 1
+    if x.rank > y.rank > 0 and kept >= y.rank - 1:
+        return "Flatten", {"axis": y.rank - 1}
+    dims = [0] * kept + list(y.shape[kept:])
+    if y_batch is not None and y_batch >= kept:
+        dims[y_batch] = -1
+    return "Reshape", {"shape": {"dim": dims}}
+
+
+def _shorten_window(settings: dict[str, Any]) -> None:
+    # In pooling, pad_end also chooses ONNX's rule for the last window.
+    if settings["pad_end"] == settings["pad"] and settings.get("round_mode") != "CEIL":
+        del settings["pad_end"]
+    for name in (*_WINDOW_DEFAULTS, "pad_end"):
+        if len(set(values := settings.get(name, []))) == 1:
+            settings[name] = [] if values[0] == _WINDOW_DEFAULTS.get(name) else values[:1]
+
+
+def _without_defaults(block: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    written = {}
+    for name in sorted(settings, key=list(SCHEMA[block]).index):
+        declared, value = SCHEMA[block][name], settings[name]
+        if declared.kind == "float":
+            value = [_tidy(number) for number in value] if declared.repeated else _tidy(value)
+        if name in _ALWAYS_WRITTEN or value != ([] if declared.repeated else declared.default):
+            written[name] = value
+    return written
+
+
+def _tidy(number: float) -> float:
+    """The shortest decimal that is the same in single precision: 0.2, not 0.20000000298."""
+    with np.errstate(over="ignore"):
+        return float(str(np.float32(number)))

@@ -1,0 +1,141 @@
+"""Names each layer after the module that it came from, where the file tells."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import takewhile
+
+from onnx import NodeProto
+
+from layertime.readers.onnx.drafts import Draft
+
+_WORDS = {
+    "AbsVal": "abs",
+    "BNLL": "softplus",
+    "Convolution": "conv",
+    "Deconvolution": "deconv",
+    "InnerProduct": "fc",
+    "Pooling": "pool",
+    "ShuffleChannel": "shuffle",
+    "StridedSlice": "slice",
+}
+_HELPERS = ("Constant", "Parameter", "Input", "Split", "Silence")  # which no node asked for
+_BARE = ("Parameter", "Scale", "Bias")  # often a module's own parameter, such as pos_embed
+_OFTEN_RESTORED = ("GELU", "HardSigmoid", "HardSwish", "Swish", "Mish", "LayerNorm", "GroupNorm")
+_WEIGHT_ENDING = re.compile(r"[._/](weights?|w|W|kernel|scale|gamma|s)(_0)?(:0)?$")
+_COUNTED = r"(node_.*|(p2o\.)?{op}[_@.]*\d*|n?\d*)"  # names that exporters make up
+
+
+class UniqueNames:
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._uses: Counter[str] = Counter()
+
+    def take(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._uses[wanted] += 1
+            name = f"{wanted}_{self._uses[wanted]}"
+        self._taken.add(name)
+        return name
+
+
+def layer_names(drafts: Sequence[Draft]) -> list[str]:
+    shared = _shared_scopes(drafts)
+    modules = {draft: _module(draft, shared) for draft in drafts}
+    members = defaultdict(list)
+    for draft in drafts:
+        if draft.type not in _HELPERS:
+            members[modules[draft]].append(draft)
+    parents = {module[: cut.start()] for module in members for cut in re.finditer("[./]", module)}
+    owners = {
+        draft
+        for module, group in members.items()
+        for draft in _main_layers(group)
+        if module and (module not in parents or (draft.params and draft.type not in _BARE))
+    }
+    unique = UniqueNames()
+    unique.take("input")
+    names = {draft: unique.take(modules[draft]) for draft in drafts if draft in owners}
+    for draft in drafts:
+        if draft not in names:
+            names[draft] = unique.take(_lesser_name(draft, modules[draft]))
+    return [names[draft] for draft in drafts]
+
+
+def _main_layers(group: list[Draft]) -> list[Draft]:
+    """Those that a module is known by: its weighted layer, or all if it was simply called again."""
+    weighted = [draft for draft in group if draft.params]
+    for chosen in (weighted, group):
+        if len({_word(draft) for draft in chosen}) == 1:
+            return chosen
+    return []
+
+
+def _lesser_name(draft: Draft, module: str) -> str:
+    if draft.type in _BARE and re.fullmatch(r"[a-z][\w.]*[a-z]\d?", draft.params[0].name):
+        return draft.params[0].name
+    if not module and draft.type not in (*_HELPERS, *_OFTEN_RESTORED) and _is_numbered(draft.node):
+        return str(draft.node.name)  # so that it can be found in a viewer
+    return f"{module}/{_word(draft)}" if module else _word(draft)
+
+
+def _is_numbered(node: NodeProto) -> bool:
+    return bool(re.fullmatch(rf"(p2o\.)?{re.escape(node.op_type)}[_@.]+\d+", node.name))
+
+
+def _word(draft: Draft) -> str:
+    op = str(draft.node.op_type)
+    if op == "Flatten":
+        return "flatten"
+    if draft.type in ("Power", "Eltwise", "Reduce") or draft.type.startswith("onnx::"):
+        return op.lower()
+    return _WORDS.get(draft.type, draft.type.lower())
+
+
+def _module(draft: Draft, shared: int) -> str:
+    node = draft.node
+    if node.name.startswith("/"):
+        return _traced_module(node.name)
+    # The newer exporter files a convolution under the BatchNorm that it folded into it.
+    weight = draft.params[3 if draft.type == "BatchNorm" else 0].name if draft.params else ""
+    stem, endings = _WEIGHT_ENDING.subn("", weight)
+    for entry in node.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes":
+            scopes = re.findall("'([^']*)'", entry.value)[:-1]
+            is_product = draft.type in ("Convolution", "Deconvolution", "InnerProduct")
+            return stem if endings and is_product else str(scopes[-1] if scopes else "")
+    if path := _path(draft):
+        return "/".join(path[shared:])
+    if not re.fullmatch(_COUNTED.format(op=re.escape(node.op_type)), node.name):
+        return str(node.name)
+    return stem if endings else ""
+
+
+def _traced_module(name: str) -> str:
+    """PyTorch's older exporter writes layer1.0.conv as /layer1/layer1.0/conv/Conv."""
+    parts: list[str] = []
+    for part in name.split("/")[1:-1]:
+        if parts and part.startswith(f"{parts[-1]}."):
+            parts.pop()
+        parts.append(part)
+    return ".".join(parts)
+
+
+def _path(draft: Draft) -> list[str]:
+    """The scopes in TensorFlow's model/layer/operation. tf2onnx's own nodes have none."""
+    names = [draft.node.name]
+    if re.search(r"__\d+$", draft.node.name):
+        names += [*draft.node.output[:1], *(param.name for param in draft.params)]
+    name = next((name for name in names if "/" in name), "")
+    scopes = name.split(";")[0].split("/")[:-1]
+    return list(takewhile(lambda scope: scope not in ("convolution", "batchnorm"), scopes))
+
+
+def _shared_scopes(drafts: Sequence[Draft]) -> int:
+    """How many all such paths start with. They tell nothing, unless nothing else is left."""
+    paths = [path for draft in drafts if (path := _path(draft))]
+    shared = takewhile(lambda scopes: len(set(scopes)) == 1, zip(*paths, strict=False))
+    return min(len(list(shared)), max(map(len, paths), default=1) - 1)

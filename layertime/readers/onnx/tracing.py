@@ -1,0 +1,260 @@
+"""Walks the graph at given input shapes: folds what is constant, and drafts the rest."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from onnx import NodeProto, TensorProto, defs, helper, numpy_helper, shape_inference
+
+from layertime.errors import InputError, Kind
+from layertime.layers.base import Shape
+from layertime.readers.onnx.constants import RANDOM, SELECTING, Folder, TooLargeError
+from layertime.readers.onnx.drafts import (
+    IN_ABSENT_FILE,
+    LEFT_OUT,
+    Draft,
+    InvalidNodeError,
+    Node,
+    Sketch,
+    UnsupportedNodeError,
+    Value,
+    describe,
+)
+from layertime.readers.onnx.model import Graph, Model, declared_by, names_read
+from layertime.readers.onnx.operators import TRANSLATIONS
+from layertime.support.units import listing, shape_text
+
+OLDEST_OPSET = 7
+MOST_SHAPE_VALUES = 4096  # a larger constant is not a list of sizes, so only its shape is passed
+
+
+def schema_of(node: NodeProto, opsets: Mapping[str, int]) -> defs.OpSchema:
+    if node.domain:
+        raise UnsupportedNodeError(f"from the domain {node.domain}")
+    opset = min(opsets.get("", 0), defs.onnx_opset_version())
+    try:
+        schema = defs.get_schema(node.op_type, opset)
+    except (defs.SchemaError, TypeError):
+        raise UnsupportedNodeError(f"(not an operator of opset {opset})") from None
+    if schema.since_version < defs.get_schema(node.op_type, max(opset, OLDEST_OPSET)).since_version:
+        raise UnsupportedNodeError(f"as it was before opset {OLDEST_OPSET}")
+    return schema
+
+
+def infer_outputs(
+    node: NodeProto, schema: defs.OpSchema, inputs: Sequence[Value | None], opset: int
+) -> list[Value | None]:
+    """None for an output whose shape depends on data, or that is not a tensor."""
+    given = {name: value for name, value in zip(node.input, inputs, strict=True) if value}
+    swap = _stand_in_type(schema, given.values())
+    try:
+        types = {
+            name: helper.make_tensor_type_proto(swap.get(value.element, value.element), value.shape)
+            for name, value in given.items()
+        }
+        data = {
+            name: numpy_helper.from_array(value.data)
+            for name, value in given.items()
+            if value.data is not None and value.rank <= 1 and value.size <= MOST_SHAPE_VALUES
+        }
+        imports = [helper.make_opsetid("", opset)]
+        found = shape_inference.infer_node_outputs(schema, node, types, data, None, imports)
+    except _REFUSALS as error:
+        first_line = next(iter(str(error).strip().splitlines()), "ONNX's checks refuse it")
+        raise InvalidNodeError(re.sub(r"\[\w+Error\] ?", "", first_line).rstrip(". ")) from None
+    outputs: list[Value | None] = []
+    for name in node.output:
+        element, dims = declared_by(found[name]) if name in found else (0, None)
+        sizes = tuple(size for size in dims or () if isinstance(size, int))
+        element = next((real for real in swap if swap[real] == element), element)
+        outputs.append(Value(name, sizes, element) if sizes == dims else None)
+    return outputs
+
+
+def _stand_in_type(schema: defs.OpSchema, inputs: Iterable[Value]) -> dict[int, int]:
+    """Most operators got bfloat16 only in opset 22, but PyTorch writes it in any."""
+    if all(value.element != TensorProto.BFLOAT16 for value in inputs):
+        return {}
+    if any("tensor(bfloat16)" in operand.types for operand in schema.inputs):
+        return {}
+    return {TensorProto.BFLOAT16: TensorProto.FLOAT16}
+
+
+_REFUSALS = (
+    shape_inference.InferenceError,
+    onnx.checker.ValidationError,
+    RuntimeError,
+    ValueError,
+    IndexError,
+    KeyError,
+)
+
+
+_CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
+
+
+class Tracer:
+    """`shapes` has the inputs', and any that the user gave for what an unsupported node makes.
+
+    With `assume`, an unknown node with one input and one output is taken to keep its shape.
+    """
+
+    def __init__(self, model: Model, shapes: Mapping[str, Shape], assume: bool) -> None:
+        self.model, self.shapes, self.assume = model, shapes, assume
+        self.opset = min(model.opsets.get("", 0), defs.onnx_opset_version())
+        self.values = {
+            name: Value(name, shapes[name], declared.element)
+            for name, declared in model.inputs.items()
+        }
+        self.sketch = Sketch(list(self.values.values()), [], [])
+        self.shapeless: set[Value] = set()  # what follows a node whose shapes are unknown
+        self.has_assumed = False
+        self._read: set[str] = set()
+        self._folder = Folder(list(model.graph.stored.values()))
+
+    def trace(self) -> Sketch:
+        self._walk(self.model.graph)
+        for name in dict.fromkeys(self.model.graph.outputs):
+            if name in self.values and not self.values[name].is_constant:
+                self.sketch.outputs.append(self.values[name])
+            else:
+                self.sketch.dropped.append(name)
+        self.sketch.prune()
+        return self.sketch
+
+    def _walk(self, graph: Graph) -> None:
+        self.values |= graph.stored
+        self._read.update(name for node in graph.nodes for name in names_read(node))
+        for proto in graph.nodes:
+            try:
+                if not self._take_branch(graph, proto):
+                    self._visit(proto)
+            except InvalidNodeError as error:
+                raise self._invalid(proto, str(error)) from None
+            except TooLargeError as error:
+                raise self.model.error(
+                    f"{describe(proto)} computes a constant that is too large to fold: {error}.",
+                    "Use a smaller -shape, or export the model with that constant stored.",
+                ) from None
+
+    def _take_branch(self, graph: Graph, proto: NodeProto) -> bool:
+        """An If whose condition is constant is no control flow."""
+        if (proto.op_type, proto.domain, len(proto.input)) != ("If", "", 1) or not proto.output:
+            return False
+        condition = self.values[proto.input[0]].number if proto.input[0] else None
+        branch = graph.branches.get(
+            (proto.output[0], "then_branch" if condition else "else_branch")
+        )
+        if condition is None or branch is None:
+            return False
+        self._read.update(branch.outputs)
+        self._walk(branch)
+        for inner, outer in zip(branch.outputs, proto.output, strict=False):
+            self._visit(helper.make_node("Identity", [inner], [outer], proto.name))
+        return True
+
+    def _visit(self, proto: NodeProto) -> None:
+        inputs = [self.values[name] if name else None for name in proto.input]
+        outputs: list[Value | None] = []
+        try:
+            schema = schema_of(proto, self.model.opsets)
+            if proto.op_type in _CONTROL_FLOW:
+                raise UnsupportedNodeError("(control flow)")
+            if not self.shapeless.isdisjoint(inputs):
+                is_known = proto.op_type in TRANSLATIONS or proto.op_type in ("Shape", "Size")
+                self._leave_out(proto, [], None if is_known else "")
+                return
+            outputs = infer_outputs(proto, schema, inputs, self.opset)
+            self._fold_or_draft(proto, inputs, outputs)
+        except UnsupportedNodeError as reason:
+            self._leave_out(proto, outputs, str(reason))
+
+    def _fold_or_draft(
+        self, proto: NodeProto, inputs: list[Value | None], inferred: list[Value | None]
+    ) -> None:
+        op = proto.op_type
+        node = Node(proto, self.opset, inputs, [value for value in inferred if value])
+        shapeless = {name for name in proto.output if name} - {value.name for value in node.outputs}
+        has_shapes = bool(inferred[0]) and self._read.isdisjoint(shapeless)
+        read = node.inputs[:1] if op == "CastLike" else node.inputs
+        is_constant = all(value.is_constant for value in read) and not op.startswith(RANDOM)
+        if op == "CastLike" and is_constant:
+            proto = helper.make_node("Cast", proto.input[:1], proto.output, to=node.y.element)
+            node = Node(proto, self.opset, read, node.outputs)
+        if op in ("Shape", "Size") or (is_constant and (has_shapes or op in SELECTING)):
+            folded = {value.name: value for value in self._folder.fold(node)}
+            if any(name in self._read and name not in folded for name in proto.output):
+                raise UnsupportedNodeError(f"on a tensor {IN_ABSENT_FILE}, or with extra outputs")
+            self.values |= folded
+        elif op not in TRANSLATIONS:
+            raise UnsupportedNodeError("")
+        elif not inferred[0] or (op == "Split" and shapeless):
+            raise UnsupportedNodeError(_why_shapeless(node))
+        else:
+            self._draft(node)
+
+    def _draft(self, node: Node) -> None:
+        if any(value.size for value in node.outputs):
+            TRANSLATIONS[node.op](node)
+        made = {top for draft in node.drafts for top in draft.tops}
+        for value in node.outputs:
+            if not value.size:  # as the part that a roll by 0 cuts off
+                empty = np.zeros(value.shape, helper.tensor_dtype_to_np_dtype(value.element))
+                self.values[value.name] = replace(value, is_constant=True, data=empty)
+            elif value in made:
+                self.values[value.name] = value
+        if any(name in self._read and name not in self.values for name in node.proto.output):
+            raise UnsupportedNodeError("whose extra outputs are used")
+        self.sketch.drafts += node.drafts
+
+    def _leave_out(self, proto: NodeProto, inferred: list[Value | None], why: str | None) -> None:
+        """`why` is None for a node whose only fault is that it follows an unsupported one."""
+        read = [self.values[name] for name in dict.fromkeys(names_read(proto))]
+        bottoms = [value for value in read if not value.is_constant]
+        known = {value.name: value for value in inferred if value}
+        tops = [
+            known.get(name) or self._guess(name, proto, bottoms, why is not None)
+            for name in filter(None, proto.output)
+        ]
+        self.values |= {top.name: top for top in tops}
+        self.sketch.drafts.append(Draft(LEFT_OUT, proto, bottoms, tops, {"why": why}))
+
+    def _guess(self, name: str, proto: NodeProto, bottoms: list[Value], is_cause: bool) -> Value:
+        element, dims = self.model.declared.get(name, (0, None))
+        like = bottoms[0].element if bottoms else TensorProto.FLOAT
+        value = Value(name, (), element or like or TensorProto.FLOAT)
+        sizes = tuple(size for size in dims or () if isinstance(size, int) and size)
+        inputs = self.model.inputs.items()
+        as_exported = all(self.shapes[blob] == declared.dims for blob, declared in inputs)
+        follows_shapes = self.shapeless.isdisjoint(bottoms)
+        is_foreign = is_cause and (proto.domain or not defs.has(proto.op_type))
+        if name in self.shapes:
+            value.shape = self.shapes[name]
+        elif sizes == dims and as_exported and follows_shapes:
+            value.shape = sizes
+        elif (
+            self.assume and is_foreign and follows_shapes and len(bottoms) == len(proto.output) == 1
+        ):
+            value.shape, self.has_assumed = bottoms[0].shape, True
+        else:
+            self.shapeless.add(value)
+        return value
+
+    def _invalid(self, proto: NodeProto, cause: str) -> InputError:
+        shapes = [shape_text(self.values[name].shape) for name in proto.input if name]
+        inputs = f" Its inputs are {listing(shapes, most=6)}." if shapes else ""
+        cause = f"{describe(proto)} cannot run: {cause}.{inputs}"
+        return InputError(cause, self.model.place, kind=Kind.BAD_SETTING)
+
+
+def _why_shapeless(node: Node) -> str:
+    settings = node.inputs[1:]
+    if any(not value.is_constant for value in settings):
+        return "whose output's shape depends on the data"
+    if any(value.data is None and not value.from_weights for value in settings):
+        return f"with its sizes {IN_ABSENT_FILE}"
+    raise InvalidNodeError("its settings give its output no valid shape")

@@ -1,0 +1,1 @@
+"""Decides whether values are right. Nothing else does."""

@@ -1,0 +1,77 @@
+"""Checks what a fused convolution adds to its products: the fold, and the epilogue.
+
+Each is judged on its own input against the plain members in float64. So an activation that
+saturates cannot make the products' rounding look like a fault.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from layertime.backends.fused import Folded
+from layertime.layers.base import Array, Arrays, Layer, Tensors
+
+Finding = tuple[str, float]  # an array's name, and its largest error over its largest value
+
+
+def fold_errors(kernel: Folded[Any], t: Tensors) -> Iterator[Finding]:
+    """Nothing about an array that would not be finite even if it were right."""
+    params = [_on_the_host(kernel, param) for param in t.params]
+    with np.errstate(all="ignore"):
+        if kernel.layer.folds:
+            yield from _of_the_fold(kernel, params)
+        if kernel.layer.sum or kernel.layer.activation:
+            yield from _of_the_epilogue(kernel, t, params)
+
+
+def _of_the_fold(kernel: Folded[Any], params: Arrays) -> Iterator[Finding]:
+    layer = kernel.layer
+    w, *biases = layer.share_of(layer.convolution, params)
+    # What the members make of 0 and of 1 gives each channel's gain.
+    probes = np.stack(
+        [np.zeros(len(w)), np.ones(len(w)), biases[0] if biases else np.zeros(len(w))]
+    )
+    probes = probes[:, :, None, None]
+    for member in filter(None, (layer.norm, layer.scale)):
+        probes = _plain(member, [probes], layer.share_of(member, params))
+    of_zero, of_one, bias = probes[:, :, 0, 0]
+    our_w, our_bias = (_on_the_host(kernel, param) for param in kernel.head_tensors.params)
+    yield from _error("folded filter", our_w, w * (of_one - of_zero)[:, None, None, None])
+    yield from _error("folded bias", our_bias, bias, of_zero)
+
+
+def _of_the_epilogue(kernel: Folded[Any], t: Tensors, params: Arrays) -> Iterator[Finding]:
+    def ends(images: Array) -> Array:
+        return np.concatenate([_on_the_host(kernel, part) for part in (images[:1], images[-1:])])
+
+    layer = kernel.layer
+    kernel.head.forward(kernel.head_tensors)
+    want = products = ends(t.y)
+    kernel.forward(t)
+    if layer.sum:
+        want = _plain(layer.sum, [want, ends(t.bottoms[1])], [])
+    if layer.activation:
+        want = _plain(layer.activation, [want], layer.share_of(layer.activation, params))
+    yield from _error("output", ends(t.y), want, products)
+
+
+def _on_the_host(kernel: Folded[Any], array: Array) -> Array:
+    return np.array(kernel.device.download(array), np.float64)
+
+
+def _plain(member: Layer, bottoms: Arrays, params: Arrays) -> Array:
+    member = member.with_bottoms([bottom.shape for bottom in bottoms])
+    unwanted = [None] * len(bottoms), [None] * len(params)
+    [top] = member.forward(Tensors(np, np.zeros, bottoms, params, [], [], *unwanted))
+    return top.reshape(member.tops[0])
+
+
+def _error(name: str, got: Array, want: Array, *terms: Array) -> Iterator[Finding]:
+    """Rounding grows with the terms that `want` was made of, even where they cancel."""
+    largest = np.max([np.abs(array).max() for array in (want, *terms)])
+    if 0 < largest < np.inf:
+        error = float(np.abs(got - want).max() / largest)
+        yield name, error if np.isfinite(error) else np.inf

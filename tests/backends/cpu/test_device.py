@@ -1,0 +1,142 @@
+import signal
+import threading
+import time
+
+import pytest
+
+from layertime.backends.cpu import host, threads
+from layertime.backends.cpu.device import Cpu
+from layertime.backends.cpu.threads import Team
+from layertime.options.records import DeviceOptions
+
+
+def test_every_piece_is_done_once_and_threads_share_them():
+    done, together = [], threading.Barrier(3, timeout=30)
+
+    def task(worker, piece):
+        if piece < 3:
+            together.wait()
+        done.append(piece)
+
+    Team(3).run(task, range(500))
+    assert sorted(done) == list(range(500))
+
+
+def test_threads_share_no_iterator():
+    class Pieces(list):
+        """Other threads run in the middle of each step, as they do in free-threaded Python."""
+
+        def __iter__(self):
+            for piece in super().__iter__():
+                time.sleep(0.001)
+                yield piece
+
+    done = []
+    Team(8).run(lambda worker, piece: done.append(piece), Pieces(range(40)))
+    assert sorted(done) == list(range(40))
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_error_stops_the_job_and_leaves_the_team_usable(error):
+    crew, done = Team(2), []
+
+    def task(worker, piece):
+        if piece == 1:
+            raise error
+        time.sleep(0.001)
+
+    with pytest.raises(error):
+        crew.run(task, range(10**6))
+    crew.run(lambda worker, piece: done.append(piece), range(9))
+    assert len(done) == 9
+
+
+def test_stages_get_the_time_between_laps(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(threads, "perf_counter", lambda: now[0])
+
+    def task(worker, piece):
+        for stage, seconds in (("im2col", 1), ("gemm", 5)):
+            now[0] += seconds
+            worker.lap(stage)
+
+    crew = Team(1)
+    crew.run(task, range(3))
+    assert crew.stages == {"im2col": 3, "gemm": 15}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "memory.max": "1000000",
+            "memory.current": "700000",
+            "memory.stat": "inactive_file 100000",
+            "cpu.max": "50000 100000",
+        },
+        {
+            "memory/memory.limit_in_bytes": "1000000",
+            "memory/memory.usage_in_bytes": "600000",
+            "cpu/cpu.cfs_quota_us": "100000",
+            "cpu/cpu.cfs_period_us": "100000",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_container_limits_count(files, write, tmp_path, monkeypatch):
+    for name, content in files.items():
+        write(content, name)
+    monkeypatch.setattr(host, "CGROUP", tmp_path)
+    assert host.memory() == (1_000_000, 400_000) and host.usable_cores() == 1
+    assert Cpu(DeviceOptions(memory=0.1)).memory_limit() == 100_000
+
+
+@pytest.mark.parametrize(("taken", "warned"), [(0.1, False), (15, True)])
+def test_other_processes_are_noticed(monkeypatch, taken, warned):
+    monkeypatch.setattr("layertime.backends.cpu.device.perf_counter", iter([0, 10]).__next__)
+    monkeypatch.setattr(host, "seconds_used_by_others", iter([0, taken]).__next__)
+    monkeypatch.setattr(host, "allowed_cores", lambda: [0, 1])
+    with Cpu(DeviceOptions(threads=2)).watching() as readings:
+        pass
+    assert ["1.5 of 2 cores" in warning for warning in readings.warnings] == [True] * warned
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
+@pytest.mark.parametrize("presses", [1, 3])
+def test_ctrl_c_waits_for_a_helper_that_is_still_writing(presses):
+    together, heard, written = threading.Barrier(2, timeout=30), threading.Semaphore(0), []
+    caller, caller_is_done = threading.get_ident(), threading.Event()
+
+    def ctrl_c(*_):
+        heard.release()
+        raise KeyboardInterrupt
+
+    def task(worker, piece):
+        together.wait()
+        if worker.index == 0:
+            caller_is_done.set()
+            return
+        caller_is_done.wait(30)
+        for _ in range(presses):
+            time.sleep(0.02)  # so that the caller has begun to wait
+            signal.pthread_kill(caller, signal.SIGUSR1)
+            heard.acquire(timeout=30)
+        time.sleep(0.02)
+        written.append(piece)
+
+    previous = signal.signal(signal.SIGUSR1, ctrl_c)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            Team(2).run(task, range(2))
+        assert len(written) == 1
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+def test_threads_that_cannot_start_get_advice(cli, monkeypatch):
+    def refuse(self):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    done = cli("time -model lenet -threads 4")
+    assert done.status == 1 and "only 1 of 4 threads start. Pass -threads 1" in done.err
