@@ -13,6 +13,8 @@ test: .venv/has-$(TEST_EXTRAS)
 lint: .venv/has-$(TEST_EXTRAS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/python tools/size.py
 	$(BIN)/mypy
 
 # It installs nothing, and so uses the Python that has CuPy already.

@@ -8,7 +8,7 @@ from typing import Any
 
 from layertime.api import lone_convolution as lone
 from layertime.api.keywords import ONE_RUN, RIVALS, Model, check_keywords, load_plugins, request_for
-from layertime.api.listeners import Listener, attended, warned_if_wrong
+from layertime.api.listeners import Listener, run_with_listener, warned_if_wrong
 from layertime.api.request import Path, Request, baseline_of, rivals_of, with_precisions_shown
 from layertime.errors import InputError, did_you_mean
 from layertime.graph.plan import Plan
@@ -58,7 +58,7 @@ def explain(
             return explain_net(plan, device, schedule, listener.progress)
         return explain_layer(plan, find_step(plan, name), device, schedule, listener.progress)
 
-    return attended(work)
+    return run_with_listener(work)
 
 
 _ONLY_FOR_RUNS = ("iterations", "warmup", "time_limit", "seed", "weights")
@@ -80,7 +80,7 @@ def inspect(model: Model, **flags: Any) -> Inspection:
     def work(listener: Listener) -> Inspection:
         return inspect_plan(*request.prepared(listener))
 
-    return attended(work)
+    return run_with_listener(work)
 
 
 def report(file: Path, *, batch: int | None = None, batch_axis: int | str | None = None) -> Record:
@@ -124,7 +124,7 @@ def sweep(
         rivals = with_precisions_shown(rivals_of(request, engines_by_default=False, net=net))
         return run_sweep(plan_at, rivals, name, values, schedule, listener.progress)
 
-    return attended(work)
+    return run_with_listener(work)
 
 
 def _axis(over: object) -> tuple[str, list[float]]:

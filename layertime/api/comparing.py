@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from layertime.api.keywords import RIVALS, Model, check_keywords, load_plugins, request_for
-from layertime.api.listeners import Listener, attended
+from layertime.api.listeners import Listener, run_with_listener
 from layertime.api.net import Net
 from layertime.api.request import (
     Path,
@@ -125,7 +125,7 @@ def compare(*models: Model | Result | Sequence[Model | Result], **flags: Any) ->
         listener.expect_runs([rival.label for rival in rivals])
         return time_rivals(plan, rivals, request_for(None, flags).schedule(), listener.progress)
 
-    return attended(work)
+    return run_with_listener(work)
 
 
 def refuse_flags_of_a_run(given: Iterable[str], for_reading: Sequence[str]) -> None:

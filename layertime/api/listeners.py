@@ -67,7 +67,7 @@ def called_by(command: Listener) -> Iterator[None]:
         _command.reset(token)
 
 
-def attended(work: Callable[[Listener], Outcome]) -> Outcome:
+def run_with_listener(work: Callable[[Listener], Outcome]) -> Outcome:
     """Do the work for whoever is waiting.
 
     An interrupt must still end a program, so there it stays an exception, which holds what had

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from layertime.api.listeners import Listener, attended, warn
+from layertime.api.listeners import Listener, run_with_listener, warn
 from layertime.api.request import Path, Request, phase_name
 from layertime.backends.plain import Plain
 from layertime.binding.bound import BoundNet
@@ -76,7 +76,7 @@ def _as_floats(name: str, given: object, values: Array) -> Array:
     )
 
 
-class Loans:
+class ParameterViews:
     """A write cannot be seen. But it takes a view, and views come only from `lend`."""
 
     def __init__(self) -> None:
@@ -141,13 +141,13 @@ class Blob:
 class FoldedParam(Blob):
     """A parameter from which a kernel derives a copy, to be made again if it changes."""
 
-    def __init__(self, net: BoundNet, weight: Weight, shape: Shape, loans: Loans) -> None:
+    def __init__(self, net: BoundNet, weight: Weight, shape: Shape, views: ParameterViews) -> None:
         super().__init__(net, weight.data, weight.diff, shape)
-        self._loans = loans
+        self._views = views
 
     @property
     def data(self) -> Array:
-        return self._loans.lend(self._data, super().data)
+        return self._views.lend(self._data, super().data)
 
 
 class FusedAwayError(InputError, KeyError):
@@ -231,7 +231,7 @@ class Net:
             plan = make_plan(request.spec(options, listener), options)
             return set_up(plan, request.device_options(plan.spec), listener.progress)
 
-        self._bound = net = attended(bind)
+        self._bound = net = run_with_listener(bind)
         plan = net.plan
         self._request = replace(request, model=plan.spec, weights=None)  # for `functions/`
         for warning in (*plan.warnings, *net.warnings, *verify_fused(net)):
@@ -247,11 +247,11 @@ class Net:
             for name, edge in plan.blobs.items()
         }
         self.blobs = Blobs(blobs, plan.fused_away)
-        self._loans = Loans()
+        self._views = ParameterViews()
         fixed = {weight for step in plan.steps if step.has_fixed_weights for weight in step.weights}
         self.params = {
             step.name: [
-                FoldedParam(net, weight, param.shape, self._loans)
+                FoldedParam(net, weight, param.shape, self._views)
                 if weight in fixed
                 else Blob(net, weight.data, weight.diff, param.shape)
                 for weight, param in zip(step.weights, step.layer.params, strict=True)
@@ -286,7 +286,7 @@ class Net:
         self._bound.backward()
 
     def _refold(self) -> None:
-        self._bound.load_weights(self._loans.take_suspects())
+        self._bound.load_weights(self._views.take_suspects())
 
     def _assign(self, arrays: Mapping[str, Array], allowed: list[str], part: str) -> None:
         """Nothing is copied unless every array is acceptable."""
@@ -327,4 +327,4 @@ def time_net(
         raise arguments.wrong_type("net", 'a Net such as layertime.Net("lenet")', net)
     schedule = Schedule(iterations, warmup, time_limit, epoch_size, label=label)
     net._refold()
-    return attended(lambda listener: time_bound(net._bound, schedule, listener.progress))
+    return run_with_listener(lambda listener: time_bound(net._bound, schedule, listener.progress))

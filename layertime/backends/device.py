@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from layertime.backends.fused import Folded, folded_step
+from layertime.backends.fused import FusedConvolutionKernel, folded_step
 from layertime.backends.kernel import AnyKernel, Buffer, Idle, UnsupportedError
 from layertime.backends.plain import Plain
 from layertime.errors import RunError
@@ -92,7 +92,9 @@ class Device(ABC):
     label: str  # "cpu" or "gpu 0"
     threads = 1  # of the host, that share a tuned kernel's work
     tuned: ClassVar[dict[type[Layer], list[type[AnyKernel]]]]  # the kernels that are not engines
-    folded: ClassVar[type[Folded[Any]]] = Folded  # the kernel of a fused convolution
+    folded: ClassVar[type[FusedConvolutionKernel[Any]]] = (
+        FusedConvolutionKernel  # the kernel of a fused convolution
+    )
     # Whether timers change a pass, so that stages, layers and throughput each need their own.
     profiling_disturbs: ClassVar[bool] = False
     # Whether its libraries can fail silently, so that each net's convolutions are tested first,

@@ -41,7 +41,7 @@ def folded_step(step: Step) -> Step:
     )
 
 
-class Folded(Kernel[DeviceT, FusedConvolution]):
+class FusedConvolutionKernel(Kernel[DeviceT, FusedConvolution]):
     """`head` is the kernel of `folded_step`, and `head_tensors` are its arrays."""
 
     def __init__(self, step: Step, device: DeviceT, head: AnyKernel) -> None:
@@ -68,7 +68,7 @@ class Folded(Kernel[DeviceT, FusedConvolution]):
 
     def bind(self, t: Tensors) -> None:
         # An int8 head quantizes what `load_weights` has folded.
-        if isinstance(self.in_fp32, Folded):
+        if isinstance(self.in_fp32, FusedConvolutionKernel):
             self.in_fp32.bind(t)
             self.head_tensors: Tensors = self.in_fp32.head_tensors
         else:

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from layertime.backends.kernel import Kernel
 from layertime.layers.base import Array, Layer, Tensors
 
-if TYPE_CHECKING:
-    from layertime.backends.device import Device  # noqa: F401
+
+class Host(Protocol):
+    """What it asks of its device."""
+
+    threads: int
+
+    def for_plain_layers(self) -> contextlib.AbstractContextManager[Any]: ...
+
+    def for_plain_products(self) -> contextlib.AbstractContextManager[Any]: ...
 
 
-class Plain(Kernel["Device", Layer]):
+class Plain(Kernel[Host, Layer]):
     engine = "plain"
     makes_the_layers_gemms = True
 

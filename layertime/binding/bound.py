@@ -16,7 +16,7 @@ from layertime.graph.plan import Plan, Slot, Step, Weight
 from layertime.layers.base import Array, Tensors
 
 if TYPE_CHECKING:
-    from layertime.verify.reference import Agreement
+    from layertime.verify.reference import CheckResult
 
 
 class SlotArrays(dict[Slot, Array]):
@@ -73,7 +73,7 @@ class BoundNet:
         self.gains: list[float] = []  # by which each step's synthetic weights were scaled
         self.warnings: list[str] = []
         self.was_checked = False
-        self.wrong: dict[Step, Agreement] = {}  # the steps that disagree with the plain version
+        self.wrong: dict[Step, CheckResult] = {}  # the steps that disagree with the plain version
         self.dropped_engines = {engine for kernel in kernels for engine in kernel.dropped}
 
     @property

@@ -14,7 +14,7 @@ from enum import IntEnum
 import numpy as np
 
 from layertime.backends.device import Device
-from layertime.backends.fused import Folded
+from layertime.backends.fused import FusedConvolutionKernel
 from layertime.backends.kernel import AnyKernel
 from layertime.binding.bound import BoundNet
 from layertime.graph.plan import Slot, Step, Weight
@@ -105,7 +105,7 @@ def fill_net(
             if kernel.layer.linear and 0 in synthetic[0] and not known_gains:
                 number = numbers[members[0]]
                 gains[number] = _gain_for(kernel, t)
-                if gains[number] == 1 and not isinstance(kernel, Folded):
+                if gains[number] == 1 and not isinstance(kernel, FusedConvolutionKernel):
                     continue  # the top is right already
                 _draw_params(net, number, synthetic[0], gains[number])
             kernel.load_weights(t)
@@ -141,7 +141,7 @@ def _upload_given(net: BoundNet, step: Step, drawn: set[Weight]) -> list[int]:
 
 
 def _gain_for(kernel: AnyKernel, t: Tensors) -> float:
-    if isinstance(kernel, Folded):
+    if isinstance(kernel, FusedConvolutionKernel):
         kernel.convolve_unfolded(t)
     else:
         kernel.load_weights(t)

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-import layertime
+from layertime import api
 from layertime.api.commands import ITERATIONS, TIME_LIMIT_S
 from layertime.api.comparing import refuse_flags_of_a_run
 from layertime.binding.memory import open_device
@@ -164,7 +164,7 @@ def compare(files: tuple[str, ...], fail_if_slower: float | None, **flags: Any) 
         keywords = f.keywords(flags, output.console, takes_lists=True)
         if gate and "-iterations" not in typed_flags():
             keywords["iterations"] = gate
-        comparison = output.run(lambda: layertime.compare(**keywords))
+        comparison = output.run(lambda: api.compare(**keywords))
     if gate:
         gate.enforce(comparison)
 
@@ -201,7 +201,7 @@ def sweep(over: str | None, **flags: Any) -> None:
     """
     output = Output(flags, RIVAL_FORMATS)
     keywords = f.keywords(flags, output.console, takes_lists=True)
-    output.run(lambda: layertime.sweep(over=over or None, **keywords))
+    output.run(lambda: api.sweep(over=over or None, **keywords))
 
 
 EXPLAIN_EXAMPLES = (
@@ -231,7 +231,7 @@ def explain(layer: str | None, **flags: Any) -> None:
     """Show why a layer, or a whole net, costs what it does."""
     output = Output(flags, EXPLAIN_FORMATS)
     keywords = f.keywords(flags, output.console)
-    output.run(lambda: layertime.explain(layer=layer, **keywords))
+    output.run(lambda: api.explain(layer=layer, **keywords))
 
 
 INSPECT_EXAMPLES = (
@@ -247,7 +247,7 @@ def inspect(**flags: Any) -> None:
     """Show shapes, parameters, MACs, gradients and memory, without running."""
     output = Output(flags, f.OVERVIEW_FORMATS)
     with output.listening():
-        net = layertime.inspect(**f.keywords(flags, output.console))
+        net = api.inspect(**f.keywords(flags, output.console))
     layers = [vars(layer) for layer in net.layers]
     output.overview(inspection_document(net), vars(net) | {"layers": layers}, rows_of(net))
 

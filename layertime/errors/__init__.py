@@ -7,24 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
+
+from layertime.errors.places import Place as Place
+from layertime.errors.places import short_traceback
 
 MOST_PROBLEMS_SHOWN = 100
-
-
-class Place(NamedTuple):
-    """A position in a text file, counted from 1. A net that was never text has only a name."""
-
-    file: str
-    line: int = 0
-    column: int = 0
-
-    def __str__(self) -> str:
-        if not self.line:
-            return self.file
-        return (
-            f"{self.file}:{self.line}:{self.column}" if self.column else f"{self.file}:{self.line}"
-        )
 
 
 class Kind(Enum):
@@ -78,8 +66,6 @@ class LayertimeError(Exception):
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this. The calls inside layertime would bury the message."""
-        from layertime.errors.places import short_traceback
-
         return short_traceback(self)
 
 

@@ -1,4 +1,4 @@
-"""Finds the line of a user's own code that an error came from, in a file or a notebook's cell."""
+"""Where a problem lies: in a model's file, or in a user's own code, in a file or a notebook."""
 
 from __future__ import annotations
 
@@ -9,15 +9,16 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from pathlib import Path, PurePath
 from types import FrameType
-
-from layertime.errors import Place
+from typing import NamedTuple
 
 
 def shown_name(path: str, among: Iterable[str] = ()) -> str:
-    """The file's name, after only such folders as tell it from its namesakes `among` others."""
+    """The file's name, after only such folders as tell it from its namesakes `among` others.
+
+    Reports get shared, and a folder may name a person or a secret project.
+    """
     name = os.path.basename(path)
     namesakes = [other for other in among if os.path.basename(other) == name]
     lacking = [_folders_not_of(path, other) for other in namesakes]
@@ -43,6 +44,21 @@ def _typed_folders(path: str) -> list[str]:
 
 ENTRY_POINTS = "layertime.plugins"
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+
+
+class Place(NamedTuple):
+    """A position in a text file, counted from 1. A net that was never text has only a name."""
+
+    file: str
+    line: int = 0
+    column: int = 0
+
+    def __str__(self) -> str:
+        if not self.line:
+            return self.file
+        return (
+            f"{self.file}:{self.line}:{self.column}" if self.column else f"{self.file}:{self.line}"
+        )
 
 
 class CellPlace(Place):
@@ -116,6 +132,8 @@ def short_traceback(error: BaseException) -> list[str]:
 
 
 def _installed_plugins() -> set[str]:
+    from importlib.metadata import entry_points  # slow to import, and seldom needed
+
     return {entry.module.partition(".")[0] for entry in entry_points(group=ENTRY_POINTS)}
 
 

@@ -14,8 +14,9 @@ from layertime.layers.base import Array, Shape, Strict
 
 # The error function, which NumPy lacks.
 #
-# erf(x) = tanh(x · g(x²)), where g is smooth enough for a polynomial. The factor x keeps the relative
-# error small near 0, and tanh flattens out as erf does, which hides most of g's error further out.
+# erf(x) = tanh(x · g(x²)), where g is smooth enough for a polynomial. The factor x keeps the
+# relative error small near 0, and tanh flattens out as erf does, which hides most of g's error
+# further out.
 
 SINGLE_LIMIT, DOUBLE_LIMIT = 4.5, 6.0  # from here on, erf rounds to 1
 # g in powers of x², highest first: a least-squares fit to the relative error of erf.

@@ -7,7 +7,7 @@ import math
 from dataclasses import asdict, replace
 
 from layertime.backends.device import Device
-from layertime.backends.fused import Folded
+from layertime.backends.fused import FusedConvolutionKernel
 from layertime.backends.kernel import AnyKernel
 from layertime.binding.memory import open_device
 from layertime.errors import InputError, Kind, Problem, RunError, did_you_mean, partial_as
@@ -190,7 +190,7 @@ def _conv_geometry(layer: Layer) -> ConvGeometry | None:
 
 def _gemms(kernel: AnyKernel) -> list[GemmShape]:
     """The products that the kernel declares, and those that other gradients would add."""
-    if isinstance(kernel, Folded):
+    if isinstance(kernel, FusedConvolutionKernel):
         kernel = kernel.head
     step, layer = kernel.step, kernel.step.layer
     running = [gemm for work in kernel.forward_stages().values() for gemm in work.gemms]

@@ -31,7 +31,7 @@ from layertime.results.result import (
 from layertime.saved.json_form import LARGEST
 from layertime.support.units import listing
 from layertime.support.version import VERSION
-from layertime.verify.reference import Agreement, relative_error
+from layertime.verify.reference import CheckResult, relative_error
 
 ERROR_DECIMALS = 12
 
@@ -79,7 +79,7 @@ def to_result(net: BoundNet, iterations: Sequence[Iteration]) -> Result:
     )
 
 
-def _wrong_layer(step: Step, found: Agreement) -> WrongLayer:
+def _wrong_layer(step: Step, found: CheckResult) -> WrongLayer:
     return WrongLayer(
         layer=step.name,
         engine=found.engine,

@@ -30,7 +30,7 @@ from layertime.results.result import Result
 from layertime.support.progress import Progress, silent
 from layertime.support.units import ceil_div
 from layertime.verify.net import check_rival
-from layertime.verify.reference import Agreement, agreement_of, relative_error
+from layertime.verify.reference import CheckResult, agreement_of, relative_error
 
 BLOCKS = 3
 FUSION_LABELS = {False: "unfused", True: "fused"}
@@ -170,7 +170,7 @@ class _RivalNets:
         self.warnings: list[str] = []
         self._gains: dict[int, list[float]] = {}  # these two by the first rival of each model
         self._outputs: dict[int, dict[int, Array]] = {}
-        self._findings: dict[int, tuple[bool, dict[Step, Agreement], set[str]]] = {}
+        self._findings: dict[int, tuple[bool, dict[Step, CheckResult], set[str]]] = {}
 
     def build(self, index: int) -> BoundNet:
         peers = [other for other, its in enumerate(self.models) if its is self.models[index]]

@@ -77,7 +77,7 @@ class Sampler:
             self.net.device.wall_time(self.calls())
             self._has_run = True
 
-    def look(self, at_values: Callable[[BoundNet], list[str]]) -> list[str]:
+    def check_values(self, at_values: Callable[[BoundNet], list[str]]) -> list[str]:
         """An untimed iteration, which `at_values` runs."""
         with self.net.running():
             self._restore()

@@ -32,7 +32,7 @@ from layertime.support.units import listing
 from layertime.verify.convolution import check_convolution
 from layertime.verify.plugins import check_plugins
 from layertime.verify.reference import (
-    Agreement,
+    CheckResult,
     check_first_images,
     convolution_of,
     verify,
@@ -122,7 +122,7 @@ def fastest_right(
     return next(iter(passes)), dropped
 
 
-def _check(plan: Plan, kernel: AnyKernel, t: Tensors) -> Agreement | None:
+def _check(plan: Plan, kernel: AnyKernel, t: Tensors) -> CheckResult | None:
     """Rounding to int8 is not linear, so a mix of the images would prove nothing there."""
     return (check_first_images if kernel.in_fp32 else check_convolution)(plan, kernel, t)
 

@@ -81,7 +81,7 @@ def time_in_turn(
     try:
         for sampler, result in zip(samplers, results, strict=True):
             if not interrupted and sampler not in flaws:
-                flaws[sampler] = sampler.look(warnings.about_values)
+                flaws[sampler] = sampler.check_values(warnings.about_values)
             result.warnings += flaws.get(sampler, [])
             if not interrupted:
                 _measure_energy(sampler, result)
@@ -119,7 +119,7 @@ def _warm_up(samplers: list[Sampler], count: int, progress: Progress) -> dict[Sa
         progress("warming up", done, count)
         for sampler in samplers:
             if done == 0:
-                flaws[sampler] = sampler.look(warnings.about_values)
+                flaws[sampler] = sampler.check_values(warnings.about_values)
             if done > 0 or sampler.net.device.profiling_disturbs:  # its timers need a turn too
                 sampler.sample()
             sampler.settle()

@@ -11,6 +11,10 @@ INT8 = "int8"
 PRECISIONS = {"cpu": ("fp32", "fp64"), "gpu": ("fp32", "tf32", "fp16", "fp64", INT8)}
 DEFAULT_ENGINE = "im2col"  # it takes whatever another engine leaves
 AUTO = "auto"
+TOLERANCES = {"fp64": 1e-10, "fp32": 2e-5, "tf32": 5e-3, "fp16": 1e-2, "int8": 1e-5}
+# Those were set for our own kernels on even values. These allow for a net's own values, which can
+# cancel more, and for a plug-in's unknown order of sums.
+WIDE_TOLERANCES = {"fp32": 1e-4, "fp64": 1e-9}
 
 
 @dataclass(frozen=True)
@@ -80,28 +84,28 @@ def engine_names(device: str, precision: str) -> list[str]:
     return [name for name, engine in ENGINES.items() if engine.runs(device, precision)]
 
 
-_CPU, _GPU = "layertime.backends.cpu", "layertime.backends.cuda"
+_CPU, _GPU = "layertime.backends.cpu.convolution", "layertime.backends.cuda.convolution"
 
 register(
     Engine(
         "im2col",
         {
-            "cpu": [f"{_CPU}.im2col_whole_batch:WholeBatchIm2col", f"{_CPU}.im2col:Im2col"],
-            "gpu": [f"{_GPU}.im2col:Im2col"],
+            "cpu": [f"{_CPU}.im2col_threaded:WholeBatchIm2col", f"{_CPU}.im2col_threaded:Im2col"],
+            "gpu": [f"{_GPU}.im2col_cublas:Im2col"],
         },
-        int8_kernel=f"{_GPU}.int8_convolution:Int8Im2col",
+        int8_kernel=f"{_GPU}.int8_products:Int8Im2col",
     )
 )
 register(
     Engine(
         "winograd",
-        {"cpu": [f"{_CPU}.narrow:NarrowWinograd", f"{_CPU}.winograd:WinogradConvolution"]},
+        {"cpu": [f"{_CPU}.winograd_rows:NarrowWinograd", f"{_CPU}.winograd:WinogradConvolution"]},
     )
 )
 register(
     Engine(
         "dft",
-        {"cpu": [f"{_CPU}.dft:DftConvolution", f"{_CPU}.depthwise_dft:DepthwiseDft"]},
+        {"cpu": [f"{_CPU}.dft:DftConvolution", f"{_CPU}.dft:DepthwiseDft"]},
         other_names=["fft", "fourier"],
     )
 )
@@ -109,7 +113,7 @@ register(
     Engine(
         "cudnn",
         {"gpu": [f"{_GPU}.cudnn:Cudnn"]},
-        int8_kernel=f"{_GPU}.int8_convolution:Int8Cudnn",
+        int8_kernel=f"{_GPU}.int8_products:Int8Cudnn",
         may_refuse=[("fp64", "nhwc")],
         tolerances={"fp32": 2e-4},  # it may sum long rows in one run, or go through an FFT
         # Winograd's transforms magnify rounding errors, the more the larger the tile. These are

@@ -11,7 +11,7 @@ import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -24,9 +24,6 @@ from layertime.layers.convolution import Convolution, ConvShape, Deconvolution
 from layertime.layers.work import WHOLE, Work
 from layertime.options.engines import DEFAULT_ENGINE
 from layertime.plugins.calling import Results, UserFunction
-
-if TYPE_CHECKING:
-    from layertime.plugins.kernels import PluginLayer
 
 REST = "other"  # the time outside every stage, of a function that has some
 _RESERVED = (WHOLE, UNBILLED, "wait")

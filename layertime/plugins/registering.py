@@ -10,7 +10,7 @@ from typing import Any
 
 from layertime.errors import InputError
 from layertime.layers.base import Layer, find_type
-from layertime.options.engines import AUTO, ENGINES, Engine, register
+from layertime.options.engines import AUTO, ENGINES, WIDE_TOLERANCES, Engine, register
 from layertime.plugins.calling import LayerBackward, UserFunction
 from layertime.plugins.kernels import (
     EngineFunctions,
@@ -19,7 +19,6 @@ from layertime.plugins.kernels import (
     PluginLayerKernel,
 )
 from layertime.support import arguments
-from layertime.verify.reference import WIDE_TOLERANCES
 
 Function = Callable[..., Any]
 # Results use these for other kernels, and a prototxt's `engine:` may say the last two.

@@ -9,6 +9,7 @@ from functools import cached_property
 from statistics import fmean
 
 from layertime.results import matching as words
+from layertime.results.displayable import Displayable
 from layertime.results.matching import (
     Pair,
     has_same_batch,
@@ -21,7 +22,6 @@ from layertime.results.matching import (
 from layertime.results.noise import Noise
 from layertime.results.regrouping import regrouped
 from layertime.results.result import LayerResult, Result
-from layertime.results.shown import Shown
 from layertime.results.statistics import Speedup, added_up
 from layertime.results.verdicts import why_no_verdict
 
@@ -265,7 +265,7 @@ def _mean_sum(layers: Sequence[LayerResult | None], scope: str) -> float:
 
 
 @dataclass(kw_only=True, repr=False)
-class Comparison(Shown):
+class Comparison(Displayable):
     """Runs to set against the first."""
 
     labels: list[str]

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from layertime.layers.im2col import ConvShape
 from layertime.layers.window import Window
+from layertime.results.displayable import Displayable
 from layertime.results.limits import judge
 from layertime.results.result import GemmShape, LayerResult, Result, StageWork
-from layertime.results.shown import Shown
 
 
 @dataclass(kw_only=True)
@@ -82,7 +82,7 @@ class ConvGeometry:
 
 
 @dataclass(kw_only=True, repr=False)
-class Explanation(Shown):
+class Explanation(Displayable):
     """`runs` time the layer alone, one for each engine; the first is the one explained."""
 
     inputs: list[list[int]]
@@ -110,7 +110,7 @@ class Explanation(Shown):
 
 
 @dataclass(kw_only=True, repr=False)
-class NetExplanation(Shown):
+class NetExplanation(Displayable):
     runs: list[Result]
 
     @property
@@ -133,7 +133,7 @@ class PlannedLayer:
 
 
 @dataclass(kw_only=True, repr=False)
-class Inspection(Shown):
+class Inspection(Displayable):
     """MACs are for a batch. `parameters` counts a shared one once."""
 
     name: str

@@ -8,9 +8,12 @@ from collections.abc import Callable, Hashable, Sequence
 
 from layertime.layers.base import find_type
 from layertime.results.result import UNKNOWN, LayerResult, Result
-from layertime.saved.migration import counted_alike
 from layertime.support.units import count_text, listing, shape_text, share_of_batch
 
+# The types whose FLOPs the first release counted otherwise, in some of their modes.
+RECOUNTED_TYPES = frozenset(
+    "Bias DetectionOutput Embed Interp LSTM MVN PriorBox RNN Scale Upsample".split()  # noqa: SIM905
+)
 Pair = tuple[LayerResult | None, LayerResult | None]
 
 # Each is tried on the layers that are still single. None matches nothing.
@@ -230,3 +233,9 @@ def _work(run: Result) -> dict[str, str]:
         f"forward FLOPs {share_of_batch(run.net.batch)}": count_text(flops),
         "parameters": count_text(sum(x.parameters - x.shared_parameters for x in layers)),
     }
+
+
+def counted_alike(a: LayerResult, b: LayerResult) -> bool:
+    """Whether a difference in their FLOPs would mean a difference in their work."""
+    same_release = bool(a.forward.stage_work) == bool(b.forward.stage_work)
+    return same_release or RECOUNTED_TYPES.isdisjoint(a.type.split("+"))

@@ -9,7 +9,7 @@ from statistics import fmean, median
 from typing import Any
 
 from layertime.options.engines import DEFAULT_ENGINE, INT8
-from layertime.results.shown import Shown
+from layertime.results.displayable import Displayable
 from layertime.results.statistics import percentile, spread
 
 UNKNOWN = "unknown"  # a setting that a Caffe log does not state
@@ -254,7 +254,7 @@ class WrongLayer:
 
 
 @dataclass(kw_only=True, repr=False)
-class Result(Shown):
+class Result(Displayable):
     """The attributes are those of the JSON form, which `docs/result-format.md` describes."""
 
     net: NetInfo

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from layertime.results.displayable import Displayable
 from layertime.results.noise import Noise
 from layertime.results.result import Result
-from layertime.results.shown import Shown
 from layertime.results.verdicts import TOOK_NO_LAYER, took_no_layer, why_no_verdict
 from layertime.support.units import number_text
 
@@ -31,7 +31,7 @@ class Lead:
 
 
 @dataclass(kw_only=True, repr=False)
-class Sweep(Shown):
+class Sweep(Displayable):
     net: str
     over: str
     points: list[Point] = field(default_factory=list)

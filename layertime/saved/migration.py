@@ -8,19 +8,9 @@ from dataclasses import replace
 from layertime.layers.work import DATA_GRADIENT, FORWARD, WEIGHT_GRADIENT, WHOLE
 from layertime.options.records import EAGER
 from layertime.results.explanation import Explanation
-from layertime.results.result import LayerResult, Process, Result, StageWork
+from layertime.results.result import Process, Result, StageWork
 
-# The types whose FLOPs the first release counted otherwise, in some of their modes.
-RECOUNTED_TYPES = frozenset(
-    "Bias DetectionOutput Embed Interp LSTM MVN PriorBox RNN Scale Upsample".split()  # noqa: SIM905
-)
 _PURPOSES = {"gemm": FORWARD, "weight_gemm": WEIGHT_GRADIENT, "data_gemm": DATA_GRADIENT}
-
-
-def counted_alike(a: LayerResult, b: LayerResult) -> bool:
-    """Whether a difference in their FLOPs would mean a difference in their work."""
-    same_release = bool(a.forward.stage_work) == bool(b.forward.stage_work)
-    return same_release or RECOUNTED_TYPES.isdisjoint(a.type.split("+"))
 
 
 def migrate_run(run: Result) -> None:

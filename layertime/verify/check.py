@@ -22,7 +22,7 @@ from layertime.layers.base import Tensors
 from layertime.layers.convolution import Convolution
 from layertime.layers.dense import InnerProduct
 from layertime.layers.fused import FusedConvolution
-from layertime.options.engines import AUTO, ENGINES, INT8, engine_names
+from layertime.options.engines import AUTO, ENGINES, INT8, TOLERANCES, engine_names
 from layertime.options.records import GRAPH, LAYOUTS, DeviceOptions, NetOptions
 from layertime.support.progress import Progress, silent
 from layertime.support.units import listing
@@ -30,7 +30,7 @@ from layertime.verify import cases as check_cases
 from layertime.verify.anonymity import anonymous
 from layertime.verify.cases import FUSED_CASES, Case, FusedCase
 from layertime.verify.layer import layer_agreement
-from layertime.verify.reference import TOLERANCES, Agreement
+from layertime.verify.reference import CheckResult
 
 # In every precision and layout, this budget holds the columns of some images but not all. The
 # batch is a prime, so the last chunk is then shorter than the others.
@@ -60,7 +60,7 @@ class Refusal:
 @dataclass
 class Findings:
     machine: dict[str, Any]
-    checks: list[tuple[Case, Agreement]] = field(default_factory=list)
+    checks: list[tuple[Case, CheckResult]] = field(default_factory=list)
     timers: list[TimerCheck] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # what could not be tested at all
@@ -109,7 +109,7 @@ def run_checks(
     refusals: list[Refusal],
     progress: Progress,
     fuse: bool | None = None,
-) -> Iterator[tuple[str, list[tuple[Case, Agreement]]]]:
+) -> Iterator[tuple[str, list[tuple[Case, CheckResult]]]]:
     """A part for each precision and layout, the defaults first: each case under each kernel."""
     rounds = list(itertools.product(precisions, _layouts(options)))
     plans = {each: list(_plans(*each, fuse)) for each in rounds}
@@ -182,7 +182,7 @@ def _check_case(
     engines: list[str],
     refusals: list[Refusal],
     replays: bool,
-) -> Iterator[Agreement]:
+) -> Iterator[CheckResult]:
     step, precision, layout = plan.steps[-1], device.options.precision, device.options.gpu_layout
     device.scratch_budget = budget = _scratch_budget(case)
     # On the CPU the plain version is the reference itself.
@@ -203,7 +203,7 @@ def _check_case(
             found = layer_agreement(plan, step, own, budget, replays and not kernel.is_plugin)
         except Exception as error:  # whatever it is, it belongs in the report
             tolerance, why = TOLERANCES[precision], _reason(error)
-            found = Agreement(name, precision, math.inf, tolerance, failure=why, layout=layout)
+            found = CheckResult(name, precision, math.inf, tolerance, failure=why, layout=layout)
         seen.add(name)
         yield found
 

@@ -22,11 +22,10 @@ from layertime.binding.memory import choose_kernels, open_device
 from layertime.graph.plan import Plan
 from layertime.graph.planner import isolate
 from layertime.layers.base import Array, Tensors
-from layertime.options.engines import DEFAULT_ENGINE
+from layertime.options.engines import DEFAULT_ENGINE, WIDE_TOLERANCES
 from layertime.options.records import DeviceOptions
 from layertime.verify.reference import (
-    WIDE_TOLERANCES,
-    Agreement,
+    CheckResult,
     agreement_in,
     on_first_images,
     plain_reference,
@@ -38,7 +37,7 @@ MOST_PLAIN_VALUES = 2**25
 LEAST_INPUT = 1e-20  # near the denormal numbers, precision is lost anyway
 
 
-def check_convolution(plan: Plan, kernel: AnyKernel, t: Tensors) -> Agreement | None:
+def check_convolution(plan: Plan, kernel: AnyKernel, t: Tensors) -> CheckResult | None:
     """None if its input rules that out. It leaves the gradients at 0."""
     device, random = kernel.device, np.random.default_rng(0)
     factors = random.choice([-1, 1], len(t.x)) * random.uniform(0.5, 1.5, len(t.x))
@@ -73,7 +72,7 @@ def check_convolution(plan: Plan, kernel: AnyKernel, t: Tensors) -> Agreement | 
     return worst_of(kernel, map(with_margin, found))
 
 
-def with_margin(found: Agreement) -> Agreement:
+def with_margin(found: CheckResult) -> CheckResult:
     return replace(found, tolerance=max(found.tolerance, WIDE_TOLERANCES.get(found.precision, 0)))
 
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from layertime.backends.fused import Folded
+from layertime.backends.fused import FusedConvolutionKernel
 from layertime.layers.base import Array, Arrays, Layer, Tensors
 
 Finding = tuple[str, float]  # an array's name, and its largest error over its largest value
 
 
-def fold_errors(kernel: Folded[Any], t: Tensors) -> Iterator[Finding]:
+def fold_errors(kernel: FusedConvolutionKernel[Any], t: Tensors) -> Iterator[Finding]:
     """Nothing about an array that would not be finite even if it were right."""
     params = [_on_the_host(kernel, param) for param in t.params]
     with np.errstate(all="ignore"):
@@ -27,7 +27,7 @@ def fold_errors(kernel: Folded[Any], t: Tensors) -> Iterator[Finding]:
             yield from _of_the_epilogue(kernel, t, params)
 
 
-def _of_the_fold(kernel: Folded[Any], params: Arrays) -> Iterator[Finding]:
+def _of_the_fold(kernel: FusedConvolutionKernel[Any], params: Arrays) -> Iterator[Finding]:
     layer = kernel.layer
     w, *biases = layer.share_of(layer.convolution, params)
     # What the members make of 0 and of 1 gives each channel's gain.
@@ -43,7 +43,9 @@ def _of_the_fold(kernel: Folded[Any], params: Arrays) -> Iterator[Finding]:
     yield from _error("folded bias", our_bias, bias, of_zero)
 
 
-def _of_the_epilogue(kernel: Folded[Any], t: Tensors, params: Arrays) -> Iterator[Finding]:
+def _of_the_epilogue(
+    kernel: FusedConvolutionKernel[Any], t: Tensors, params: Arrays
+) -> Iterator[Finding]:
     def ends(images: Array) -> Array:
         return np.concatenate([_on_the_host(kernel, part) for part in (images[:1], images[-1:])])
 
@@ -58,7 +60,7 @@ def _of_the_epilogue(kernel: Folded[Any], t: Tensors, params: Arrays) -> Iterato
     yield from _error("output", ends(t.y), want, products)
 
 
-def _on_the_host(kernel: Folded[Any], array: Array) -> Array:
+def _on_the_host(kernel: FusedConvolutionKernel[Any], array: Array) -> Array:
     return np.array(kernel.device.download(array), np.float64)
 
 

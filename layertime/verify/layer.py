@@ -18,7 +18,7 @@ from layertime.layers.fused import Fused
 from layertime.measure.sampler import Sampler
 from layertime.options.records import DeviceOptions
 from layertime.verify.reference import (
-    Agreement,
+    CheckResult,
     agreement_of,
     judge,
     plain_reference,
@@ -36,7 +36,7 @@ def layer_agreement(
     options: DeviceOptions,
     scratch_budget: int = UNLIMITED,
     replays: bool = False,
-) -> Agreement:
+) -> CheckResult:
     """Run one layer twice, so that stale buffers show, and judge outputs and gradients.
 
     With `replays`, it raises a `RunError` unless the layer also replays rightly from a graph.

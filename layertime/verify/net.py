@@ -22,7 +22,7 @@ from layertime.support.progress import Progress
 from layertime.verify.convolution import check_convolution, with_margin
 from layertime.verify.layer import layer_agreement
 from layertime.verify.reference import (
-    Agreement,
+    CheckResult,
     alike_convolutions,
     convolution_of,
     on_first_images,
@@ -75,7 +75,7 @@ def _check_alone(net: BoundNet, kernels: list[AnyKernel]) -> None:
         _record(net, kernels, with_margin(layer_agreement(net.plan, step, net.device.options)))
 
 
-def _record(net: BoundNet, kernels: list[AnyKernel], found: Agreement | None) -> None:
+def _record(net: BoundNet, kernels: list[AnyKernel], found: CheckResult | None) -> None:
     if found and not found.passed:
         net.wrong |= {kernel.step: found for kernel in kernels}
 

@@ -19,7 +19,7 @@ from layertime.plugins.kernels import PluginConvolution, PluginLayer, PluginLaye
 from layertime.support.units import listing
 from layertime.verify.convolution import check_convolution
 from layertime.verify.reference import (
-    Agreement,
+    CheckResult,
     agreement_of,
     convolution_of,
     with_fold,
@@ -34,7 +34,7 @@ GRADIENT_TOLERANCE = 1e-3
 REACH = 8  # of the inputs: beyond the kinks of the usual activations
 
 
-def check_slope(kernel: AnyKernel) -> Agreement | None:
+def check_slope(kernel: AnyKernel) -> CheckResult | None:
     """None if it cannot tell."""
     layer, random = kernel.layer, np.random.default_rng(0)
     if layer.is_random:
@@ -73,7 +73,7 @@ def _label_places(
 
 def _of_one_bottom(
     kernel: AnyKernel, xs: Arrays, dys: Arrays, place: int, dx: Array, random: np.random.Generator
-) -> Agreement:
+) -> CheckResult:
     layer = kernel.layer
     if dx is not None:
         error = _error_along(layer, xs, dys, place, dx, random)
@@ -123,7 +123,7 @@ def check_plugins(net: BoundNet) -> list[str]:
     plugins = [kernel for kernel in net.kernels if kernel.is_plugin]
     if not plugins:
         return []
-    findings: dict[AnyKernel, Agreement | None] = {}
+    findings: dict[AnyKernel, CheckResult | None] = {}
     # Alike layers too, since a function that keeps what it has seen is right only in one of them.
     convolutions = {kernel.step for kernel in plugins if not isinstance(kernel.layer, PluginLayer)}
     with net.running():
@@ -156,7 +156,7 @@ def check_plugins(net: BoundNet) -> list[str]:
     return warnings
 
 
-def _of_the_engine(net: BoundNet, kernel: AnyKernel, t: Tensors) -> Agreement | None:
+def _of_the_engine(net: BoundNet, kernel: AnyKernel, t: Tensors) -> CheckResult | None:
     caller = _caller(kernel)
     caller.is_being_checked = True
     try:
@@ -199,7 +199,7 @@ def _culprit(kernel: AnyKernel) -> str:
     return f"{name} ({function.place})" if function.place else name
 
 
-def _fault(found: Agreement) -> str:
+def _fault(found: CheckResult) -> str:
     if found.failure:
         return found.failure
     if not np.isfinite(found.error):

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from layertime.backends.fused import Folded
+from layertime.backends.fused import FusedConvolutionKernel
 from layertime.backends.kernel import AnyKernel, Kernel
 from layertime.backends.plain import Plain
 from layertime.binding.allocation import allocate
@@ -21,20 +21,16 @@ from layertime.graph.planner import isolate
 from layertime.layers import quantized
 from layertime.layers.base import Array, Tensors, Values
 from layertime.layers.convolution import Convolution
-from layertime.options.engines import ENGINES
+from layertime.options.engines import ENGINES, TOLERANCES, WIDE_TOLERANCES
 from layertime.options.records import DeviceOptions
 from layertime.verify.fold import fold_errors
 
-TOLERANCES = {"fp64": 1e-10, "fp32": 2e-5, "tf32": 5e-3, "fp16": 1e-2, "int8": 1e-5}
-# Those were set for our own kernels on even values. These allow for a net's own values, which can
-# cancel more, and for a plug-in's unknown order of sums.
-WIDE_TOLERANCES = {"fp32": 1e-4, "fp64": 1e-9}
 IMAGES = 2
 MOST_MACS = 10**10  # for all layers together: a few seconds of NumPy
 
 
 @dataclass(frozen=True)
-class Agreement:
+class CheckResult:
     engine: str
     precision: str
     error: float
@@ -57,7 +53,7 @@ def relative_error(got: Array, want: Array) -> float:
     return float(error) if math.isfinite(error) else math.inf
 
 
-def judge(kernel: AnyKernel, ours: Tensors, pairs: Iterable[tuple[Array, Array]]) -> Agreement:
+def judge(kernel: AnyKernel, ours: Tensors, pairs: Iterable[tuple[Array, Array]]) -> CheckResult:
     """The worst of `pairs`: each is one of our arrays, and what its first rows should hold."""
     device = kernel.device
     found = []
@@ -67,7 +63,7 @@ def judge(kernel: AnyKernel, ours: Tensors, pairs: Iterable[tuple[Array, Array]]
     return worst_of(kernel, found)
 
 
-def agreement_in(kernel: AnyKernel, ours: Tensors, array: Array, error: float) -> Agreement:
+def agreement_in(kernel: AnyKernel, ours: Tensors, array: Array, error: float) -> CheckResult:
     products = {"forward": ours.y, "data_gradient": ours.dx, "weight_gradient": ours.dw}
     algorithm = next(
         (how for name, how in kernel.algorithms.items() if products[name] is array), ""
@@ -77,17 +73,17 @@ def agreement_in(kernel: AnyKernel, ours: Tensors, array: Array, error: float) -
     return replace(agreement_of(kernel, error, algorithm), array=kind)
 
 
-def worst_of(kernel: AnyKernel, found: Iterable[Agreement]) -> Agreement:
+def worst_of(kernel: AnyKernel, found: Iterable[CheckResult]) -> CheckResult:
     return max(found, key=lambda one: one.error / one.tolerance, default=agreement_of(kernel, 0.0))
 
 
-def agreement_of(kernel: AnyKernel, error: float, algorithm: str = "") -> Agreement:
+def agreement_of(kernel: AnyKernel, error: float, algorithm: str = "") -> CheckResult:
     precision, tolerance = kernel.precision, None
     if kernel.engine in ENGINES:
         filter_size = kernel.layer.conv.window.kernel
         tolerance = ENGINES[kernel.engine].tolerance(precision, algorithm, filter_size)
     tolerance, layout = tolerance or TOLERANCES[precision], kernel.device.options.gpu_layout
-    return Agreement(kernel.engine, precision, error, tolerance, algorithm, layout=layout)
+    return CheckResult(kernel.engine, precision, error, tolerance, algorithm, layout=layout)
 
 
 def plain_reference(plan: Plan) -> BoundNet:
@@ -135,12 +131,16 @@ def verify(net: BoundNet) -> list[str]:
 
 def convolution_of(kernel: AnyKernel, t: Tensors) -> tuple[AnyKernel, Tensors]:
     """What does a layer's products, and on which arrays."""
-    return (kernel.head, kernel.head_tensors) if isinstance(kernel, Folded) else (kernel, t)
+    return (
+        (kernel.head, kernel.head_tensors)
+        if isinstance(kernel, FusedConvolutionKernel)
+        else (kernel, t)
+    )
 
 
-def with_fold(kernel: AnyKernel, t: Tensors, products: Agreement | None) -> Agreement | None:
+def with_fold(kernel: AnyKernel, t: Tensors, products: CheckResult | None) -> CheckResult | None:
     """What was found of a convolution's products, unless its fold or its epilogue is wrong."""
-    if isinstance(kernel, Folded) and products and products.passed:
+    if isinstance(kernel, FusedConvolutionKernel) and products and products.passed:
         precision = kernel.device.options.float_precision  # int8 folds in fp32
         allowed = max(products.tolerance, WIDE_TOLERANCES.get(precision, 0))
         for array, error in fold_errors(kernel, t):
@@ -168,13 +168,13 @@ def alike_convolutions(net: BoundNet) -> list[list[AnyKernel]]:
     return sorted(groups.values(), key=lambda group: group[0].layer.macs)
 
 
-def _error_text(found: Agreement | None) -> str:
+def _error_text(found: CheckResult | None) -> str:
     if found is None:
         return "not checked"
     return f"{found.error:.1e}, with {found.tolerance:.0e} allowed"
 
 
-def wrongly_computed(kernel: AnyKernel, found: Agreement) -> str:
+def wrongly_computed(kernel: AnyKernel, found: CheckResult) -> str:
     culprit = f"{found.engine} ({found.algorithm})" if found.algorithm else found.engine
     if found.engine == Kernel.engine:
         culprit = "its tuned kernel"
@@ -184,7 +184,7 @@ def wrongly_computed(kernel: AnyKernel, found: Agreement) -> str:
     )
 
 
-def check_first_images(plan: Plan, kernel: AnyKernel, ours: Tensors) -> Agreement | None:
+def check_first_images(plan: Plan, kernel: AnyKernel, ours: Tensors) -> CheckResult | None:
     """With dy zero for the other images, the first few decide every gradient."""
     reference = plain_reference(isolate(plan, on_first_images(kernel.step)))
     device, theirs = kernel.device, reference.tensors[-1]

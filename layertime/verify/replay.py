@@ -17,7 +17,7 @@ from layertime.errors import RunError
 from layertime.graph.plan import Slot, Step
 from layertime.layers.base import Array
 from layertime.layers.inputs import Constant, Input
-from layertime.verify.reference import TOLERANCES
+from layertime.options.engines import TOLERANCES
 
 NOISE_MARGIN = 10
 Passes = Sequence[Sequence[Call]]

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from layertime.backends.cpu.threads import Team, Worker
+from layertime.backends.cpu.threads import ThreadPool, Worker
 from tests.backends.cpu.test_kernels import shrunk
 from tests.helpers import conv, dense, inputs, layer
 
@@ -29,7 +29,7 @@ def deal_at_random(monkeypatch, seed):
         for piece in chance.sample(list(pieces), len(pieces)):
             task(chance.choice(workers), piece)
 
-    monkeypatch.setattr(Team, "run", run)
+    monkeypatch.setattr(ThreadPool, "run", run)
 
 
 def weights_of(net):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 
 import layertime
-from layertime.backends.cpu.convolution.base import FoldedKernel
+from layertime.backends.cpu.convolution.base import CpuFusedConvolutionKernel
 from layertime.backends.cpu.convolution.im2col_threaded import Im2col
 from layertime.backends.cpu.kernels.channelwise import FusedNormalizationKernel
 from layertime.backends.cpu.kernels.elementwise import FusedSumKernel
@@ -163,7 +163,7 @@ def nudge(array):
 FAULTS = {
     "filter": (FusedConvolution, "fold", lambda folded: nudge(folded[0]), "folded filter of a+"),
     "bias": (FusedConvolution, "fold", lambda folded: nudge(folded[1]), "folded bias of a+"),
-    "epilogue": (FoldedKernel, "forward", lambda t: nudge(t.y), "output of a+"),
+    "epilogue": (CpuFusedConvolutionKernel, "forward", lambda t: nudge(t.y), "output of a+"),
     "products": (Im2col, "forward", lambda t: nudge(t.y), "output of a+"),
     "norm": (FusedNormalizationKernel, "backward", lambda t: nudge(t.dx), "gradient of bn+"),
     "sum": (FusedSumKernel, "forward", lambda t: nudge(t.y), "of sum+relu2"),

@@ -107,7 +107,7 @@ def test_every_formula_and_operation_compiles(benchmark):
     """With its choice left to run time, one program holds every case."""
     for files, call in (
         (("formulas",), "value_of(n, s, *x) + kernels::slope_of(n, s, x[1], x[2])"),
-        (("views", "teams", "strided"), "result_of(n, x[0], x[1], x[2])"),
+        (("views", "thread_groups", "strided"), "result_of(n, x[0], x[1], x[2])"),
     ):
         entry = 'extern "C" __global__ void all(wide* x, int n, Settings s)'
         entry += f"{{ *x = kernels::{call}; }}"

@@ -9,7 +9,7 @@ import pytest
 import layertime
 from layertime.backends.cpu import ceilings
 from layertime.backends.cpu.device import Cpu
-from layertime.backends.cpu.threads import Team
+from layertime.backends.cpu.threads import ThreadPool
 from layertime.binding.bound import BoundNet
 from layertime.options.records import DeviceOptions
 from tests.fake_time import exactly, fix_ceilings, install_clock
@@ -43,7 +43,7 @@ def test_the_threads_gemm_rates_add_up(monkeypatch):
     monkeypatch.setattr(ceilings, "_best_time", best_time)
     monkeypatch.setattr(ceilings, "usable_cores", lambda: 2)
     monkeypatch.setattr(ceilings, "GEMM_SIDE", 100)
-    assert ceilings._gemm_rate(Team(2), np.float32) == exactly(1e9 + 0.25e9)
+    assert ceilings._gemm_rate(ThreadPool(2), np.float32) == exactly(1e9 + 0.25e9)
 
 
 def test_a_result_keeps_both_measurements_and_uses_the_better(cli, small, monkeypatch):

@@ -10,7 +10,7 @@ import layertime
 from layertime.backends.cpu import threads
 from layertime.backends.cpu.convolution.im2col_threaded import Im2col
 from layertime.backends.cpu.device import Cpu
-from layertime.backends.cpu.threads import Team
+from layertime.backends.cpu.threads import ThreadPool
 from layertime.backends.device import Profile
 from layertime.measure.sampler import Sampler
 from layertime.measure.setup import set_up
@@ -113,7 +113,7 @@ def test_a_stage_is_the_mean_over_the_workers_and_the_rest_is_waiting(monkeypatc
             own.now = getattr(own, "now", 0.0) + spent
             worker.lap(stage)
 
-    crew = Team(3)
+    crew = ThreadPool(3)
     crew.run(task, range(3))
     assert crew.stages == exactly({"im2col": 18 / 3, "gemm": 72 / 3, "wait": (0 + 39 + 51) / 3})
 

@@ -100,7 +100,7 @@ def test_its_bias_is_added_in_pieces_with_no_wait_billed(make_net, monkeypatch, 
 def clock(monkeypatch):
     """It moves only when told to, and by 1,000 s whenever a plug-in's results are examined."""
     now = [0.0]
-    for module in ("team", "device"):
+    for module in ("thread_pool", "device"):
         monkeypatch.setattr(f"layertime.backends.cpu.{module}.perf_counter", lambda: now[0])
     monkeypatch.setattr("layertime.backends.cpu.device.LEAST_WATCHED_S", np.inf)
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from layertime.backends.cpu.threads import Team, Worker
+from layertime.backends.cpu.threads import ThreadPool, Worker
 from layertime.backends.kernel import Buffer, Kernel, LayerT
 from layertime.graph.plan import Edge, Layout, Step
 from layertime.layers.axes import rearranged
@@ -27,20 +27,20 @@ ROW_MULTIPLE = 16  # elements, so that no two workers' scratch shares a cache li
 
 
 class Threaded(Protocol):
-    team: Team
+    thread_pool: ThreadPool
     dtype: np.dtype[Any]
     seeds: np.random.SeedSequence
 
 
 class CpuKernel(Kernel[Threaded, LayerT]):
     @property
-    def team(self) -> Team:
-        return self.device.team
+    def thread_pool(self) -> ThreadPool:
+        return self.device.thread_pool
 
     def per_worker(self, elements: int, dtype: Any = None, pieces: int = 2**62) -> Buffer:
         """Scratch with one row for each worker that can take part."""
         return self.scratch(
-            min(self.team.size, pieces), round_up(elements, ROW_MULTIPLE), dtype=dtype
+            min(self.thread_pool.size, pieces), round_up(elements, ROW_MULTIPLE), dtype=dtype
         )
 
     def multiply(self, a: Array, b: Array, out: Array, stage: str = "") -> None:
@@ -63,7 +63,9 @@ class CpuKernel(Kernel[Threaded, LayerT]):
 
         # A thin product is limited by memory: reading an element costs about 16 multiply-adds.
         work = max(out.size * a.shape[-1], 16 * max(a.size, b.size, out.size))
-        self.team.run(task, self.team.split(length, 2048, length * LEAST_SHARED_MACS // work))
+        self.thread_pool.run(
+            task, self.thread_pool.split(length, 2048, length * LEAST_SHARED_MACS // work)
+        )
 
 
 def nhwc(images: Array) -> Array:
@@ -126,7 +128,7 @@ class PartialSums:
     """
 
     def __init__(self, kernel: CpuKernel[Any], elements: int, pieces: int) -> None:
-        self.team = kernel.team
+        self.thread_pool = kernel.thread_pool
         self._totals = kernel.per_worker(elements, pieces=pieces)
         self._terms = kernel.per_worker(elements, pieces=pieces)
         self._elements = elements
@@ -156,7 +158,7 @@ class PartialSums:
             if stage:
                 worker.lap(stage)
 
-        self.team.run(task, self.team.split(self._elements, PIECE, 2 * LEAST_SHARED))
+        self.thread_pool.run(task, self.thread_pool.split(self._elements, PIECE, 2 * LEAST_SHARED))
         return out
 
 

@@ -99,12 +99,13 @@ def _distances(library: str, name: str, size: int) -> list[int]:
 
 # Stops the threads that a library leaves spinning, or else waits for them.
 #
-# After a product, OpenBLAS's threads look for more work for 2**28 clock cycles, a tenth of a second.
-# Whatever runs meanwhile shares the cores with them.
+# After a product, OpenBLAS's threads look for more work for 2**28 clock cycles, a tenth of a
+# second. Whatever runs meanwhile shares the cores with them.
 #
 # It takes another limit only from its environment, as it loads. Its functions that would read that
 # again must stop all its threads, under the feet of whoever else is using them, and NumPy 2.5 hides
-# them. So we write the variable that holds the limit, which decides only when an idle thread sleeps.
+# them. So we write the variable that holds the limit, which decides only when an idle thread
+# sleeps.
 
 _POSSIBLE_CYCLES = [2**power for power in range(4, 31)]
 NO_SPIN = _POSSIBLE_CYCLES[0]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from layertime.backends.cpu.host import usable_cores
-from layertime.backends.cpu.threads import Team, Worker
+from layertime.backends.cpu.threads import ThreadPool, Worker
 from layertime.layers.base import Array
 
 GEMM_SIDE = 960  # not a power of two, at which rows collide in cache
@@ -20,12 +20,12 @@ GEMM_SECONDS, STREAM_SECONDS = 0.4, 0.1  # an idle core may take a while to join
 
 
 def measure_ceilings(
-    team: Team, dtype: Any, spare_bytes: int, borrowed: Sequence[Array]
+    thread_pool: ThreadPool, dtype: Any, spare_bytes: int, borrowed: Sequence[Array]
 ) -> dict[str, float]:
     return {
-        "gemm_flops_per_s": _gemm_rate(team, dtype),
-        "memory_bytes_per_s": _memory_rate(team, _memory_to_stream(borrowed, spare_bytes)),
-        "call_overhead_s": _call_overhead(team),
+        "gemm_flops_per_s": _gemm_rate(thread_pool, dtype),
+        "memory_bytes_per_s": _memory_rate(thread_pool, _memory_to_stream(borrowed, spare_bytes)),
+        "call_overhead_s": _call_overhead(thread_pool),
     }
 
 
@@ -38,7 +38,7 @@ def _best_time(action: Callable[[], object], seconds: float) -> float:
     return min(times)
 
 
-def _gemm_rate(team: Team, dtype: Any) -> float:
+def _gemm_rate(thread_pool: ThreadPool, dtype: Any) -> float:
     """All threads multiply at once, and each one's best time counts."""
     a = np.ones((GEMM_SIDE, GEMM_SIDE), dtype)
     rates = {}
@@ -47,7 +47,7 @@ def _gemm_rate(team: Team, dtype: Any) -> float:
         seconds = _best_time(lambda: np.matmul(a, a, out=out), GEMM_SECONDS)
         rates[worker.index] = 2 * GEMM_SIDE**3 / seconds
 
-    team.run(task, [np.empty_like(a) for _ in range(min(team.size, usable_cores()))])
+    thread_pool.run(task, [np.empty_like(a) for _ in range(min(thread_pool.size, usable_cores()))])
     return sum(rates.values())
 
 
@@ -65,20 +65,22 @@ def _memory_to_stream(borrowed: Sequence[Array], spare_bytes: int) -> list[Array
         return [*blocks, np.ones(min(missing, LEAST_STREAM_BYTES) // 4, np.uint32)]
 
 
-def _memory_rate(team: Team, blocks: list[Array]) -> float:
+def _memory_rate(thread_pool: ThreadPool, blocks: list[Array]) -> float:
     """Bytes read plus bytes written. OR with 0 reads and writes every value, and changes none."""
-    pieces = [block[part] for block in blocks for part in team.split(len(block), PIECE_BYTES // 4)]
+    pieces = [
+        block[part] for block in blocks for part in thread_pool.split(len(block), PIECE_BYTES // 4)
+    ]
 
     def stream() -> None:
-        team.run(lambda _, piece: np.bitwise_or(piece, 0, out=piece), pieces)
+        thread_pool.run(lambda _, piece: np.bitwise_or(piece, 0, out=piece), pieces)
 
     return 2 * sum(block.nbytes for block in blocks) / _best_time(stream, STREAM_SECONDS)
 
 
-def _call_overhead(team: Team) -> float:
+def _call_overhead(thread_pool: ThreadPool) -> float:
     """What handing out one trivial job costs."""
     tiny, rounds = np.ones(1), 200
     start = perf_counter()
     for _ in range(rounds):
-        team.run(lambda *_: np.add(tiny, tiny), range(team.size))
+        thread_pool.run(lambda *_: np.add(tiny, tiny), range(thread_pool.size))
     return (perf_counter() - start) / rounds

@@ -12,10 +12,10 @@ import numpy as np
 from layertime.backends.cpu import blas_threads, host
 from layertime.backends.cpu.blas_threads import wait_for_other_threads
 from layertime.backends.cpu.ceilings import measure_ceilings
-from layertime.backends.cpu.convolution.base import FoldedKernel
+from layertime.backends.cpu.convolution.base import CpuFusedConvolutionKernel
 from layertime.backends.cpu.convolution.frames import frame_convolution
 from layertime.backends.cpu.kernel_table import KERNELS
-from layertime.backends.cpu.threads import Team, numpy_settings
+from layertime.backends.cpu.threads import ThreadPool, numpy_settings
 from layertime.backends.device import Call, Device, Profile, Readings
 from layertime.backends.kernel import AnyKernel
 from layertime.backends.plain import Plain
@@ -44,12 +44,12 @@ class Cpu(Device):
     xp = np
     label = "cpu"
     tuned = KERNELS
-    folded = FoldedKernel
+    folded = CpuFusedConvolutionKernel
 
     def __init__(self, options: DeviceOptions) -> None:
         super().__init__(options)
         self.threads = options.threads or host.usable_cores()
-        self.team = Team(self.threads)
+        self.thread_pool = ThreadPool(self.threads)
         self._has_lent_threads = False
         self.seed(0)
 
@@ -102,8 +102,8 @@ class Cpu(Device):
             yield
 
     def for_plain_products(self) -> contextlib.AbstractContextManager[Any]:
-        self._has_lent_threads = self.team.size > 1
-        return blas_threads.limited_to(self.team.size)
+        self._has_lent_threads = self.thread_pool.size > 1
+        return blas_threads.limited_to(self.thread_pool.size)
 
     def settle(self) -> bool:
         if not self._has_lent_threads:
@@ -115,17 +115,17 @@ class Cpu(Device):
         seconds, stages = [], []
         begin = perf_counter()
         for call in calls:
-            self.team.stages = {}
+            self.thread_pool.stages = {}
             start = perf_counter()
             call()
             seconds.append(perf_counter() - start)
-            stages.append(self.team.stages)
+            stages.append(self.thread_pool.stages)
         total = perf_counter() - begin
-        self.team.stages = {}
+        self.thread_pool.stages = {}
         return Profile(total, seconds, stages)
 
     def stopwatch(self) -> Callable[[str], None]:
-        return self.team.caller().lap
+        return self.thread_pool.caller().lap
 
     def wall_time(self, calls: Sequence[Call]) -> float:
         start = perf_counter()
@@ -141,10 +141,12 @@ class Cpu(Device):
         if elapsed < LEAST_WATCHED_S:  # the system counts in ticks, too coarse for less
             return
         taken = (host.seconds_used_by_others() - before) / elapsed
-        spare = max(len(host.allowed_cores()) - self.team.size, 0)
-        readings.foreign_load = round(max(taken - spare, 0) / self.team.size, 3)
+        spare = max(len(host.allowed_cores()) - self.thread_pool.size, 0)
+        readings.foreign_load = round(max(taken - spare, 0) / self.thread_pool.size, 3)
         if readings.foreign_load > MOST_FOREIGN_LOAD:
-            remedy = "Close them, or lower -threads." if self.team.size > 1 else "Close them."
+            remedy = (
+                "Close them, or lower -threads." if self.thread_pool.size > 1 else "Close them."
+            )
             readings.warnings.append(
                 f"Other processes kept {taken:.1f} of {len(host.allowed_cores())} cores busy "
                 f"during the run, so these times are too long. {remedy}"
@@ -152,7 +154,9 @@ class Cpu(Device):
 
     def ceilings(self, borrowed: Sequence[Array] = ()) -> dict[str, float]:
         with self.running():
-            return measure_ceilings(self.team, self.dtype, self.memory_limit() // 2, borrowed)
+            return measure_ceilings(
+                self.thread_pool, self.dtype, self.memory_limit() // 2, borrowed
+            )
 
     def describe(self) -> dict[str, Any]:
         loaded = blas_threads.controller().select(user_api="blas").info()
@@ -165,7 +169,7 @@ class Cpu(Device):
         total, free = host.memory()
         return super().describe() | {
             "name": host.processor_name(),
-            "threads": self.team.size,
+            "threads": self.thread_pool.size,
             "cores": host.usable_cores(),
             "blas": blas,
             "total_memory_bytes": total,

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, take
-from layertime.backends.cpu.threads import Team, Worker
+from layertime.backends.cpu.threads import ThreadPool, Worker
 from layertime.graph.plan import Edge
 from layertime.layers.axes import restored
 from layertime.layers.base import Array, Shape
@@ -38,10 +38,10 @@ class Boxes:
     """Boxes of about `ideal` values. It cuts each of `axes` as far as it can before the next."""
 
     def __init__(
-        self, team: Team, shape: Shape, axes: Iterable[int], ideal: int, least: int
+        self, thread_pool: ThreadPool, shape: Shape, axes: Iterable[int], ideal: int, least: int
     ) -> None:
         self.shape, self.counts = shape, [1] * len(shape)
-        wanted = team.parts(math.prod(shape), ideal, least)
+        wanted = thread_pool.parts(math.prod(shape), ideal, least)
         for axis in axes:
             self.counts[axis] = min(wanted, shape[axis])
             wanted = ceil_div(wanted, self.counts[axis])
@@ -126,7 +126,7 @@ class Grid:
         axes = range(len(self.shape))
         self.whole = tuple(i for i in axes if any(axis in whole for axis in self.groups[i]))
         cut = [axis for axis in axes if axis not in self.whole]
-        self.boxes = Boxes(kernel.team, self.shape, cut, PIECE, LEAST_SHARED)
+        self.boxes = Boxes(kernel.thread_pool, self.shape, cut, PIECE, LEAST_SHARED)
 
     def joined(self, shape: Shape) -> Shape:
         """A blob's shape on the grid."""
@@ -169,7 +169,7 @@ class Grid:
                 worker, boxes[number], *[a[index[number]] if index else None for a, index in pairs]
             )
 
-        self.kernel.team.run(on_pieces, range(len(boxes)))
+        self.kernel.thread_pool.run(on_pieces, range(len(boxes)))
 
     def _indices(self, view: Array) -> list[Index]:
         if view is None:

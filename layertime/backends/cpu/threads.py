@@ -80,7 +80,7 @@ class _Job(Generic[Piece]):
 _Order = tuple[_Job[Any], Worker, "threading.RLock"]
 
 
-class Team:
+class ThreadPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.stages: dict[str, float] = {}  # seconds of wall time, since it was last replaced

@@ -35,11 +35,11 @@ class Pieces:
     def __init__(
         self, kernel: CpuKernel[Any], grid: Shape, ideal: int, least: int, least_rows: int = 1
     ) -> None:
-        self.team, self.grid = kernel.team, grid
+        self.thread_pool, self.grid = kernel.thread_pool, grid
         batch, rows, columns = grid
         each = rows * columns
-        wanted = self.team.parts(batch * each, max(ideal, 1), least)
-        if wanted <= batch or (each <= 1.5 * ideal and batch >= self.team.size):
+        wanted = self.thread_pool.parts(batch * each, max(ideal, 1), least)
+        if wanted <= batch or (each <= 1.5 * ideal and batch >= self.thread_pool.size):
             self.groups, self.bands = min(wanted, batch), 1
         else:
             most_bands = max(rows // max(least_rows, 1), 1)
@@ -61,7 +61,7 @@ class Pieces:
         return pieces
 
 
-class Place(NamedTuple):
+class Overlap(NamedTuple):
     """Where a map and a padded piece of it meet."""
 
     map_rows: slice
@@ -70,7 +70,7 @@ class Place(NamedTuple):
     height: int  # of the padded piece
 
 
-class Slider:
+class PaddedWindows:
     """Moves one piece between an N×H×W×C map and a padded copy that holds all its windows.
 
     The padding after the map is whatever the pieces' windows need, so it may differ from `pad`.
@@ -97,15 +97,15 @@ class Slider:
         self._padded = kernel.per_worker(self.most_elements, pieces=pieces.count)
         self._written: dict[int, int] = {}
         self._lock = threading.Lock()
-        self._places: dict[tuple[int, int], Place] = {}
+        self._places: dict[tuple[int, int], Overlap] = {}
 
-    def place(self, piece: Piece) -> Place:
+    def place(self, piece: Piece) -> Overlap:
         key = (piece.rows.start, piece.rows.stop)
         if key not in self._places:
             self._places[key] = self._find_place(piece.rows)
         return self._places[key]
 
-    def _find_place(self, window_rows: slice) -> Place:
+    def _find_place(self, window_rows: slice) -> Overlap:
         stride, (top, left) = self.window.stride[0], self.window.pad
         # The rows of the map under the piece; those out of range are padding.
         start = window_rows.start * stride - top
@@ -114,7 +114,7 @@ class Slider:
             stop = self.padded_height - top
         first = min(max(start, 0), stop)
         last = max(min(stop, self.height), first)
-        return Place(
+        return Overlap(
             map_rows=slice(max(first, 0), max(last, 0)),
             rows=slice(first - start, last - start),
             columns=slice(left, left + self.width),

@@ -19,7 +19,7 @@ from layertime.backends.cuda.ceilings import measure_ceilings
 from layertime.backends.cuda.compiling import compile_ahead
 from layertime.backends.cuda.convolution import cudnn_library
 from layertime.backends.cuda.convolution.cudnn import Descriptors, handle_for
-from layertime.backends.cuda.convolution.fused import FoldedKernel
+from layertime.backends.cuda.convolution.fused import GpuFusedConvolutionKernel
 from layertime.backends.cuda.convolution.int8 import Survey
 from layertime.backends.cuda.convolution.int8_products import Int8InnerProduct
 from layertime.backends.cuda.graphs import Graphs
@@ -57,7 +57,7 @@ _MULTIPROCESSOR_COUNT = 16
 class Gpu(Device):
     xp = cupy
     tuned = KERNELS
-    folded = FoldedKernel
+    folded = GpuFusedConvolutionKernel
     profiling_disturbs = needs_verifying = True
 
     def __init__(self, options: DeviceOptions) -> None:

@@ -1,4 +1,4 @@
-"""Which tuned kernel runs which layer. The convolution engines are listed in `options/engines.py`."""
+"""Which tuned kernel runs which layer. The convolution engines are in `options/engines.py`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Arranges the threads of a kernel that is built on `kernels/teams.cu`."""
+"""Arranges the threads of a kernel that is built on `kernels/thread_groups.cu`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def power_of_two_from(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-class Teams:
+class ThreadGroups:
     """A set is the values of the dense array `lead` that differ only along `axes`."""
 
     def __init__(self, kernel: GpuKernel[Any], lead: View, axes: Collection[int]) -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from layertime.layers.base import Shape
-from layertime.readers.onnx.drafts import LEFT_OUT, Draft, Sketch, Value, describe
+from layertime.readers.onnx.drafts import LEFT_OUT, Draft, DraftNet, Value, describe
 from layertime.spec.batching import BatchPlace, Fate, places_after_reshape, with_length
 from layertime.support.units import shape_text
 
@@ -43,7 +43,7 @@ def inner_factor(value: Value, place: BatchPlace, batch: int) -> int:
     return value.shape[place.axis] // (place.outer * batch)
 
 
-def locate_batch(sketch: Sketch, batch: int) -> Trail:
+def locate_batch(sketch: DraftNet, batch: int) -> Trail:
     """Set `batch` in every value that grows with it, given that it is set in the inputs.
 
     If the images do not stay apart, it is set in no value, and the trail says why.
@@ -61,7 +61,7 @@ def locate_batch(sketch: Sketch, batch: int) -> Trail:
     return follower.trail
 
 
-def _search(sketch: Sketch, follower: _Follower) -> None:
+def _search(sketch: DraftNet, follower: _Follower) -> None:
     untried: list[tuple[int, list[Places]]] = []
     index, furthest, retries, cause = 0, -1, 0, ""
     while index < len(sketch.drafts):
@@ -265,7 +265,7 @@ def _axes_worked_along(draft: Draft) -> Iterable[int]:
     return [1] if draft.type == "PReLU" and draft.params[0].rank else []
 
 
-def rebatch(sketch: Sketch, old: int, new: int) -> None:
+def rebatch(sketch: DraftNet, old: int, new: int) -> None:
     """Also of use with the same batch: it frees the weights that were repeated for each image."""
     for value in (*sketch.inputs, *(top for draft in sketch.drafts for top in draft.tops)):
         if value.batch:
@@ -287,7 +287,7 @@ def _move_cut(draft: Draft, axis: int, old: int, new: int) -> None:
             draft.settings[name][index] = draft.settings[name][index] // old * new
 
 
-def _refitted(sketch: Sketch, reader: Draft, value: Value, old: int, new: int) -> Value:
+def _refitted(sketch: DraftNet, reader: Draft, value: Value, old: int, new: int) -> Value:
     """A constant operand for the new batch. Any drafts that this takes are added to the sketch."""
     y = reader.y
     assert y.batch
@@ -328,7 +328,7 @@ def _for_one_image(value: Value, axis: int) -> Value:
     return replace(value, shape=with_length(value.shape, axis, 1), data=data)
 
 
-def _expanded(sketch: Sketch, reader: Draft, one: Value, shape: Shape, axis: int) -> Value:
+def _expanded(sketch: DraftNet, reader: Draft, one: Value, shape: Shape, axis: int) -> Value:
     """As a class token is. A second bottom lends the batch, so that a prototxt can change it."""
     lenders = (*sketch.inputs, *reader.bottoms)
     lender = next(value for value in lenders if value.batch == BatchPlace(axis))

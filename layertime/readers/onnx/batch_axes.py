@@ -15,7 +15,7 @@ from layertime.layers.base import Shape
 from layertime.options.records import NetOptions
 from layertime.readers.onnx import inputs
 from layertime.readers.onnx.batch import Trail, locate_batch, rebatch
-from layertime.readers.onnx.drafts import Sketch
+from layertime.readers.onnx.drafts import DraftNet
 from layertime.readers.onnx.model import Model
 from layertime.spec.batching import (
     Batching,
@@ -32,7 +32,7 @@ Axes = Mapping[str, int]  # by input
 
 class Batcher:
     def __init__(
-        self, model: Model, options: NetOptions, trace: Callable[[Shapes], Sketch]
+        self, model: Model, options: NetOptions, trace: Callable[[Shapes], DraftNet]
     ) -> None:
         self.model, self.options, self._trace = model, options, trace
         self.first = next(iter(model.inputs))
@@ -40,9 +40,9 @@ class Batcher:
         self.presumed = inputs.presumed_batch_axis(model, options)
         self.shapes = {name: tuple(shape) for name, shape in options.shape.items()}
         self.shapes |= inputs.input_shapes(model, options.shape, self.presumed)
-        self._sketches: dict[tuple[Shape, ...], Sketch] = {}
+        self._sketches: dict[tuple[Shape, ...], DraftNet] = {}
 
-    def sketch(self) -> tuple[Sketch, Batching]:
+    def sketch(self) -> tuple[DraftNet, Batching]:
         survey, shape = self._survey(), self.shapes[self.first]
         fate_of = partial(self._first_fate, survey)
         found = find_batch(
@@ -59,7 +59,7 @@ class Batcher:
             partial(self._rebatched, axes, start, batch) for start in self._starts(found.axis)
         ), Batching(batch, axes)
 
-    def _survey(self) -> Sketch:
+    def _survey(self) -> DraftNet:
         """The graph at any shapes at which it runs, in which to look for the batch."""
         trials, declared = [self.shapes], self.model.inputs[self.first].dims
         if self.presumed < len(self.shapes[self.first]):
@@ -82,7 +82,7 @@ class Batcher:
         if self.first not in self.options.shape and self._is_dynamic(self.presumed):
             raise inputs.needs_shape(self.model, self.first)
 
-    def _first_fate(self, sketch: Sketch, axis: int) -> Fate:
+    def _first_fate(self, sketch: DraftNet, axis: int) -> Fate:
         fate = _follow(sketch, self._axes(axis, sketch))
         if fate.baked and self._is_dynamic(axis):
             with contextlib.suppress(InputError):
@@ -90,7 +90,7 @@ class Batcher:
                 return _follow(self._traced(self._at(axes, fate.baked)), axes)
         return fate
 
-    def _axes(self, axis: int, sketch: Sketch | None = None) -> dict[str, int]:
+    def _axes(self, axis: int, sketch: DraftNet | None = None) -> dict[str, int]:
         """Of every input that has the batch, if the first has it on this axis."""
         axes, batch = {self.first: axis}, self.shapes[self.first][axis]
         for name in list(self.model.inputs)[1:]:
@@ -117,13 +117,13 @@ class Batcher:
         changed = {name: with_length(self.shapes[name], axis, batch) for name, axis in axes.items()}
         return self.shapes | changed
 
-    def _traced(self, shapes: Shapes) -> Sketch:
+    def _traced(self, shapes: Shapes) -> DraftNet:
         key = tuple(shapes.values())
         if key not in self._sketches:
             self._sketches[key] = self._trace(shapes)
         return self._sketches[key]
 
-    def _rebatched(self, axes: Axes, old: int, new: int) -> Sketch:
+    def _rebatched(self, axes: Axes, old: int, new: int) -> DraftNet:
         sketch = self._traced(self._at(axes, old))
         fate = _follow(sketch, axes)
         if fate.baked and self._is_dynamic(axes[self.first]):
@@ -138,7 +138,7 @@ class Batcher:
         return sketch
 
 
-def _follow(sketch: Sketch, axes: Axes) -> Trail:
+def _follow(sketch: DraftNet, axes: Axes) -> Trail:
     """An input whose size at this tracing is not the first's cannot share its axis."""
     values = [value for value in sketch.inputs if value.name in axes]
     length = values[0].shape[axes[values[0].name]] if values else 1
@@ -148,7 +148,7 @@ def _follow(sketch: Sketch, axes: Axes) -> Trail:
     return locate_batch(sketch, length)
 
 
-def _first_that_works(attempts: Iterable[Callable[[], Sketch]]) -> Sketch:
+def _first_that_works(attempts: Iterable[Callable[[], DraftNet]]) -> DraftNet:
     errors = []
     for attempt in attempts:
         try:

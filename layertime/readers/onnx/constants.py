@@ -21,7 +21,8 @@ from layertime.readers.onnx.drafts import (
     Value,
 )
 
-# Limits in values. A model's own tensors are never too large: `Folder` raises the limits to them.
+# Limits in values. A model's own tensors are never too large: `ConstantEvaluator` raises the limits
+# to them.
 MOST_REPEATED = 2**28  # by ConstantOfShape or Expand, which take no memory until they are used
 MOST_IN_ONE = 2**25
 MOST_IN_ALL = 2**28
@@ -41,7 +42,7 @@ class TooLargeError(Exception):
     pass
 
 
-class Folder:
+class ConstantEvaluator:
     def __init__(self, stored: Sequence[Value]) -> None:
         sizes = [value.size for value in stored if value.data is not None]
         self._most_in_one = max([MOST_IN_ONE, *sizes])

@@ -128,7 +128,7 @@ class Draft:
 
 
 @dataclass
-class Sketch:
+class DraftNet:
     """A whole net in the making."""
 
     inputs: list[Value]
@@ -228,11 +228,11 @@ class Node:
 
 
 # It looks back from a draft, and gives the draft that has taken its place, if any.
-Rule = Callable[["Web", Draft], Draft | None]
+Rule = Callable[["DraftIndex", Draft], Draft | None]
 
 
-class Web:
-    def __init__(self, sketch: Sketch) -> None:
+class DraftIndex:
+    def __init__(self, sketch: DraftNet) -> None:
         self.sketch, self.outputs = sketch, set(sketch.outputs)
         self.order: dict[Draft, int] = {}
         # Each with the places among its bottoms, so that a wide Concat is never searched.

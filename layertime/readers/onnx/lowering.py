@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from layertime.layers.base import Array, Layer, Shape
-from layertime.readers.onnx.drafts import Draft, Sketch, Value, Web
+from layertime.readers.onnx.drafts import Draft, DraftIndex, DraftNet, Value
 from layertime.readers.onnx.naming import UniqueNames, layer_names
 from layertime.spec.build import Fields, input_layer
 from layertime.spec.schema import SCHEMA
@@ -25,15 +25,15 @@ _ELTWISE: dict[str, dict[str, Any]] = {
 }
 
 
-def lower(sketch: Sketch) -> None:
+def lower(sketch: DraftNet) -> None:
     learned = _learned_constants(sketch)
     sketch.drafts = [_as_caffe_layer(draft, learned) for draft in sketch.drafts]
-    Web(sketch).rewrite([_scale_with_bias])
+    DraftIndex(sketch).rewrite([_scale_with_bias])
     _add_sources(sketch, learned)
     _mark_outputs(sketch)
 
 
-def _learned_constants(sketch: Sketch) -> set[Value]:
+def _learned_constants(sketch: DraftNet) -> set[Value]:
     learned, after_weights = set(), set[Value]()
     for draft in sketch.drafts:
         is_deep = bool(draft.params) or not after_weights.isdisjoint(draft.bottoms)
@@ -76,7 +76,7 @@ def _with_param(draft: Draft, x: Value, operand: Value) -> Draft:
     )
 
 
-def _scale_with_bias(web: Web, draft: Draft) -> Draft | None:
+def _scale_with_bias(web: DraftIndex, draft: Draft) -> Draft | None:
     scale = web.maker(draft.x, "Scale") if draft.type == "Bias" else None
     if not scale or scale.settings != draft.settings:
         return None
@@ -85,7 +85,7 @@ def _scale_with_bias(web: Web, draft: Draft) -> Draft | None:
     return web.swap([scale, draft], both)
 
 
-def _add_sources(sketch: Sketch, learned: Container[Value]) -> None:
+def _add_sources(sketch: DraftNet, learned: Container[Value]) -> None:
     """Each constant that is still a bottom gets a layer that holds it."""
     drafts, sketch.drafts = sketch.drafts, []
     held = set()
@@ -100,9 +100,9 @@ def _add_sources(sketch: Sketch, learned: Container[Value]) -> None:
         sketch.drafts.append(draft)
 
 
-def _mark_outputs(sketch: Sketch) -> None:
+def _mark_outputs(sketch: DraftNet) -> None:
     """In a prototxt, the outputs are the tops that nothing reads."""
-    web, drafts = Web(sketch), []
+    web, drafts = DraftIndex(sketch), []
     unread = [value for value in sketch.inputs if not web.readers[value]]
     for draft in sketch.drafts:
         drafts.append(draft)
@@ -124,7 +124,7 @@ _WINDOW_DEFAULTS = {"kernel_size": None, "stride": 1, "pad": 0, "dilation": 1, "
 _ALWAYS_WRITTEN = ("pool", "operation", "mode")
 
 
-def emit(sketch: Sketch) -> tuple[list[Fields], dict[str, list[Array]]]:
+def emit(sketch: DraftNet) -> tuple[list[Fields], dict[str, list[Array]]]:
     """The layers, and the stored values of those that have any."""
     unique = UniqueNames()
     tops = [top for draft in sketch.drafts for top in draft.tops]

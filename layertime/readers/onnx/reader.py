@@ -15,7 +15,7 @@ from layertime.layers.base import Shape
 from layertime.options.records import NetOptions
 from layertime.readers.onnx import export, inputs, unsupported
 from layertime.readers.onnx.batch_axes import Batcher
-from layertime.readers.onnx.drafts import LEFT_OUT, Sketch
+from layertime.readers.onnx.drafts import LEFT_OUT, DraftNet
 from layertime.readers.onnx.lowering import emit, lower
 from layertime.readers.onnx.model import EXPORT_AGAIN, parse_model
 from layertime.readers.onnx.patterns import restore_layers
@@ -71,7 +71,7 @@ class OnnxReader:
             model.name, fields, warnings, tuple(notes), weights, self, batching, self.origin
         )
 
-    def _sketch(self, shapes: Mapping[str, Shape], options: NetOptions) -> Sketch:
+    def _sketch(self, shapes: Mapping[str, Shape], options: NetOptions) -> DraftNet:
         tracer = Tracer(self.model, shapes, assume=True)
         try:
             sketch = tracer.trace()
@@ -102,7 +102,7 @@ class OnnxReader:
                 remedy = f"{now}: try another -shape."
         return InputError(error.problems[0].cause, self.model.place, remedy=remedy)
 
-    def _notes(self, sketch: Sketch, batching: Batching, options: NetOptions) -> list[Problem]:
+    def _notes(self, sketch: DraftNet, batching: Batching, options: NetOptions) -> list[Problem]:
         model, notes = self.model, []
         name, declared = next(iter(model.inputs.items()))
         is_chosen = options.batch or not options.shape.keys().isdisjoint(model.inputs)
@@ -130,7 +130,7 @@ class OnnxReader:
         return tuple(Problem(Kind.NOTE, cause, "", self.model.place) for cause in causes)
 
 
-def _folding(sketch: Sketch) -> str:
+def _folding(sketch: DraftNet) -> str:
     """What to say if BatchNorm may have been folded away, which leaves a bias."""
     convolutions = [draft for draft in sketch.drafts if draft.type == "Convolution"]
     biases = [draft.params[1].name for draft in convolutions if len(draft.params) > 1]

@@ -12,14 +12,14 @@ from onnx import NodeProto, TensorProto, defs, helper, numpy_helper, shape_infer
 
 from layertime.errors import InputError, Kind
 from layertime.layers.base import Shape
-from layertime.readers.onnx.constants import RANDOM, SELECTING, Folder, TooLargeError
+from layertime.readers.onnx.constants import RANDOM, SELECTING, ConstantEvaluator, TooLargeError
 from layertime.readers.onnx.drafts import (
     IN_ABSENT_FILE,
     LEFT_OUT,
     Draft,
+    DraftNet,
     InvalidNodeError,
     Node,
-    Sketch,
     UnsupportedNodeError,
     Value,
     describe,
@@ -110,13 +110,13 @@ class Tracer:
             name: Value(name, shapes[name], declared.element)
             for name, declared in model.inputs.items()
         }
-        self.sketch = Sketch(list(self.values.values()), [], [])
+        self.sketch = DraftNet(list(self.values.values()), [], [])
         self.shapeless: set[Value] = set()  # what follows a node whose shapes are unknown
         self.has_assumed = False
         self._read: set[str] = set()
-        self._folder = Folder(list(model.graph.stored.values()))
+        self._folder = ConstantEvaluator(list(model.graph.stored.values()))
 
-    def trace(self) -> Sketch:
+    def trace(self) -> DraftNet:
         self._walk(self.model.graph)
         for name in dict.fromkeys(self.model.graph.outputs):
             if name in self.values and not self.values[name].is_constant:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from layertime.errors import InputError, Kind, Place, Problem, all_at_once
-from layertime.readers.onnx.drafts import IN_ABSENT_FILE, LEFT_OUT, Draft, Sketch
+from layertime.readers.onnx.drafts import IN_ABSENT_FILE, LEFT_OUT, Draft, DraftNet
 from layertime.readers.onnx.model import Model
 from layertime.support.units import listing, shape_text
 
 
-def mark_needed(sketch: Sketch) -> None:
+def mark_needed(sketch: DraftNet) -> None:
     """Note in each draft that is left out which of its tops lead to layers that run."""
     needed = set()
     for draft in reversed(sketch.drafts):
@@ -24,7 +24,7 @@ def _bridged(draft: Draft) -> bool:
     return len(needed) == len(draft.bottoms) == 1 and needed[0].shape == draft.x.shape
 
 
-def check_supported(sketch: Sketch, model: Model, skip: bool) -> None:
+def check_supported(sketch: DraftNet, model: Model, skip: bool) -> None:
     place = model.place
     by_cause: dict[str, list[Draft]] = {}
     for draft in sketch.drafts:
@@ -51,7 +51,7 @@ def check_supported(sketch: Sketch, model: Model, skip: bool) -> None:
     raise all_at_once([*problems, Problem(Kind.NOTE, advice)])
 
 
-def stand_in(sketch: Sketch, place: Place) -> list[Problem]:
+def stand_in(sketch: DraftNet, place: Place) -> list[Problem]:
     """Turn what is left out into layers of unknown types, and inputs that stand for their tops."""
     drafts, sketch.drafts = sketch.drafts, []
     made, synthetic = set(sketch.inputs), []

@@ -6,10 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 from layertime.reports.figures.base import Plot
-from layertime.reports.figures.picture.layout import Picture, draw_still
+from layertime.reports.figures.picture.layout import Picture, draw_still, interactive_html
 from layertime.reports.figures.stages import stages_plot
 from layertime.reports.figures.timing import samples_plot, timing_plots
-from layertime.reports.formats.html import interactive_html
 from layertime.reports.pages.header import wrong_mark
 from layertime.results.explanation import Explanation
 from layertime.results.result import Result

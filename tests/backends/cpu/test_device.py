@@ -6,7 +6,7 @@ import pytest
 
 from layertime.backends.cpu import host, threads
 from layertime.backends.cpu.device import Cpu
-from layertime.backends.cpu.threads import Team
+from layertime.backends.cpu.threads import ThreadPool
 from layertime.options.records import DeviceOptions
 
 
@@ -18,7 +18,7 @@ def test_every_piece_is_done_once_and_threads_share_them():
             together.wait()
         done.append(piece)
 
-    Team(3).run(task, range(500))
+    ThreadPool(3).run(task, range(500))
     assert sorted(done) == list(range(500))
 
 
@@ -32,13 +32,13 @@ def test_threads_share_no_iterator():
                 yield piece
 
     done = []
-    Team(8).run(lambda worker, piece: done.append(piece), Pieces(range(40)))
+    ThreadPool(8).run(lambda worker, piece: done.append(piece), Pieces(range(40)))
     assert sorted(done) == list(range(40))
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 def test_an_error_stops_the_job_and_leaves_the_team_usable(error):
-    crew, done = Team(2), []
+    crew, done = ThreadPool(2), []
 
     def task(worker, piece):
         if piece == 1:
@@ -60,7 +60,7 @@ def test_stages_get_the_time_between_laps(monkeypatch):
             now[0] += seconds
             worker.lap(stage)
 
-    crew = Team(1)
+    crew = ThreadPool(1)
     crew.run(task, range(3))
     assert crew.stages == {"im2col": 3, "gemm": 15}
 
@@ -127,7 +127,7 @@ def test_ctrl_c_waits_for_a_helper_that_is_still_writing(presses):
     previous = signal.signal(signal.SIGUSR1, ctrl_c)
     try:
         with pytest.raises(KeyboardInterrupt):
-            Team(2).run(task, range(2))
+            ThreadPool(2).run(task, range(2))
         assert len(written) == 1
     finally:
         signal.signal(signal.SIGUSR1, previous)

@@ -21,7 +21,7 @@ from layertime.backends.cpu.kernels.elementwise import Spares
 from layertime.backends.cpu.kernels.formulas import formula_of, has_formula
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.device import UNBILLED
-from layertime.backends.fused import Folded
+from layertime.backends.fused import FusedConvolutionKernel
 from layertime.backends.kernel import Stages
 from layertime.graph.plan import Step
 from layertime.layers.axes import rearranged
@@ -104,7 +104,7 @@ class ConvolutionKernel(CpuKernel[Convolution]):
         self.gradients(x=None, w=w, dy=x, dx=y, dw=None, db=None)
         if t.b is not None:
             bias_row = repeated(t.b, y.shape[2])
-            self.team.run(lambda worker, image: add_bias(worker, image, bias_row), list(y))
+            self.thread_pool.run(lambda worker, image: add_bias(worker, image, bias_row), list(y))
 
     def backward(self, t: Tensors) -> None:
         x, w, dy = nhwc(t.x), taps_first(t.w), nhwc(t.dy)
@@ -125,7 +125,9 @@ class ConvolutionBias(CpuKernel[Convolution]):
     def declare(self) -> None:
         batch, self.filters, height, self.width = self.layer.conv.output_shape
         row_length = self.width * self.filters
-        rows = self.team.split(batch * height, PIECE // row_length, LEAST_SHARED // row_length)
+        rows = self.thread_pool.split(
+            batch * height, PIECE // row_length, LEAST_SHARED // row_length
+        )
         self.pieces = [slice(part.start * self.width, part.stop * self.width) for part in rows]
         if self.step.wanted.bias:
             self.ones = self.scratch(max(p.stop - p.start for p in self.pieces), kept=True)
@@ -138,7 +140,7 @@ class ConvolutionBias(CpuKernel[Convolution]):
     def forward(self, t: Tensors) -> None:
         pixels, bias_row = nhwc(t.y).reshape(-1, self.filters), repeated(t.b, self.width)
         with self._waits_unbilled():
-            self.team.run(
+            self.thread_pool.run(
                 lambda worker, piece: add_bias(worker, pixels[piece], bias_row), self.pieces
             )
 
@@ -153,7 +155,7 @@ class ConvolutionBias(CpuKernel[Convolution]):
 
         self.sums.start()
         with self._waits_unbilled():
-            self.team.run(task, self.pieces)
+            self.thread_pool.run(task, self.pieces)
             self.sums.finish(t.db, "bias")
 
     @contextlib.contextmanager
@@ -162,7 +164,7 @@ class ConvolutionBias(CpuKernel[Convolution]):
 
         Here they must be woken, which can take milliseconds while BLAS's own threads still spin.
         """
-        stages = self.team.stages
+        stages = self.thread_pool.stages
         earlier = stages.pop("wait", None)
         yield
         stages[UNBILLED] = stages.get(UNBILLED, 0) + stages.pop("wait", 0)
@@ -170,7 +172,7 @@ class ConvolutionBias(CpuKernel[Convolution]):
             stages["wait"] = earlier
 
 
-class FoldedKernel(Folded[Threaded], CpuKernel[FusedConvolution]):
+class CpuFusedConvolutionKernel(FusedConvolutionKernel[Threaded], CpuKernel[FusedConvolution]):
     """The engine calls the epilogue on each piece. If it cannot, that is a pass of its own."""
 
     def declare(self) -> None:
@@ -199,8 +201,12 @@ class FoldedKernel(Folded[Threaded], CpuKernel[FusedConvolution]):
             self.head.forward(self.head_tensors, self._epilogue)
         else:
             self.head.forward(self.head_tensors)
-            parts = self.team.split(self.rows, self.most_rows, LEAST_SHARED // self.row_length)
-            self.team.run(lambda worker, rows: self._epilogue(worker, rows, EVERY_FILTER), parts)
+            parts = self.thread_pool.split(
+                self.rows, self.most_rows, LEAST_SHARED // self.row_length
+            )
+            self.thread_pool.run(
+                lambda worker, rows: self._epilogue(worker, rows, EVERY_FILTER), parts
+            )
 
     def _epilogue(self, worker: Worker, rows: slice, filters: slice) -> None:
         for start in range(rows.start, rows.stop, self.most_rows):

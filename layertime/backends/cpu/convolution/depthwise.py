@@ -29,7 +29,7 @@ from layertime.backends.cpu.base import (
 )
 from layertime.backends.cpu.convolution.base import ConvolutionKernel, add_bias
 from layertime.backends.cpu.threads import Worker
-from layertime.backends.cpu.windows import Piece, Pieces, Slider, fill_around
+from layertime.backends.cpu.windows import PaddedWindows, Piece, Pieces, fill_around
 from layertime.backends.kernel import Stages
 from layertime.backends.stages import bias_stage, merged, unlowered_work
 from layertime.graph.plan import Step
@@ -55,17 +55,23 @@ class InputRows:
 
     def __init__(self, kernel: CpuKernel[Any], conv: ConvShape, pieces: Pieces) -> None:
         self.window = window = conv.window
-        self.slider = slider = Slider(kernel, conv.input_shape, window, pieces)
+        self.padded_windows = padded_windows = PaddedWindows(
+            kernel, conv.input_shape, window, pieces
+        )
         self.copies_taps = window.stride[1] > 1 and conv.channels < LONG_PIXEL
         self.run_pixels = conv.output_size[1] if window.stride[1] == 1 or self.copies_taps else 1
-        width = window.kernel[1] * conv.output_size[1] if self.copies_taps else slider.padded_width
+        width = (
+            window.kernel[1] * conv.output_size[1]
+            if self.copies_taps
+            else padded_windows.padded_width
+        )
         self.copied_values = 0
-        if self.copies_taps or not slider.unpadded:
-            written = conv.batch * conv.channels * slider.padded_height * width
+        if self.copies_taps or not padded_windows.unpadded:
+            written = conv.batch * conv.channels * padded_windows.padded_height * width
             self.copied_values = conv.input_values + written
         if self.copies_taps:
             self.columns = offsets_along(window, conv.size, axis=1)
-            room = slider.most_elements // slider.padded_width * width
+            room = padded_windows.most_elements // padded_windows.padded_width * width
             self.copies = kernel.per_worker(room, pieces=pieces.count)
 
     def windows(self, worker: Worker, x: Array, piece: Piece) -> Array:
@@ -74,7 +80,7 @@ class InputRows:
             source = self._copy_for_each_tap(worker, x, piece)
             tap_across, image, row, pixel, _ = source.strides
         else:
-            source = self.slider.load(worker, x, piece)
+            source = self.padded_windows.load(worker, x, piece)
             image, row, pixel, _ = source.strides
             tap_across = pixel * self.window.dilation[1]
         if self.copied_values:
@@ -85,7 +91,7 @@ class InputRows:
         return _view(source, shape, (tap_down, tap_across, image, row_of_windows, run, x.itemsize))
 
     def _copy_for_each_tap(self, worker: Worker, x: Array, piece: Piece) -> Array:
-        place, (images, _, width) = self.slider.place(piece), piece.shape
+        place, (images, _, width) = self.padded_windows.place(piece), piece.shape
         shape = (len(self.columns), images, place.height, width, x.shape[3])
         copies = take(self.copies, worker, *shape)
         for copy, (outputs, pixels) in zip(copies, self.columns, strict=True):
@@ -106,8 +112,10 @@ class GradientRows:
         self.conv, self.pieces = conv, pieces
         self.window, crop = _over_dy(conv.window)
         stride = conv.window.stride
-        self.dy = Slider(kernel, conv.output_shape, self.window, pieces)
-        self.dx = Slider(kernel, conv.input_shape, Window(stride, stride, crop, (1, 1)), pieces)
+        self.dy = PaddedWindows(kernel, conv.output_shape, self.window, pieces)
+        self.dx = PaddedWindows(
+            kernel, conv.input_shape, Window(stride, stride, crop, (1, 1)), pieces
+        )
         self.repeats = repeats = stride[1]
         if repeats > 1:
             self.copies = kernel.per_worker(self.dy.most_elements * repeats, pieces=pieces.count)
@@ -189,7 +197,7 @@ class Depthwise(ConvolutionKernel):
                 add_bias(worker, out, bias_row)
             self.finish(worker, piece.images, piece.rows)
 
-        self.team.run(task, self.pieces.all)
+        self.thread_pool.run(task, self.pieces.all)
 
     def gradients(self, x: Array, w: Array, dy: Array, dx: Array, dw: Array, db: Array) -> None:
         if dw is not None or db is not None:
@@ -212,7 +220,7 @@ class Depthwise(ConvolutionKernel):
             worker.lap("direct")
 
         self.sums.start()
-        self.team.run(task, self.pieces.all)
+        self.thread_pool.run(task, self.pieces.all)
         total = (
             self.sums.finish(stage="direct").reshape(1 + conv.window.taps, -1, conv.channels).sum(1)
         )
@@ -233,7 +241,7 @@ class Depthwise(ConvolutionKernel):
             rows.dx.store(canvas, dx, piece)
             worker.lap("direct")
 
-        self.team.run(task, rows.pieces.all)
+        self.thread_pool.run(task, rows.pieces.all)
 
     # Set-up, and the work that it declares.
 

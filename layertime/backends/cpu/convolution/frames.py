@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from layertime.backends.cpu.base import (
     LEAST_SHARED,
     PIECE,
     CpuKernel,
+    Threaded,
     as_images,
     flat,
     inner_step,
@@ -26,7 +27,7 @@ from layertime.backends.cpu.base import (
 from layertime.backends.cpu.grid import Box, Boxes
 from layertime.backends.cpu.kernels.moves import Copier, filled
 from layertime.backends.cpu.threads import Worker
-from layertime.backends.kernel import Buffer, Stages
+from layertime.backends.kernel import AnyKernel, Buffer, Stages
 from layertime.backends.stages import bias_stage, merged
 from layertime.graph.plan import Step
 from layertime.layers.axes import rearranged
@@ -35,17 +36,22 @@ from layertime.layers.convolution import Convolution, Deconvolution
 from layertime.layers.window import offsets_along
 from layertime.layers.work import Work
 from layertime.options.engines import DEFAULT_ENGINE
+from layertime.options.records import DeviceOptions
 
-if TYPE_CHECKING:
-    from layertime.backends.cpu.device import Cpu
-if TYPE_CHECKING:
-    from layertime.backends.cpu.device import Cpu
+
+class Choosing(Threaded, Protocol):
+    """A device that can choose a kernel for the 2-D convolution."""
+
+    options: DeviceOptions
+    engines: list[str]
+
+    def kernel(self, step: Step, engine: str | None) -> AnyKernel: ...
 
 
 class PlanarConvolution(CpuKernel[Convolution]):
     """Where the blobs are 2-D maps as they stand. `head` is the kernel for those."""
 
-    def __init__(self, step: Step, device: Cpu, engine: str | None = None) -> None:
+    def __init__(self, step: Step, device: Choosing, engine: str | None = None) -> None:
         assert isinstance(step.layer, Convolution)
         engine = engine or device.options.conv or step.layer.preferred_engine
         if engine not in device.engines:
@@ -126,7 +132,7 @@ class Stacked(PlanarConvolution):
         return max(n for n in range(1, min(most, conv.batch) + 1) if conv.batch % n == 0)
 
     def declare(self) -> None:
-        conv, self.copy = self.layer.conv, Copier(self.team)
+        conv, self.copy = self.layer.conv, Copier(self.thread_pool)
         frames, height, width = conv.size
         # Before an im2col of the images, stacking is just the first part of that copy.
         self.copy_stage = self.sum_stage = "reorder"
@@ -140,7 +146,7 @@ class Stacked(PlanarConvolution):
         self.stack_shape = (self.clips, conv.output_size[0], height, width, *channels)
         self.values = self.scratch(*self.stack_shape)
         unstacked = (self.clips, frames, height, width * conv.channels)
-        self.boxes = Boxes(self.team, unstacked, (0, 1, 2), PIECE, LEAST_SHARED)
+        self.boxes = Boxes(self.thread_pool, unstacked, (0, 1, 2), PIECE, LEAST_SHARED)
         self.terms = [
             self.scratch(math.prod(param.shape) if wanted and self.rounds > 1 else 0)
             for param, wanted in zip(self.layer.params, self.step.wanted.params, strict=True)
@@ -196,7 +202,7 @@ class Stacked(PlanarConvolution):
                     total += bias.reshape(total.shape[-2:])
                     worker.lap("bias")
 
-        self.team.run(task, self.boxes.all)
+        self.thread_pool.run(task, self.boxes.all)
 
     def add_gradients(self, inner: Tensors, first: bool) -> None:
         """Run the head backward. After the first round, parameters' gradients add up."""
@@ -307,7 +313,9 @@ class StackedDepthwise(StackedConvolution):
                 worker.lap("bias")
 
         each = self.results.array[0].size
-        self.team.run(task, self.team.split(len(y), PIECE // each, LEAST_SHARED // each))
+        self.thread_pool.run(
+            task, self.thread_pool.split(len(y), PIECE // each, LEAST_SHARED // each)
+        )
 
     def backward(self, t: Tensors) -> None:
         self.bias_gradient(t)
@@ -362,7 +370,7 @@ class StackedDeconvolution(Stacked):
         return stages
 
 
-def frame_convolution(step: Step, device: Cpu, engine: str | None) -> PlanarConvolution:
+def frame_convolution(step: Step, device: Choosing, engine: str | None) -> PlanarConvolution:
     assert isinstance(step.layer, Convolution)
     window = step.layer.conv.window
     in_time = (window.kernel[0], window.stride[0], window.pad[0], window.pad_after[0])

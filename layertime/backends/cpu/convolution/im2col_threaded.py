@@ -20,7 +20,7 @@ from layertime.backends.cpu.base import (
 )
 from layertime.backends.cpu.convolution.base import ConvolutionKernel, add_bias
 from layertime.backends.cpu.threads import Worker
-from layertime.backends.cpu.windows import Piece, Pieces, Slider
+from layertime.backends.cpu.windows import PaddedWindows, Piece, Pieces
 from layertime.backends.kernel import Stages
 from layertime.backends.stages import bias_stage, im2col_stages, merged
 from layertime.graph.plan import Step
@@ -52,7 +52,7 @@ class Im2col(ConvolutionKernel):
                 add_bias(worker, outputs[piece.windows], bias_row)
             self.finish(worker, piece.images, piece.rows)
 
-        self.team.run(task, self.pieces.all)
+        self.thread_pool.run(task, self.pieces.all)
 
     def gradients(self, x: Array, w: Array, dy: Array, dx: Array, dw: Array, db: Array) -> None:
         weights, dy = self.by_group(as_matrix(w)), as_matrix(dy)
@@ -74,10 +74,10 @@ class Im2col(ConvolutionKernel):
                 worker.lap(self.dx_stage)
                 self.col2im(worker, dx, piece)
 
-        self.slider.start_storing()
+        self.padded_windows.start_storing()
         self.weight_sums.start()
         self.bias_sums.start()
-        self.team.run(task, self.pieces.all)
+        self.thread_pool.run(task, self.pieces.all)
         if dw is not None:
             self.weight_sums.finish(dw.reshape(-1), "weight_gemm")
         if db is not None:
@@ -87,7 +87,7 @@ class Im2col(ConvolutionKernel):
         matrix = self.matrix(worker, x, piece)
         if not self.conv.is_pointwise:
             target = self._as_windows(matrix, piece)
-            windows = self.slider.windows(self.slider.load(worker, x, piece), piece)
+            windows = self.padded_windows.windows(self.padded_windows.load(worker, x, piece), piece)
             windows = windows.reshape(target.shape)  # the channels, split into groups
             if self.lies_by_tap:
                 target, windows = (rearranged(view, BY_TAP) for view in (target, windows))
@@ -97,12 +97,12 @@ class Im2col(ConvolutionKernel):
 
     def col2im(self, worker: Worker, dx: Array, piece: Piece) -> None:
         if not self.conv.is_pointwise:
-            canvas = self.slider.canvas(worker, dx, piece)
+            canvas = self.padded_windows.canvas(worker, dx, piece)
             values = self._as_windows(self.matrix(worker, dx, piece), piece)
             if self.adds_by_tap:  # one copy of short runs, so that the additions are long
                 values = self._by_tap(worker, values)
-            self.slider.add_windows(canvas, values, piece)
-            self.slider.store(canvas, dx, piece)
+            self.padded_windows.add_windows(canvas, values, piece)
+            self.padded_windows.store(canvas, dx, piece)
             worker.lap("col2im")
 
     def matrix(self, worker: Worker, maps: Array, piece: Piece) -> Array:
@@ -168,7 +168,7 @@ class Im2col(ConvolutionKernel):
         # where the sum is an output, a band must be tall enough to keep its neighbours apart.
         least_rows = ceil_div(window.span[0], window.stride[0]) - 1 if self.is_deconvolution else 1
         self.pieces = Pieces(self, (conv.batch, *conv.output_size), ideal, least, least_rows)
-        self.slider = Slider(self, conv.input_shape, window, self.pieces)
+        self.padded_windows = PaddedWindows(self, conv.input_shape, window, self.pieces)
 
     def prepare(self, t: Tensors) -> None:
         self.ones.array[...] = 1
@@ -195,7 +195,7 @@ def as_matrix(array: Array) -> Array:
 
 # im2col + GEMM for few windows and many filters, as in a net's last layers at a small batch.
 #
-# There the weights are the large operand, and in `im2col_threaded.py` every thread would read all of them.
+# There the weights are the large operand, and in `Im2col` every thread would read all of them.
 # So the whole batch becomes one matrix, and the threads share out each product instead.
 
 MOST_FILTERS = 2048  # in one piece
@@ -218,7 +218,7 @@ class WholeBatchIm2col(Im2col):
         conv = self.conv
         unit = 1 if conv.groups == 1 else conv.group_filters
         least = conv.filters * LEAST_SHARED_MACS // conv.macs
-        parts = self.team.split(conv.filters // unit, MOST_FILTERS // unit, least // unit)
+        parts = self.thread_pool.split(conv.filters // unit, MOST_FILTERS // unit, least // unit)
         self.filter_parts = [slice(part.start * unit, part.stop * unit) for part in parts]
 
     def convolve(self, x: Array, w: Array, bias: Array, y: Array) -> None:
@@ -239,7 +239,7 @@ class WholeBatchIm2col(Im2col):
                 worker.lap("bias")
             self.finish_filters(worker, filters)
 
-        self.team.run(task, self.filter_parts)
+        self.thread_pool.run(task, self.filter_parts)
 
     def gradients(self, x: Array, w: Array, dy: Array, dx: Array, dw: Array, db: Array) -> None:
         weights, doutputs = self.by_group(as_matrix(w)), self.by_group(as_matrix(dy))
@@ -250,8 +250,10 @@ class WholeBatchIm2col(Im2col):
             self.multiply(self._all_columns(x).mT, doutputs, dweights, "weight_gemm")
         if dx is not None:
             self.multiply(doutputs, weights.mT, self.by_group(self._whole(dx)), self.dx_stage)
-            self.slider.start_storing()
-            self.team.run(lambda worker, piece: self.col2im(worker, dx, piece), self.pieces.all)
+            self.padded_windows.start_storing()
+            self.thread_pool.run(
+                lambda worker, piece: self.col2im(worker, dx, piece), self.pieces.all
+            )
 
     def matrix(self, worker: Worker, maps: Array, piece: Piece) -> Array:
         return self._whole(maps)[piece.windows]
@@ -261,5 +263,7 @@ class WholeBatchIm2col(Im2col):
 
     def _all_columns(self, x: Array) -> Array:
         if not self.conv.is_pointwise:
-            self.team.run(lambda worker, piece: self.im2col(worker, x, piece), self.pieces.all)
+            self.thread_pool.run(
+                lambda worker, piece: self.im2col(worker, x, piece), self.pieces.all
+            )
         return self.by_group(self._whole(x))

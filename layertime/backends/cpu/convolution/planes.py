@@ -39,7 +39,7 @@ class TilePlanes:
         self.pieces, self.count = pieces, tiling.planes
         self.channels, self.filters = conv.channels * tiling.subgrids, conv.filters
         depth, widest = self.channels // conv.groups, max(self.channels, self.filters)
-        each, threads, per_tile = pieces.most_windows, kernel.team.size, self.count * widest
+        each, threads, per_tile = pieces.most_windows, kernel.thread_pool.size, self.count * widest
         wanted = kernel.step.wanted
         # A piece's backward passes over both U and its gradient, so it needs more tiles.
         least = 4 * LEAST_TILES if wanted.data else LEAST_TILES
@@ -94,7 +94,7 @@ class WeightPlanes:
         self, kernel: CpuKernel[Any], conv: ConvShape, tiling: Tiling, is_summed: bool
     ) -> None:
         """`is_summed` if several blocks add to the gradient, which then needs its own space."""
-        self.team, self.tiling, step = kernel.team, tiling, kernel.step
+        self.thread_pool, self.tiling, step = kernel.thread_pool, tiling, kernel.step
         self.shape = (tiling.planes, conv.group_channels * tiling.subgrids, conv.filters)
         self.matrix = self.shape[1] * conv.filters
         kept = step.wanted.data or step.has_fixed_weights
@@ -139,7 +139,9 @@ class WeightPlanes:
             worker.lap("weight_transform")
 
         planes = self.tiling.planes
-        self.team.run(task, self.team.split(self.matrix, PIECE // planes, LEAST_SHARED // planes))
+        self.thread_pool.run(
+            task, self.thread_pool.split(self.matrix, PIECE // planes, LEAST_SHARED // planes)
+        )
 
 
 # Tiles of a map to planes and back, for `transformed.py`.

@@ -179,8 +179,8 @@ def best_tiling(method: Method, conv: ConvShape, has_fixed_weights: bool) -> Til
 
 # Turns a strided convolution into an unstrided one with more channels.
 #
-# At stride 2, a kernel's even taps meet only even pixels, and its odd taps only odd ones. So the map
-# falls into 2 × 2 subgrids, each with a small kernel of its own, and the results add up just as
+# At stride 2, a kernel's even taps meet only even pixels, and its odd taps only odd ones. So the
+# map falls into 2 × 2 subgrids, each with a small kernel of its own, and the results add up just as
 # those of channels do. At stride 1 there is one subgrid, and all of this is a view.
 #
 # Axis names: a tile has rows `th` and columns `tw`; tiles are counted by image `n`, row `h` and

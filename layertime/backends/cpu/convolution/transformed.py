@@ -36,7 +36,7 @@ from layertime.backends.cpu.convolution.tiling import (
     split_windows,
 )
 from layertime.backends.cpu.threads import Worker
-from layertime.backends.cpu.windows import Piece, Pieces, Slider
+from layertime.backends.cpu.windows import PaddedWindows, Piece, Pieces
 from layertime.backends.kernel import Stages
 from layertime.graph.plan import Step
 from layertime.layers.axes import rearranged
@@ -85,7 +85,7 @@ class TransformedConvolution(ConvolutionKernel):
             worker.lap(self.stage_name("gemm"))
             self._planes_to_y(worker, piece, m, bias, y)
 
-        self.team.run(task, self.pieces.all)
+        self.thread_pool.run(task, self.pieces.all)
 
     def _forward_block(self, block: Block, x: Array, bias: Array, y: Array) -> None:
         v, m, u = self.planes.v(block), self.planes.m(block), self.weights.u
@@ -100,9 +100,9 @@ class TransformedConvolution(ConvolutionKernel):
         def out_of_planes(worker: Worker, piece: Piece) -> None:
             self._planes_to_y(worker, piece, share(m, block, piece), bias, y)
 
-        self.team.run(into_planes, block)
-        self.team.run(multiply, self.plane_groups)
-        self.team.run(out_of_planes, block)
+        self.thread_pool.run(into_planes, block)
+        self.thread_pool.run(multiply, self.plane_groups)
+        self.thread_pool.run(out_of_planes, block)
 
     def gradients(self, x: Array, w: Array, dy: Array, dx: Array, dw: Array, db: Array) -> None:
         if self.u_is_spent and dx is not None:  # a second backward for the same forward
@@ -140,7 +140,7 @@ class TransformedConvolution(ConvolutionKernel):
                 self._planes_to_dx(worker, piece, dv, dx)
 
         self.du_sums.start()
-        self.team.run(task, self.pieces.all)
+        self.thread_pool.run(task, self.pieces.all)
         return self.du_sums.finish(stage=stage).reshape(self.weights.shape) if wants_du else None
 
     def _backward_block(self, block: Block, dy: Array, dx: Array) -> None:
@@ -160,10 +160,10 @@ class TransformedConvolution(ConvolutionKernel):
         def out_of_planes(worker: Worker, piece: Piece) -> None:
             self._planes_to_dx(worker, piece, share(dv, block, piece), dx)
 
-        self.team.run(into_planes, block)
-        self.team.run(multiply, self.plane_groups)
+        self.thread_pool.run(into_planes, block)
+        self.thread_pool.run(multiply, self.plane_groups)
         if dv is not None:
-            self.team.run(out_of_planes, block)
+            self.thread_pool.run(out_of_planes, block)
 
     def _add_to_du(self, worker: Worker, block: Block, planes: slice, dm: Array) -> None:
         v, du = self.planes.v(block)[planes], self.weights.du[planes]
@@ -249,10 +249,10 @@ class TransformedConvolution(ConvolutionKernel):
         per_tile = tiling.planes * widest
         grid = (conv.batch, *(axis.tiles for axis in tiling.axes))
         self.pieces = Pieces(self, grid, 2 * PIECE // per_tile, 2 * LEAST_SHARED // per_tile)
-        self.inputs = Slider(self, conv.input_shape, tiling.input_window(), self.pieces)
+        self.inputs = PaddedWindows(self, conv.input_shape, tiling.input_window(), self.pieces)
         outputs = tuple(axis.outputs for axis in tiling.axes)
         side_by_side = Window(kernel=outputs, stride=outputs, pad=(0, 0), dilation=(1, 1))
-        self.outputs = Slider(self, conv.output_shape, side_by_side, self.pieces)
+        self.outputs = PaddedWindows(self, conv.output_shape, side_by_side, self.pieces)
         self.transformer = TileTransformer(self, tiling, self.pieces, widest)
         self.planes = planes = TilePlanes(self, conv, tiling, self.pieces)
         has_blocks = not planes.by_piece and planes.block_pieces < self.pieces.count
@@ -266,7 +266,7 @@ class TransformedConvolution(ConvolutionKernel):
 
     def prepare(self, t: Tensors) -> None:
         self.b, self.g, self.a = self.tiling.transforms(self.dtype)
-        self.plane_groups = self.team.split(self.tiling.planes, self.planes.step)
+        self.plane_groups = self.thread_pool.split(self.tiling.planes, self.planes.step)
 
     def forward_stages(self) -> Stages:
         stages = self.stages("input_transform", "gemm", "output_transform")

@@ -246,7 +246,7 @@ class NarrowWinograd(ConvolutionKernel):
     def convolve(self, x: Array, w: Array, bias: Array, y: Array) -> None:
         tiles = self.tiles
         if not self.step.has_fixed_weights:
-            with self.team.alone("weight_transform"):
+            with self.thread_pool.alone("weight_transform"):
                 self.u = tiles.transformed_weights(w)
 
         def task(worker: Worker, piece: Piece) -> None:
@@ -260,7 +260,7 @@ class NarrowWinograd(ConvolutionKernel):
             rows = slice(piece.rows.start * height, piece.rows.stop * height)
             self.finish(worker, piece.images, rows)
 
-        self.team.run(task, tiles.pieces.all)
+        self.thread_pool.run(task, tiles.pieces.all)
 
     def gradients(self, x: Array, w: Array, dy: Array, dx: Array, dw: Array, db: Array) -> None:
         """dx is the convolution of dy with the kernel flipped.
@@ -270,7 +270,7 @@ class NarrowWinograd(ConvolutionKernel):
         """
         tiles = self.flipped_tiles
         if dx is not None:
-            with self.team.alone("weight_transform"):
+            with self.thread_pool.alone("weight_transform"):
                 u = tiles.transformed_weights(self._flipped(w))
 
         def task(worker: Worker, piece: Piece) -> None:
@@ -292,9 +292,9 @@ class NarrowWinograd(ConvolutionKernel):
             self.multiply(self.ones.array[None], dy.reshape(-1, len(db)), db[None], "bias")
         self.du.start()
         if dx is not None or dw is not None:
-            self.team.run(task, tiles.pieces.all)
+            self.thread_pool.run(task, tiles.pieces.all)
         if dw is not None:
-            with self.team.alone("weight_transform"):
+            with self.thread_pool.alone("weight_transform"):
                 self._finish_dw(dw)
 
     def _finish_dw(self, dw: Array) -> None:

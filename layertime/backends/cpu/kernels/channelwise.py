@@ -51,14 +51,16 @@ class Channelwise(CpuKernel[LayerT]):
         self.piece_rows = max(2 * PIECE // self.width, 1)
         self.spare = self.per_worker(min(self.piece_rows * self.width, math.prod(shape)))
         self.row_sums = self.per_worker(2 * self.width)
-        self.piece_sums = self.scratch(self.team.parts(*self._cut()), self.sums, self.channels)
+        self.piece_sums = self.scratch(
+            self.thread_pool.parts(*self._cut()), self.sums, self.channels
+        )
 
     def _cut(self) -> tuple[int, int, int]:
         return self.pixels // self.repeats, self.piece_rows, LEAST_SHARED // self.width
 
     @cached_property
     def parts(self) -> list[slice]:
-        return self.team.split(*self._cut())
+        return self.thread_pool.split(*self._cut())
 
     @cached_property
     def ones(self) -> Array:
@@ -72,7 +74,7 @@ class Channelwise(CpuKernel[LayerT]):
         """`reverse` starts where the previous pass ended, which is still in cache."""
         rows = [flat(blob).reshape(-1, self.width) for blob in blobs]
         parts = self.parts[::-1] if reverse else self.parts
-        self.team.run(lambda worker, part: task(worker, *(r[part] for r in rows)), parts)
+        self.thread_pool.run(lambda worker, part: task(worker, *(r[part] for r in rows)), parts)
 
     def sum_piece(self, worker: Worker, out: Array, a: Array, b: Array) -> None:
         """For each channel of a piece, Σ a and Σ a · b."""
@@ -93,7 +95,7 @@ class Channelwise(CpuKernel[LayerT]):
         def numbered(worker: Worker, index: int) -> None:
             task(worker, sums[index], *(r[self.parts[index]] for r in rows))
 
-        self.team.run(numbered, range(len(self.parts)))
+        self.thread_pool.run(numbered, range(len(self.parts)))
         return np.add.reduce(sums, dtype=np.float64)
 
     def affine(
@@ -224,9 +226,9 @@ class BatchNormKernel(Normalizer[Normalizing]):
 
 # BatchNorm, Scale and an activation in one step, and PReLU alone or after a sum.
 #
-# BatchNorm and Scale together are z = gain · x + offset for each channel, and the activation follows
-# while a piece of z is in cache. So z never goes to memory. Backward computes it again if the
-# activation's slope needs it.
+# BatchNorm and Scale together are z = gain · x + offset for each channel, and the activation
+# follows while a piece of z is in cache. So z never goes to memory. Backward computes it again if
+# the activation's slope needs it.
 
 
 class Activating(Channelwise[LayerT]):

@@ -30,12 +30,14 @@ class Flat(CpuKernel[LayerT]):
 
     @cached_property
     def parts(self) -> list[slice]:
-        return self.team.split(self.size, PIECE, 2 * LEAST_SHARED)
+        return self.thread_pool.split(self.size, PIECE, 2 * LEAST_SHARED)
 
     def each_piece(self, task: Callable[..., object], *blobs: Array) -> None:
         """Call `task(worker, *pieces)` on matching pieces of the blobs."""
         lists = [flat(blob) for blob in blobs]
-        self.team.run(lambda worker, part: task(worker, *(a[part] for a in lists)), self.parts)
+        self.thread_pool.run(
+            lambda worker, part: task(worker, *(a[part] for a in lists)), self.parts
+        )
 
 
 class DropoutKernel(Flat[Dropout]):
@@ -49,7 +51,7 @@ class DropoutKernel(Flat[Dropout]):
     def prepare(self, t: Tensors) -> None:
         [seed] = self.device.seeds.spawn(1)
         self.stream = np.random.PCG64(seed)
-        self.readers = [np.random.PCG64(seed) for _ in range(self.team.size)]
+        self.readers = [np.random.PCG64(seed) for _ in range(self.thread_pool.size)]
 
     def _draws(self, worker: Worker, part: slice) -> Array:
         """32 random bits for each value. Comparing those is far cheaper than drawing floats."""
@@ -73,7 +75,7 @@ class DropoutKernel(Flat[Dropout]):
             np.multiply(self._draws(worker, part) >= threshold, gain, out=factors[part])
             np.multiply(x[part], factors[part], out=y[part])
 
-        self.team.run(task, self.parts)
+        self.thread_pool.run(task, self.parts)
         self.stream.advance(self.size)
 
     def backward(self, t: Tensors) -> None:

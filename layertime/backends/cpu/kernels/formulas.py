@@ -335,7 +335,7 @@ class HardSwish(Formula, of=gates.HardSwish):
 
 
 def _erf(x: Array, stretch: float, out: Array, s: Temporaries) -> Array:
-    """erf(stretch · x), as in layers/gates.py. It uses both spare arrays, and `out` may be `s.b`."""
+    """erf(stretch · x), as in layers/gates.py. It uses both of `s`, and `out` may be `s.b`."""
     if x.dtype == np.float64:
         np.copyto(out, gates.erf(np, stretch * x))
         return out

@@ -9,7 +9,7 @@ import numpy as np
 
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, nhwc, reduce_into, take
 from layertime.backends.cpu.threads import Worker
-from layertime.backends.cpu.windows import Piece, Pieces, Slider
+from layertime.backends.cpu.windows import PaddedWindows, Piece, Pieces
 from layertime.backends.kernel import Buffer
 from layertime.graph.plan import Step
 from layertime.layers.base import Array, Tensors
@@ -48,7 +48,9 @@ class LrnKernel(LrnBase):
 
     @cached_property
     def parts(self) -> list[slice]:
-        return self.team.split(self.pixels, self.piece_pixels, LEAST_SHARED // 4 // self.channels)
+        return self.thread_pool.split(
+            self.pixels, self.piece_pixels, LEAST_SHARED // 4 // self.channels
+        )
 
     def _neighbour_sum(self, worker: Worker, a: Array, b: Array) -> Array:
         """Σ a · b over each channel's window. Zeros between pixels let one flat shift serve all."""
@@ -71,7 +73,7 @@ class LrnKernel(LrnBase):
             scale += self.layer.k
             np.divide(x[part], self._power(worker, scale), out=y[part])
 
-        self.team.run(task, self.parts)
+        self.thread_pool.run(task, self.parts)
 
     def backward(self, t: Tensors) -> None:
         x, dy, dx = (nhwc(blob).reshape(-1, self.channels) for blob in (t.x, t.dy, t.dx))
@@ -85,7 +87,7 @@ class LrnKernel(LrnBase):
             spare *= 2 * self.layer.alpha * self.layer.beta
             out -= spare
 
-        self.team.run(task, self.parts)
+        self.thread_pool.run(task, self.parts)
 
 
 LARGEST_WINDOW = 15  # beyond it, the padding could dwarf the map
@@ -102,8 +104,8 @@ class LrnWithinKernel(LrnBase):
         self.functions = () if self.layer.beta == 0.75 else ("pow",)
         ideal, least = PIECE // 2 // channels, LEAST_SHARED // 4 // channels
         self.pieces = Pieces(self, (batch, height, width), ideal, least)
-        self.slider = Slider(self, shape, self.layer.window, self.pieces)
-        self.rows = self.per_worker(self.slider.most_elements, pieces=self.pieces.count)
+        self.padded_windows = PaddedWindows(self, shape, self.layer.window, self.pieces)
+        self.rows = self.per_worker(self.padded_windows.most_elements, pieces=self.pieces.count)
         self.spare = self.per_worker(self.pieces.most_windows * channels, pieces=self.pieces.count)
         backward = self.step.runs_backward
         self.scale = self.scratch(batch, height, width, channels, kept=backward)
@@ -120,13 +122,13 @@ class LrnWithinKernel(LrnBase):
 
         def task(worker: Worker, piece: Piece) -> None:
             part = (piece.images, piece.rows)
-            padded, scale = self.slider.load(worker, x, piece), self.scale.array[part]
+            padded, scale = self.padded_windows.load(worker, x, piece), self.scale.array[part]
             self._window_sums(worker, np.square(padded, out=padded), scale)
             scale *= self.layer.alpha
             scale += self.layer.k
             np.divide(x[part], self._power(worker, scale), out=y[part])
 
-        self.team.run(task, self.pieces.all)
+        self.thread_pool.run(task, self.pieces.all)
 
     def backward(self, t: Tensors) -> None:
         """In two rounds, because a piece needs its neighbours' ratios."""
@@ -142,10 +144,10 @@ class LrnWithinKernel(LrnBase):
         def through_scale(worker: Worker, piece: Piece) -> None:
             part = (piece.images, piece.rows)
             sums = take(self.spare, worker, *x[part].shape)
-            self._window_sums(worker, self.slider.load(worker, ratios, piece), sums)
+            self._window_sums(worker, self.padded_windows.load(worker, ratios, piece), sums)
             sums *= x[part]
             sums *= 2 * self.layer.alpha * self.layer.beta
             np.subtract(dx[part], sums, out=dx[part])
 
-        self.team.run(direct, self.pieces.all)
-        self.team.run(through_scale, self.pieces.all)
+        self.thread_pool.run(direct, self.pieces.all)
+        self.thread_pool.run(through_scale, self.pieces.all)

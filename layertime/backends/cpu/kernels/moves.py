@@ -12,7 +12,7 @@ import numpy as np
 
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel
 from layertime.backends.cpu.grid import ALL, Box, Boxes, Index, can_view, placed
-from layertime.backends.cpu.threads import Team, Worker
+from layertime.backends.cpu.threads import ThreadPool, Worker
 from layertime.backends.kernel import LayerT, Stages
 from layertime.graph.plan import Edge, Step
 from layertime.layers.axes import memory_order, restored
@@ -33,8 +33,8 @@ MOST_CALLS = 16  # in one piece
 
 
 class Copier:
-    def __init__(self, team: Team) -> None:
-        self.team = team
+    def __init__(self, thread_pool: ThreadPool) -> None:
+        self.thread_pool = thread_pool
         self._plans: dict[tuple[Shape, ...], list[Calls]] = {}
 
     def __call__(self, *pairs: Pair, stage: str = "") -> None:
@@ -56,10 +56,10 @@ class Copier:
             if stage:
                 worker.lap(stage)
 
-        if total >= 2 * LEAST_SHARED and self.team.size > 1:
-            self.team.run(task, [[piece] for piece in pieces])
+        if total >= 2 * LEAST_SHARED and self.thread_pool.size > 1:
+            self.thread_pool.run(task, [[piece] for piece in pieces])
         elif stage:
-            self.team.run(task, [pieces])
+            self.thread_pool.run(task, [pieces])
         else:
             _copy_pieces(pieces)
 
@@ -79,7 +79,7 @@ class Copier:
         revisits = looped or abs(source_strides[inner]) > target.itemsize
         ideal = PIECE // 4 if revisits else PIECE
         cut = [axis for axis in axes if axis not in looped]
-        boxes, plan = Boxes(self.team, target.shape, cut, ideal, LEAST_SHARED), []
+        boxes, plan = Boxes(self.thread_pool, target.shape, cut, ideal, LEAST_SHARED), []
         if boxes.count == 1 and not looped:
             return [EVERYTHING]
         for box in boxes.all:
@@ -128,7 +128,7 @@ class Reshaped:
     def __init__(
         self, kernel: CpuKernel[Any], edge: Edge, shape: Shape, copied: bool = False
     ) -> None:
-        self.shape, self.copy = shape, Copier(kernel.team)
+        self.shape, self.copy = shape, Copier(kernel.thread_pool)
         self.is_copy = copied or not can_view(edge, shape)
         self.buffer = kernel.scratch(*edge.shape) if self.is_copy else None
         # What the detour adds to a pass that takes it: one more write and one more read.
@@ -159,7 +159,7 @@ MOST_BLOCKS = 125  # of a padded blob: five along each of three axes
 class Move(CpuKernel[LayerT]):
     @cached_property
     def copy(self) -> Copier:
-        return Copier(self.team)
+        return Copier(self.thread_pool)
 
 
 class TransposeKernel(Move[Transposing | Reshaping]):
@@ -210,8 +210,8 @@ class PartsKernel(Move[ConcatOrSlice]):
         shape, strides = placed(max(edges, key=lambda edge: edge.shape[along]))
         outer = [axis for axis, stride in enumerate(strides) if stride > strides[along]]
         outer.sort(key=lambda axis: -strides[axis])
-        self.boxes = Boxes(self.team, shape, outer, PIECE, LEAST_SHARED)
-        self.has_rows = math.prod(shape[axis] for axis in outer) >= 4 * self.team.size
+        self.boxes = Boxes(self.thread_pool, shape, outer, PIECE, LEAST_SHARED)
+        self.has_rows = math.prod(shape[axis] for axis in outer) >= 4 * self.thread_pool.size
 
     def _copy(self, whole: Array, parts: Arrays, into_whole: bool) -> None:
         pairs = []
@@ -224,7 +224,7 @@ class PartsKernel(Move[ConcatOrSlice]):
                 target[box.slices] = source[box.slices]
 
         if self.has_rows:
-            self.team.run(task, self.boxes.all)
+            self.thread_pool.run(task, self.boxes.all)
         else:
             self.copy(*pairs)
 

@@ -25,7 +25,7 @@ from layertime.backends.cpu.base import (
 from layertime.backends.cpu.grid import Box, Boxes
 from layertime.backends.cpu.kernels.moves import Copier, filled
 from layertime.backends.cpu.threads import Worker
-from layertime.backends.cpu.windows import Piece, Pieces, Slider
+from layertime.backends.cpu.windows import PaddedWindows, Piece, Pieces
 from layertime.backends.kernel import Stages
 from layertime.graph.plan import Layout, Step
 from layertime.layers.axes import rearranged
@@ -49,8 +49,8 @@ class SeparablePooling(CpuKernel[Pooling]):
         each = shape[1] * math.prod(self.window.stride)
         grid = (shape[0], *self.layer.pool.output_size)
         self.pieces = Pieces(self, grid, 2 * PIECE // each, 2 * LEAST_SHARED // each)
-        self.slider = Slider(self, shape, self.window, self.pieces)
-        self.rows = self.per_worker(self.slider.most_elements, pieces=self.pieces.count)
+        self.padded_windows = PaddedWindows(self, shape, self.window, self.pieces)
+        self.rows = self.per_worker(self.padded_windows.most_elements, pieces=self.pieces.count)
         self.most_outputs = self.pieces.most_windows * shape[1]
 
     def taps(self, array: Array, axis: int, count: int) -> list[Array]:
@@ -93,11 +93,11 @@ class MaxPooling(SeparablePooling):
         """Flat offsets in a padded piece: of each window's corner, and of each tap from there."""
         if not self.step.runs_backward:
             return
-        pieces, channels = self.pieces, self.slider.channels
-        row = self.slider.padded_width * channels
+        pieces, channels = self.pieces, self.padded_windows.channels
+        row = self.padded_windows.padded_width * channels
         grid = (pieces.most_images, pieces.most_rows, pieces.grid[2], channels)
         down, across = self.window.stride
-        steps = (self.slider.padded_height * row, down * row, across * channels, 1)
+        steps = (self.padded_windows.padded_height * row, down * row, across * channels, 1)
         offsets = np.ix_(*(np.arange(n) * step for n, step in zip(grid, steps, strict=True)))
         self.corners.array[...] = np.ravel(sum(offsets))
         self.tap_offsets = np.array(
@@ -108,10 +108,10 @@ class MaxPooling(SeparablePooling):
         x, y = nhwc(t.x), nhwc(t.y)
 
         def task(worker: Worker, piece: Piece) -> None:
-            padded = self.slider.load(worker, x, piece, -math.inf)
+            padded = self.padded_windows.load(worker, x, piece, -math.inf)
             self.reduce(worker, padded, piece, y[piece.images, piece.rows], np.maximum)
 
-        self.team.run(task, self.pieces.all)
+        self.thread_pool.run(task, self.pieces.all)
 
     def _winners(self, worker: Worker, windows: Array, y: Array) -> Array:
         """The first tap that equals the maximum: count the leading taps that differ from it."""
@@ -127,18 +127,20 @@ class MaxPooling(SeparablePooling):
         x, y, dy, dx = nhwc(t.x), nhwc(t.y), nhwc(t.dy), nhwc(t.dx)
 
         def task(worker: Worker, piece: Piece) -> None:
-            windows = self.slider.windows(self.slider.load(worker, x, piece, -math.inf), piece)
+            windows = self.padded_windows.windows(
+                self.padded_windows.load(worker, x, piece, -math.inf), piece
+            )
             winners = self._winners(worker, windows, y[piece.images, piece.rows])
             places = take(self.places, worker, len(winners))
             np.take(self.tap_offsets, winners, out=places, mode="clip")
             places += self.corners.array[: len(places)]
-            canvas = self.slider.canvas(worker, dx, piece)
+            canvas = self.padded_windows.canvas(worker, dx, piece)
             canvas[...] = 0
             np.add.at(canvas.reshape(-1), places, dy[piece.images, piece.rows].reshape(-1))
-            self.slider.store(canvas, dx, piece)
+            self.padded_windows.store(canvas, dx, piece)
 
-        self.slider.start_storing()
-        self.team.run(task, self.pieces.all)
+        self.padded_windows.start_storing()
+        self.thread_pool.run(task, self.pieces.all)
 
 
 class DisjointMaxPooling(MaxPooling):
@@ -162,20 +164,22 @@ class DisjointMaxPooling(MaxPooling):
         x, y, dy, dx = nhwc(t.x), nhwc(t.y), nhwc(t.dy), nhwc(t.dx)
 
         def taps_of(padded: Array, piece: Piece) -> Array:
-            return rearranged(self.slider.windows(padded, piece), "n h w i j c -> i j n h w c")
+            return rearranged(
+                self.padded_windows.windows(padded, piece), "n h w i j c -> i j n h w c"
+            )
 
         def task(worker: Worker, piece: Piece) -> None:
             part = np.s_[piece.images, piece.rows]
             values = take(self.by_tap, worker, *self.window.kernel, *y[part].shape)
-            copy_runs(values, taps_of(self.slider.load(worker, x, piece, -math.inf), piece))
+            copy_runs(values, taps_of(self.padded_windows.load(worker, x, piece, -math.inf), piece))
             np.multiply(self._first_maxima(worker, values, y[part]), dy[part], out=values)
-            canvas = self.slider.canvas(worker, dx, piece)
+            canvas = self.padded_windows.canvas(worker, dx, piece)
             if canvas.size > values.size:  # some pixels lie in no window
                 canvas[...] = 0
             copy_runs(taps_of(canvas, piece), values)
-            self.slider.store(canvas, dx, piece)
+            self.padded_windows.store(canvas, dx, piece)
 
-        self.team.run(task, self.pieces.all)
+        self.thread_pool.run(task, self.pieces.all)
 
     def _first_maxima(self, worker: Worker, values: Array, y: Array) -> Array:
         masks = take(self.masks, worker, self.window.taps + 1, *y.shape)
@@ -205,16 +209,19 @@ class AveragePooling(SeparablePooling):
 
         def task(worker: Worker, piece: Piece) -> None:
             out = y[piece.images, piece.rows]
-            self.reduce(worker, self.slider.load(worker, x, piece), piece, out, np.add)
+            self.reduce(worker, self.padded_windows.load(worker, x, piece), piece, out, np.add)
             out *= self.inverse_areas[piece.rows]
 
-        self.team.run(task, self.pieces.all)
+        self.thread_pool.run(task, self.pieces.all)
 
     def backward(self, t: Tensors) -> None:
         dy, dx = nhwc(t.dy), nhwc(t.dx)
 
         def task(worker: Worker, piece: Piece) -> None:
-            part, canvas = dy[piece.images, piece.rows], self.slider.canvas(worker, dx, piece)
+            part, canvas = (
+                dy[piece.images, piece.rows],
+                self.padded_windows.canvas(worker, dx, piece),
+            )
             shares = take(self.shares, worker, *part.shape)
             np.multiply(part, self.inverse_areas[piece.rows], out=shares)
             rows = take(self.rows, worker, *piece.shape[:2], *canvas.shape[2:])
@@ -222,10 +229,10 @@ class AveragePooling(SeparablePooling):
                 target[...] = 0
                 for pixels in self.taps(target, axis, piece.shape[axis]):
                     pixels += source
-            self.slider.store(canvas, dx, piece)
+            self.padded_windows.store(canvas, dx, piece)
 
-        self.slider.start_storing()
-        self.team.run(task, self.pieces.all)
+        self.padded_windows.start_storing()
+        self.thread_pool.run(task, self.pieces.all)
 
 
 LINE = 16  # channels: threads that wrote to the same cache lines would hold each other up
@@ -251,13 +258,15 @@ class MaskedMaxPooling(MaxPooling):
     def forward(self, t: Tensors) -> None:
         x, y, mask = nhwc(t.x), nhwc(t.y), nhwc(t.tops[1])
         _, kernel_width = self.window.kernel
-        skipped = self.dtype.type(self.slider.width - kernel_width)  # from a tap's row to the next
+        skipped = self.dtype.type(
+            self.padded_windows.width - kernel_width
+        )  # from a tap's row to the next
 
         def task(worker: Worker, piece: Piece) -> None:
-            padded = self.slider.load(worker, x, piece, -math.inf)
+            padded = self.padded_windows.load(worker, x, piece, -math.inf)
             maxima, places = y[piece.images, piece.rows], mask[piece.images, piece.rows]
             self.reduce(worker, padded, piece, maxima, np.maximum)
-            taps = self._winners(worker, self.slider.windows(padded, piece), maxima)
+            taps = self._winners(worker, self.padded_windows.windows(padded, piece), maxima)
             rows = take(self.tap_rows, worker, len(taps))
             if self.window.kernel[0] > 1:
                 np.floor_divide(taps, kernel_width, out=rows)
@@ -267,7 +276,7 @@ class MaskedMaxPooling(MaxPooling):
             places += taps.reshape(places.shape)
             places += self.first_places[piece.rows]
 
-        self.team.run(task, self.pieces.all)
+        self.thread_pool.run(task, self.pieces.all)
 
 
 class MaskedDisjointMaxPooling(MaskedMaxPooling, DisjointMaxPooling):
@@ -286,10 +295,10 @@ class UnpoolingKernel(CpuKernel[Upsample]):
 
     def declare(self) -> None:
         batch, self.channels, *size = self.layer.bottoms[0]
-        self.copy, self.top_pixels = Copier(self.team), math.prod(self.layer.tops[0][2:])
+        self.copy, self.top_pixels = Copier(self.thread_pool), math.prod(self.layer.tops[0][2:])
         # Long runs of channels are faster, so they are cut only to occupy the threads.
         shape = (batch, ceil_div(self.channels, LINE), LINE * math.prod(size))
-        self.boxes = Boxes(self.team, shape, (0, 1), math.prod(shape), LEAST_SHARED // 2)
+        self.boxes = Boxes(self.thread_pool, shape, (0, 1), math.prod(shape), LEAST_SHARED // 2)
         self.most_pixels = min(max(PIECE // 4 // self.channels, 1), math.prod(size))
         self.places = self.per_worker(self.most_pixels * self.channels, np.intp)
 
@@ -320,7 +329,7 @@ class UnpoolingKernel(CpuKernel[Upsample]):
                 y[places.ravel()] = x.ravel()
 
         self.copy(*filled([y]))
-        self.team.run(task, self.boxes.all)
+        self.thread_pool.run(task, self.boxes.all)
 
     def backward(self, t: Tensors) -> None:
         dy = flat(t.dy)
@@ -329,7 +338,7 @@ class UnpoolingKernel(CpuKernel[Upsample]):
             for dx, places in self._pieces(worker, box, t.dx, t.bottoms[1]):
                 dy.take(places, out=dx, mode="clip")
 
-        self.team.run(task, self.boxes.all)
+        self.thread_pool.run(task, self.boxes.all)
 
 
 # 1-D and 3-D pooling, by the 2-D kernels: first within each frame, and then along time.

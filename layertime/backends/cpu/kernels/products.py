@@ -26,8 +26,8 @@ class InnerProductKernel(CpuKernel[InnerProduct]):
 
     def _copy(self, target: Array, source: Array) -> None:
         image = target.size // len(target)
-        parts = self.team.split(len(target), PIECE // image, LEAST_SHARED // 2 // image)
-        self.team.run(lambda _, part: np.copyto(target[part], source[part]), parts)
+        parts = self.thread_pool.split(len(target), PIECE // image, LEAST_SHARED // 2 // image)
+        self.thread_pool.run(lambda _, part: np.copyto(target[part], source[part]), parts)
 
     def _as_rows(self, blob: Array, spare: Buffer) -> Array:
         if blob.flags.c_contiguous:
@@ -92,15 +92,15 @@ class MatMulKernel(CpuKernel[MatMul]):
         if out.shape not in self._boxes:
             # A few matrices seldom divide evenly among the threads, so then cut their rows.
             rows = out.ndim - 2
-            axes = [rows] if self.layer.count < 2 * self.team.size else range(rows + 1)
+            axes = [rows] if self.layer.count < 2 * self.thread_pool.size else range(rows + 1)
             least = LEAST_SHARED_MACS * out.size // self.layer.macs
-            self._boxes[out.shape] = Boxes(self.team, out.shape, axes, 8 * least, least)
+            self._boxes[out.shape] = Boxes(self.thread_pool, out.shape, axes, 8 * least, least)
 
         def task(worker: Worker, box: Box) -> None:
             rows_of_a, matrices_of_b = box.within(a.shape)[:-1], box.within(b.shape)[:-2]
             np.matmul(a[rows_of_a], b[matrices_of_b], out=out[box.slices])
 
-        self.team.run(task, self._boxes[out.shape].all)
+        self.thread_pool.run(task, self._boxes[out.shape].all)
 
     def forward(self, t: Tensors) -> None:
         a, b = t.bottoms

@@ -14,7 +14,7 @@ from layertime.backends.cuda.base import Card, GpuKernel
 from layertime.backends.cuda.convolution.base import ConvolutionKernel
 from layertime.backends.cuda.convolution.cudnn import Cudnn, OneCall, Operands, one_call_operands
 from layertime.backends.cuda.kernels.activation import Chain, Formula, has_formula
-from layertime.backends.fused import Folded
+from layertime.backends.fused import FusedConvolutionKernel
 from layertime.backends.kernel import Stages
 from layertime.layers.base import Tensors, count_values, nth
 from layertime.layers.fused import FusedConvolution
@@ -23,7 +23,7 @@ from layertime.layers.work import Work
 RELU = Formula("RELU", 0, math.inf)
 
 
-class FoldedKernel(Folded[Card], GpuKernel[FusedConvolution]):
+class GpuFusedConvolutionKernel(FusedConvolutionKernel[Card], GpuKernel[FusedConvolution]):
     """An int8 head adds the bias itself, as it dequantizes, and so does a plain one."""
 
     def declare(self) -> None:

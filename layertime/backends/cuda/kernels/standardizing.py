@@ -9,7 +9,7 @@ from layertime.backends.cuda.base import GpuKernel
 from layertime.backends.cuda.kernels.strided import Strided
 from layertime.backends.cuda.launcher import BLOCK
 from layertime.backends.cuda.sources import enumerator
-from layertime.backends.cuda.thread_groups import Teams
+from layertime.backends.cuda.thread_groups import ThreadGroups
 from layertime.backends.cuda.views import ABSENT, View
 from layertime.backends.kernel import UnsupportedError
 from layertime.graph.plan import Step
@@ -42,9 +42,9 @@ class StandardizingKernel(GpuKernel[LayerNorm | GroupNorm]):
                 x.reshape((images, *groups, *size)),
                 params.reshape(groups + layer.spread[1:]),
             )
-            self.teams = Teams(self, x, range(2, len(x.shape)))
+            self.teams = ThreadGroups(self, x, range(2, len(x.shape)))
         else:
-            self.teams = Teams(self, x, layer.axes)
+            self.teams = ThreadGroups(self, x, layer.axes)
         self.constants = (enumerator(SPREAD), self.teams.by_value(x), self.teams.by_value(params))
         self.keeps = wanted.data or (layer.has_scale and wanted.params[0])
         self.unit = self.scratch(x.size if self.keeps else 0, kept=True)
@@ -85,7 +85,7 @@ class MvnKernel(GpuKernel[MVN]):
             raise UnsupportedError("channels-last, its bottom and its top lie in different orders")
         x, (sets, _) = self.view(top), self.layer.rows
         first = 1 if sets == math.prod(top.shape[:1]) else 2
-        self.teams = Teams(self, x, range(first, len(x.shape)))
+        self.teams = ThreadGroups(self, x, range(first, len(x.shape)))
         self.divides = self.layer.reads_tops
         spread = enumerator("DEVIATION_AND_EPS" if self.divides else "NO_SPREAD")
         self.constants = (spread, self.teams.by_value(x), ABSENT)
@@ -106,7 +106,7 @@ class SoftmaxKernel(GpuKernel[Softmax | LogSoftmax]):
 
     def declare(self) -> None:
         view, self.functions = self.view(self.step.bottoms[0]), self.layer.functions
-        self.teams = Teams(self, view, [self.layer.axis()])
+        self.teams = ThreadGroups(self, view, [self.layer.axis()])
         self.constants = (self.teams.by_value(view), isinstance(self.layer, LogSoftmax))
 
     def forward(self, t: Tensors) -> None:
@@ -132,7 +132,7 @@ class SoftmaxLossKernel(GpuKernel[SoftmaxWithLoss]):
             self.require_caffe_order(scores)
         self.require_caffe_order(labels)
         outer, classes, inner = self.split
-        self.teams = Teams(self, View.dense(self.split), [1])
+        self.teams = ThreadGroups(self, View.dense(self.split), [1])
         self.scores = self.teams.by_value(View.dense(self.split))
         self.items = outer * inner
         self.sizes = (classes, inner, -1 if self.layer.ignored is None else self.layer.ignored)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from layertime.backends.cuda.base import GpuKernel
 from layertime.backends.cuda.sources import enumerator
-from layertime.backends.cuda.thread_groups import Teams
+from layertime.backends.cuda.thread_groups import ThreadGroups
 from layertime.backends.cuda.views import ABSENT, Axis, View, of_axes
 from layertime.backends.kernel import LayerT
 from layertime.layers import broadcasting
@@ -41,11 +41,11 @@ class Strided:
         shape: Shape = functools.reduce(_together, [view.shape for view in operands], out.shape)
         sums = out.size < View.dense(shape).size or reduction != "SUM"
         out, views = out.broadcast_to(shape), [view.broadcast_to(shape) for view in operands]
-        self.teams: Teams | None = None
+        self.teams: ThreadGroups | None = None
         self.tiles: tuple[int, tuple[Any, ...]] | None = None
         if sums:
             axes = [axis for axis, stride in enumerate(out.strides) if stride == 0]
-            self.teams = Teams(kernel, views[0], axes)
+            self.teams = ThreadGroups(kernel, views[0], axes)
             arguments = [self.teams.by_value(view) for view in views]
             self.ending = (enumerator(reduction), self.teams.by_set(out))
         else:
@@ -211,7 +211,7 @@ class ReduceKernel(GpuKernel[Reduce]):
         term, reduction = REDUCTIONS[layer.operation]
         factor = {"MEAN": 1 / layer.terms, "MIN": -1}.get(layer.operation, 1)
         self.value = Strided(self, term, y, x, factor=factor, reduction=reduction)
-        self.extremes = Teams(self, x, layer.axes) if reduction == "MAXIMUM" else None
+        self.extremes = ThreadGroups(self, x, layer.axes) if reduction == "MAXIMUM" else None
         if self.extremes:
             self.views = (self.extremes.by_value(x), self.extremes.by_value(y))
             self.traits = ("several_passes",) if self.step.runs_backward else ()

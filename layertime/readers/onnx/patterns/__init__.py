@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from layertime.readers.onnx.drafts import Sketch, Web
+from layertime.readers.onnx.drafts import DraftIndex, DraftNet
 from layertime.readers.onnx.patterns import activations, moves, norms
 
 
-def restore_layers(sketch: Sketch) -> None:
-    Web(sketch).rewrite([moves.drop_identity])
-    Web(sketch).rewrite([*activations.RULES, *norms.RULES, *moves.RULES])
+def restore_layers(sketch: DraftNet) -> None:
+    DraftIndex(sketch).rewrite([moves.drop_identity])
+    DraftIndex(sketch).rewrite([*activations.RULES, *norms.RULES, *moves.RULES])

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from layertime.layers.base import Array
-from layertime.readers.onnx.drafts import HALF_TYPES, Draft, Rule, Value, Web
+from layertime.readers.onnx.drafts import HALF_TYPES, Draft, DraftIndex, Rule, Value
 
 MOST_DRAFTS = 12
 TOLERANCE, HALF_TOLERANCE = 1e-5, 2e-3  # for constants such as √2, as the file rounds them
@@ -60,7 +60,7 @@ _SMOOTH_STEPS = ("Erf", "TanH", "Sigmoid")
 _ENDINGS = ("Mul", "Div", "Power", "Clip", "ReLU")
 
 
-def _activation(web: Web, draft: Draft) -> Draft | None:
+def _activation(web: DraftIndex, draft: Draft) -> Draft | None:
     if draft.type not in _ENDINGS:
         return None
     for x, group in reversed(list(_runs(web, draft))):  # the longest first
@@ -83,7 +83,7 @@ def _may_spell_one(group: Sequence[Draft]) -> bool:
     return is_gated or not types.isdisjoint(_CLIPPING)
 
 
-def _runs(web: Web, last: Draft) -> Iterator[tuple[Value, list[Draft]]]:
+def _runs(web: DraftIndex, last: Draft) -> Iterator[tuple[Value, list[Draft]]]:
     """Ever longer groups of two or more drafts that end in this one and read one value."""
     group, unexplained = [last], set(last.bottoms)
     while len(group) < MOST_DRAFTS:
@@ -122,7 +122,7 @@ def _suspects(types: set[str], y: Array) -> Iterator[tuple[str, dict[str, Any]]]
             yield "HardSigmoid", {"alpha": alpha, "beta": beta}
 
 
-def _two_powers(web: Web, draft: Draft) -> Draft | None:
+def _two_powers(web: DraftIndex, draft: Draft) -> Draft | None:
     """Power is (scale · x + shift) ^ power, so it can take in a scale or a shift before it."""
     if draft.type != "Power" or not (first := web.maker(draft.x, "Power")):
         return None

@@ -8,10 +8,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from layertime.readers.onnx.drafts import IDENTITY, Draft, Rule, Value, Web
+from layertime.readers.onnx.drafts import IDENTITY, Draft, DraftIndex, Rule, Value
 
 
-def _bias(web: Web, draft: Draft) -> Draft | None:
+def _bias(web: DraftIndex, draft: Draft) -> Draft | None:
     if draft.type not in ("Add", "Power") or draft.x.shape != draft.y.shape:
         return None
     product = web.maker(draft.x, "Convolution", "Deconvolution", "InnerProduct")
@@ -33,7 +33,7 @@ def _addend(draft: Draft) -> Value | None:
     return None
 
 
-def _padding(web: Web, draft: Draft) -> Draft | None:
+def _padding(web: DraftIndex, draft: Draft) -> Draft | None:
     if draft.type not in ("Convolution", "Pooling") or not (pad := web.maker(draft.x, "Pad")):
         return None
     window, begin, end = dict(draft.settings), pad.settings["begin"], pad.settings["end"]
@@ -51,7 +51,7 @@ def _padding(web: Web, draft: Draft) -> Draft | None:
     return web.swap([pad, draft], replace(draft, bottoms=[pad.x], settings=window))
 
 
-def drop_identity(web: Web, draft: Draft) -> Draft | None:
+def drop_identity(web: DraftIndex, draft: Draft) -> Draft | None:
     """Of its two names, that of an output of the graph survives, or else that of a node's."""
     if draft.type != IDENTITY:
         return None
@@ -67,7 +67,7 @@ def drop_identity(web: Web, draft: Draft) -> Draft | None:
     return draft
 
 
-def _idle(web: Web, draft: Draft) -> Draft | None:
+def _idle(web: DraftIndex, draft: Draft) -> Draft | None:
     moves_first_axis = draft.settings.get("moves", {}).get(0, 0) != 0  # which may be the batch
     keeps_shape = (
         draft.type == "Reshape" and draft.x.shape == draft.y.shape and not moves_first_axis
@@ -78,7 +78,7 @@ def _idle(web: Web, draft: Draft) -> Draft | None:
     return None
 
 
-def _two_in_a_row(web: Web, draft: Draft) -> Draft | None:
+def _two_in_a_row(web: DraftIndex, draft: Draft) -> Draft | None:
     if draft.type not in ("Reshape", "Permute") or not (first := web.maker(draft.x, draft.type)):
         return None
     both = replace(draft, bottoms=[first.x])
@@ -90,7 +90,7 @@ def _two_in_a_row(web: Web, draft: Draft) -> Draft | None:
     return web.swap([first, draft], both)
 
 
-def _there_and_back(web: Web, draft: Draft) -> Draft | None:
+def _there_and_back(web: DraftIndex, draft: Draft) -> Draft | None:
     """A Reshape undoes a Permute that moved only axes of length 1."""
     if draft.type != "Reshape" or not (permute := web.maker(draft.x, "Permute")):
         return None
@@ -101,7 +101,7 @@ def _there_and_back(web: Web, draft: Draft) -> Draft | None:
     return web.swap([permute, draft], replace(draft, bottoms=[permute.x], settings={}))
 
 
-def _channel_shuffle(web: Web, draft: Draft) -> Draft | None:
+def _channel_shuffle(web: DraftIndex, draft: Draft) -> Draft | None:
     if draft.type != "Reshape" or not (permute := web.maker(draft.x, "Permute")):
         return None
     split, grid = web.maker(permute.x, "Reshape"), permute.x.shape
@@ -117,7 +117,7 @@ def _channel_shuffle(web: Web, draft: Draft) -> Draft | None:
     return web.swap([split, permute, draft], shuffle)
 
 
-def _chunks(web: Web, draft: Draft) -> Draft | None:
+def _chunks(web: DraftIndex, draft: Draft) -> Draft | None:
     """Slices that share out an axis are one layer, whose backward writes each gradient once."""
     if not _is_plain_cut(draft) or draft.settings["start"] != [0]:
         return None

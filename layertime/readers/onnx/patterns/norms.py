@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from layertime.readers.onnx.drafts import Draft, Rule, Value, Web
+from layertime.readers.onnx.drafts import Draft, DraftIndex, Rule, Value
 
 
 class Spread(NamedTuple):
@@ -24,7 +24,7 @@ class Spread(NamedTuple):
         return Draft("LayerNorm", last.node, [self.x], last.tops, settings)
 
 
-def _mean(web: Web, value: Value) -> Draft | None:
+def _mean(web: DraftIndex, value: Value) -> Draft | None:
     """The draft that makes it, if it is a mean over neighbouring axes, which it keeps."""
     draft = web.maker(value, "Reduce")
     if not draft or draft.settings["operation"] != "MEAN" or not draft.settings["keep_dims"]:
@@ -33,7 +33,7 @@ def _mean(web: Web, value: Value) -> Draft | None:
     return draft if axes == list(range(axes[0], axes[-1] + 1)) else None
 
 
-def _centring(web: Web, value: Value) -> list[Draft]:
+def _centring(web: DraftIndex, value: Value) -> list[Draft]:
     """The mean and the subtraction, if it is x - mean(x)."""
     if not (difference := web.maker(value, "Sub")):
         return []
@@ -41,7 +41,7 @@ def _centring(web: Web, value: Value) -> list[Draft]:
     return [mean, difference] if mean and mean.x is difference.x else []
 
 
-def _spread(web: Web, value: Value, power: float) -> Spread | None:
+def _spread(web: DraftIndex, value: Value, power: float) -> Spread | None:
     root = web.maker(value, "Power")
     if not root or (root.settings["power"], root.settings["scale"]) != (power, 1):
         return None
@@ -51,14 +51,14 @@ def _spread(web: Web, value: Value, power: float) -> Spread | None:
     return variance._replace(eps=root.settings["shift"], drafts=[*variance.drafts, root])
 
 
-def _mean_square(web: Web, value: Value) -> list[Draft]:
+def _mean_square(web: DraftIndex, value: Value) -> list[Draft]:
     """The square and the mean, if it is mean(x²)."""
     mean = _mean(web, value)
     square = mean and web.maker(mean.x, "Power", "Mul")
     return [square, mean] if mean and square and _is_square(square) else []
 
 
-def _plain_variance(web: Web, value: Value) -> Spread | None:
+def _plain_variance(web: DraftIndex, value: Value) -> Spread | None:
     """mean((x - mean(x))²)"""
     moment = _mean_square(web, value)
     if not moment or not (centring := _centring(web, moment[0].x)):
@@ -69,7 +69,7 @@ def _plain_variance(web: Web, value: Value) -> Spread | None:
     return Spread(mean.x, mean.y, axes, 0, [*centring, *moment])
 
 
-def _variance_by_moments(web: Web, value: Value) -> Spread | None:
+def _variance_by_moments(web: DraftIndex, value: Value) -> Spread | None:
     """mean(x²) - mean(x)², perhaps kept from falling below 0. Keras 3 centres x first."""
     floor = web.maker(value, "ReLU")
     if floor and floor.settings:
@@ -98,7 +98,7 @@ def _is_square(draft: Draft) -> bool:
     return draft.settings == {"power": 2, "scale": 1, "shift": 0}
 
 
-def _centred_then_scaled(web: Web, draft: Draft) -> Draft | None:
+def _centred_then_scaled(web: DraftIndex, draft: Draft) -> Draft | None:
     """(x - mean) / √(variance + eps), as PyTorch and Paddle write it.
 
     Keras 3 multiplies the scale into the factor first.
@@ -120,7 +120,7 @@ def _centred_then_scaled(web: Web, draft: Draft) -> Draft | None:
     return None
 
 
-def _scaled_then_centred(web: Web, draft: Draft) -> Draft | None:
+def _scaled_then_centred(web: DraftIndex, draft: Draft) -> Draft | None:
     """x · gain + (bias - mean · gain), with gain = scale / √(variance + eps), as in Keras."""
     if draft.type != "Add":
         return None
@@ -140,7 +140,9 @@ def _scaled_then_centred(web: Web, draft: Draft) -> Draft | None:
     return None
 
 
-def _offset(web: Web, value: Value, mean: Value, gain: Value) -> tuple[list[Draft], Value | None]:
+def _offset(
+    web: DraftIndex, value: Value, mean: Value, gain: Value
+) -> tuple[list[Draft], Value | None]:
     """The drafts and the bias, if it is bias - mean · gain or -mean · gain + bias."""
     drafts, bias, sign = [], None, 1
     if outer := web.maker(value, "Sub"):
@@ -159,7 +161,7 @@ def _offset(web: Web, value: Value, mean: Value, gain: Value) -> tuple[list[Draf
     return [*drafts, product, *filter(None, [outer])], bias
 
 
-def _group_norm(web: Web, draft: Draft) -> Draft | None:
+def _group_norm(web: DraftIndex, draft: Draft) -> Draft | None:
     """PyTorch reshapes so that each group is one channel, and normalises those."""
     if draft.type != "Reshape" or not (norm := web.maker(draft.x, "InstanceNorm")):
         return None
@@ -176,7 +178,7 @@ def _group_norm(web: Web, draft: Draft) -> Draft | None:
     return web.swap([split, norm, draft], whole)
 
 
-def _scale_or_bias(web: Web, draft: Draft) -> Draft | None:
+def _scale_or_bias(web: DraftIndex, draft: Draft) -> Draft | None:
     if draft.type not in ("Mul", "Add") or not (
         norm := web.maker(draft.x, "LayerNorm", "GroupNorm")
     ):

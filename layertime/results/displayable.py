@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +11,11 @@ if TYPE_CHECKING:
 
 
 def _display() -> ModuleType:
-    from layertime.reports import kinds  # which imports the results
+    """Reports are made of results, so it goes by name. An unpickled result finds it too."""
+    return importlib.import_module("layertime.reports.kinds")
 
-    return kinds
 
-
-class Shown:
+class Displayable:
     """A dataclass that inherits this needs `repr=False`."""
 
     def records(self) -> list[dict[str, Any]]:
