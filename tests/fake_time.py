@@ -21,7 +21,7 @@ class FakeClock:
 def install_clock(monkeypatch):
     """The CPU's timers read it: those of layers, of stages and of the ceilings."""
     clock = FakeClock()
-    for module in ("device", "thread_pool", "ceilings"):
+    for module in ("device", "threads", "ceilings"):
         monkeypatch.setattr(f"layertime.backends.cpu.{module}.perf_counter", clock)
     return clock
 

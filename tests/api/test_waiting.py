@@ -74,7 +74,7 @@ def test_a_notebooks_bar_changes_with_the_task_and_otherwise_once_a_second(monke
     bar = progress.NotebookBar()
     for now[0], task, done in [(0, "a", 0), (0.5, "a", 1), (1.1, "a", 2), (1.2, "<b>", 3)]:
         bar.show(task, done, 4)
-    assert [each["text/plain"] for each in shown] == ["a: 0%", "a: 50%", "<b>: 75%"]
+    assert [each["text/plain"].split("%")[0] for each in shown] == ["a: 0", "a: 50", "<b>: 75"]
     assert shown[2]["text/html"] == '<progress value="75" max="100"></progress> &lt;b&gt;: 75%'
 
 

@@ -78,7 +78,7 @@ def test_a_closed_pipe_does_not_pass_a_failed_check(spawn, closed_pipe):
     script = """
 from types import SimpleNamespace as Fake
 from layertime.cli import main
-from layertime.measure import check
+from layertime.verify import check
 found = check.CheckResult("tuned", "fp32", error=1.0, tolerance=0.1)
 check.run_checks = lambda *_: [("fp32", [(Fake(type="ReLU", title="small"), found)])]
 main.main()

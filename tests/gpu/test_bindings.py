@@ -77,7 +77,8 @@ def test_cublas_declarations_match_its_header_and_its_library(card):
 
 def test_cudnn_declarations_match_its_header(simulator_parts):
     claims = [passing(name, *signature) for name, signature in c.SIGNATURES.items()]
-    enums = [name for name, value in vars(c).items() if name.isupper() and isinstance(value, int)]
+    public = {name: value for name, value in vars(c).items() if not name.startswith("_")}
+    enums = [name for name, value in public.items() if name.isupper() and isinstance(value, int)]
     claims += [f"CUDNN_{name} == {getattr(c, name)}" for name in enums]
     for direction, short in zip(
         c.DIRECTIONS.values(), ("Fwd", "BwdData", "BwdFilter"), strict=True

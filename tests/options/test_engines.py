@@ -64,8 +64,8 @@ def test_no_other_file_holds_an_engines_name_as_a_value():
         if isinstance(node, ast.Constant) and name.fullmatch(str(node.value))
     }
     # "cudnn" is also the key under which a result records that library's version.
-    versions = {"reports/pages/header.py", "results/differences.py"}
-    assert {name for name in holders - versions if "cuda/" not in name} == {"engines.py"}
+    versions = {"reports/pages/header.py", "results/matching.py"}
+    assert {name for name in holders - versions if "cuda/" not in name} == {"options/engines.py"}
 
 
 def test_an_engine_that_declares_no_stages_is_shown_no_gemms(newcomer, cli, small, monkeypatch):

@@ -14,6 +14,7 @@ from layertime.backends.cpu.convolution.base import ConvolutionBias
 from layertime.measure.sampler import Sampler
 from tests.helpers import ROOT, conv, inputs
 
+pytestmark = pytest.mark.usefixtures("plugins")
 NET = inputs(x=(2, 3, 4, 4)) + conv("x", "y", "num_output: 2 kernel_size: 1")
 NOTE = "stayed busy after an iteration"
 
