@@ -18,6 +18,7 @@ from layertime.errors import InputError, did_you_mean
 from layertime.graph.plan import Slot, Step, Weight
 from layertime.graph.planner import make_plan
 from layertime.layers.base import Array, Shape
+from layertime.measure.recording import about_set_up
 from layertime.measure.schedule import Schedule
 from layertime.measure.setup import set_up
 from layertime.measure.timing import time_bound
@@ -28,7 +29,7 @@ from layertime.results.result import Result
 from layertime.spec.netspec import Source
 from layertime.support import arguments
 from layertime.support.units import batch_text, plural
-from layertime.verify.net import verify_fused
+from layertime.verify.net import verify_net
 
 _REAL_KINDS = "biuf"  # booleans, integers and floats
 
@@ -234,7 +235,8 @@ class Net:
         self._bound = net = run_with_listener(bind)
         plan = net.plan
         self._request = replace(request, model=plan.spec, weights=None)  # for `functions/`
-        for warning in (*plan.warnings, *net.warnings, *verify_fused(net)):
+        self._findings = verify_net(net)
+        for warning in (*plan.warnings, *about_set_up(net, self._findings)):
             warn(str(warning))
         ragged = {
             edge: kernel
@@ -327,4 +329,6 @@ def time_net(
         raise arguments.wrong_type("net", 'a Net such as layertime.Net("lenet")', net)
     schedule = Schedule(iterations, warmup, time_limit, epoch_size, label=label)
     net._refold()
-    return run_with_listener(lambda listener: time_bound(net._bound, schedule, listener.progress))
+    return run_with_listener(
+        lambda listener: time_bound(net._bound, net._findings, schedule, listener.progress)
+    )

@@ -1,4 +1,4 @@
-"""Set-up, step 3: the kernels' buffers, and an array for every blob."""
+"""Allocates the kernels' buffers, and an array for every blob."""
 
 from __future__ import annotations
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Container, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,9 +13,6 @@ from layertime.backends.kernel import AnyKernel
 from layertime.binding import memory
 from layertime.graph.plan import Plan, Slot, Step, Weight
 from layertime.layers.base import Array, Tensors
-
-if TYPE_CHECKING:
-    from layertime.verify.reference import CheckResult
 
 
 class SlotArrays(dict[Slot, Array]):
@@ -71,10 +67,6 @@ class BoundNet:
             pair for pair in self.layers() if pair[0].step.has_fixed_weights
         ]
         self.gains: list[float] = []  # by which each step's synthetic weights were scaled
-        self.warnings: list[str] = []
-        self.was_checked = False
-        self.wrong: dict[Step, CheckResult] = {}  # the steps that disagree with the plain version
-        self.dropped_engines = {engine for kernel in kernels for engine in kernel.dropped}
 
     @property
     def memory_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""Set-up, step 4: synthetic inputs, and a file's weights or else ones that keep outputs near 1.
+"""Fills a net: synthetic inputs, and a file's weights or ones that keep outputs near 1.
 
 No fixed rule for the weights keeps every net in range: residual sums alone would double the
 variance at each block. So forward runs once, and each layer's weights are scaled by a gain.

@@ -1,4 +1,4 @@
-"""Set-up, step 2: how much memory a net will take, and whether it fits."""
+"""Chooses a device and kernels for a plan, so that the net fits in memory."""
 
 from __future__ import annotations
 

@@ -30,6 +30,7 @@ from layertime.spec.build import Fields, build_spec, input_layer
 from layertime.spec.netspec import NetSpec
 from layertime.support.progress import Progress, silent
 from layertime.support.units import listing
+from layertime.verify.net import verify_net
 
 LONE_LAYER = "conv"
 
@@ -130,7 +131,7 @@ def _failures_in_set_up(plan: Plan, rivals: list[Rival]) -> dict[str, str]:
     for rival in rivals:
         gc.collect()  # the nets that were set up before must not take this one's memory
         try:
-            set_up(plan, rival.options)
+            verify_net(set_up(plan, rival.options))
         except RunError as error:
             failures[rival.label] = str(error)
     return failures

@@ -12,9 +12,11 @@ from layertime.backends.device import Profile
 from layertime.backends.kernel import AnyKernel
 from layertime.binding.bound import BoundNet
 from layertime.binding.calibration import QuantizedNet
+from layertime.binding.filling import about_denormal_weights
+from layertime.binding.memory import about_fp32_layers
 from layertime.graph.plan import Edge, Step, Weight
 from layertime.layers.work import Work
-from layertime.measure.sampler import Iteration
+from layertime.measure.schedule import Iteration
 from layertime.options.engines import DEFAULT_ENGINE, ENGINES, INT8
 from layertime.results.result import (
     GemmShape,
@@ -31,12 +33,13 @@ from layertime.results.result import (
 from layertime.saved.json_form import LARGEST
 from layertime.support.units import listing
 from layertime.support.version import VERSION
-from layertime.verify.reference import CheckResult, relative_error
+from layertime.verify.judging import CheckResult, relative_error
+from layertime.verify.net import Findings
 
 ERROR_DECIMALS = 12
 
 
-def to_result(net: BoundNet, iterations: Sequence[Iteration]) -> Result:
+def to_result(net: BoundNet, findings: Findings, iterations: Sequence[Iteration]) -> Result:
     plan, options = net.plan, net.device.options
     forwards, backwards = zip(*iterations, strict=True)
     totals = Totals(forward_samples_ms=[1e3 * profile.total for profile in forwards])
@@ -67,16 +70,22 @@ def to_result(net: BoundNet, iterations: Sequence[Iteration]) -> Result:
         ),
         date=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         processes=[Process(iterations=len(iterations))],
-        was_checked=net.was_checked,
-        wrong_layers=[_wrong_layer(s, net.wrong[s]) for s in plan.steps if s in net.wrong],
-        dropped_engines=sorted(net.dropped_engines),
+        was_checked=findings.was_checked,
+        wrong_layers=[
+            _wrong_layer(s, findings.wrong[s]) for s in plan.steps if s in findings.wrong
+        ],
+        dropped_engines=sorted(findings.dropped_engines),
         machine=net.device.describe() | {"tool": "layertime", "layertime": VERSION},
         layers=_layers(net, forwards, backwards),
         totals=totals,
         output_errors={edge.name: _error(net, edge) for edge in _sampled(net, plan.outputs)},
-        warnings=warnings + net.warnings,
+        warnings=warnings + about_set_up(net, findings),
         notes=notes + _layout_notes(net) + _plugin_notes(net),
     )
+
+
+def about_set_up(net: BoundNet, findings: Findings) -> list[str]:
+    return about_fp32_layers(net.kernels) + findings.warnings + about_denormal_weights(net)
 
 
 def _wrong_layer(step: Step, found: CheckResult) -> WrongLayer:

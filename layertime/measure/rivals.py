@@ -5,21 +5,17 @@ from __future__ import annotations
 import gc
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from layertime.binding.bound import BoundNet
-from layertime.binding.filling import Stream, fill
 from layertime.binding.memory import choose_kernels, open_device, total_bytes
 from layertime.errors import Interrupted, partial_as
-from layertime.graph.plan import Plan, Step
+from layertime.graph.plan import Plan
 from layertime.graph.planner import with_fusion
-from layertime.layers.base import Array, Values
 from layertime.measure.ceilings import between_ceilings
-from layertime.measure.sampler import Iteration, launch_alike
-from layertime.measure.schedule import Schedule
+from layertime.measure.sampler import Sampler, launch_alike
+from layertime.measure.schedule import Iteration, Schedule
 from layertime.measure.setup import set_up
 from layertime.measure.timing import time_in_turn
 from layertime.options.engines import DEFAULT_ENGINE, ENGINES, PRECISIONS
@@ -29,12 +25,11 @@ from layertime.results.matching import distinct
 from layertime.results.result import Result
 from layertime.support.progress import Progress, silent
 from layertime.support.units import ceil_div
-from layertime.verify.net import check_rival
-from layertime.verify.reference import CheckResult, agreement_of, relative_error
+from layertime.verify.net import Findings, Scope, verify_net
+from layertime.verify.values import RivalOutputs
 
 BLOCKS = 3
 FUSION_LABELS = {False: "unfused", True: "fused"}
-SNAPSHOT_ELEMENTS = 2**16
 
 
 @dataclass(frozen=True)
@@ -117,7 +112,7 @@ def time_rivals(
             looks=schedule.looks(runs[0].settings.iterations) if together else 0,
             output_differences=[[None if e == math.inf else e for e in own] for own in errors],
             not_finite=[[place for place, e in enumerate(own) if e == math.inf] for own in errors],
-            warnings=nets.warnings,
+            warnings=[text for each in nets.outputs.values() for text in each.warnings],
         )
 
     with partial_as(comparison):
@@ -166,82 +161,27 @@ class _RivalNets:
     def __init__(self, models: Sequence[Plan], rivals: Sequence[Rival], progress: Progress) -> None:
         self.models, self.rivals, self.progress = models, rivals, progress
         self.plans = [with_fusion(model, r.fuse) for model, r in zip(models, rivals, strict=True)]
-        self.differences: dict[int, list[float | None]] = {}
-        self.warnings: list[str] = []
+        self.differences: dict[int, list[float | None]] = defaultdict(list)  # from the baseline
+        self.outputs: dict[int, RivalOutputs] = defaultdict(RivalOutputs)
         self._gains: dict[int, list[float]] = {}  # these two by the first rival of each model
-        self._outputs: dict[int, dict[int, Array]] = {}
-        self._findings: dict[int, tuple[bool, dict[Step, CheckResult], set[str]]] = {}
+        self._findings: dict[int, Findings] = {}
 
-    def build(self, index: int) -> BoundNet:
+    def build(self, index: int) -> Sampler:
         peers = [other for other, its in enumerate(self.models) if its is self.models[index]]
-        options, gains = self.rivals[index].options, self._gains.get(peers[0])
-        net = set_up(self.plans[index], options, self.progress, gains)
-        self._gains[peers[0]] = net.gains
-        if index not in self.differences:
-            self.differences[index] = []
-            if len(peers) > 1:
-                self._check(net, index, peers)
-            self._findings[index] = net.was_checked, {}, set()
-        # A net in blocks is built many times, and each build may choose other algorithms.
-        net.was_checked, wrong, dropped = self._findings[index]
-        wrong |= net.wrong
-        dropped |= net.dropped_engines
-        net.wrong, net.dropped_engines = wrong, dropped
-        return net
-
-    def _check(self, net: BoundNet, index: int, peers: list[int]) -> None:
-        setups = [
-            (replace(rival.options, conv=None, workspace=None, launch=None), rival.fuse)
-            for rival in (self.rivals[peer] for peer in peers)
-        ]
-        check_rival(net, any(setup != setups[0] for setup in setups), self.progress)
-        by_layer = _outputs(net)
-        first_by_layer = self._outputs.setdefault(peers[0], by_layer)
-        outputs, firsts = list(by_layer.values()), [first_by_layer.get(key) for key in by_layer]
-        errors = [
-            None if got is None or want is None else relative_error(got, want)
-            for got, want in zip(outputs, firsts, strict=True)
-        ]
-        if math.inf in errors:
-            self._blame(net, index, errors.index(math.inf), outputs, firsts)
-        if peers[0] == 0:  # the others are no rivals of the baseline's model
-            self.differences[index] = errors
-
-    def _blame(
-        self, net: BoundNet, index: int, layer: int, outputs: list[Array], firsts: list[Array]
-    ) -> None:
-        """For the first layer whose error is not finite."""
-        kernel = net.kernels[layer]
-        if np.isfinite(firsts[layer]).all() and not np.isfinite(outputs[layer]).all():
-            if not net.wrong:  # or else that is the cause
-                net.wrong[kernel.step] = agreement_of(kernel, math.inf)
-        elif not np.isfinite(firsts[layer]).all():
-            self.warnings.append(
-                f"The outputs of {kernel.step.name} cannot be compared for "
-                f"{self.rivals[index].label}: some are not finite. Run `layertime check`, or try "
-                "a wider -precision."
-            )
-            net.was_checked = False
+        rival, first = self.rivals[index], peers[0]
+        net = set_up(self.plans[index], rival.options, self.progress, self._gains.get(first))
+        self._gains[first] = net.gains
+        if index in self._findings or len(peers) == 1:
+            # A net in blocks is built many times, and each build may choose other algorithms.
+            findings = self._findings.get(index, Findings()) | verify_net(net)
+        else:
+            findings = verify_net(net, _scope([self.rivals[peer] for peer in peers]), self.progress)
+            errors = self.outputs[first].errors_of(net, rival.label, findings)
+            self.differences[index] = errors if first == 0 else []
+        self._findings[index] = findings
+        return Sampler(net, findings)
 
 
-def _outputs(net: BoundNet) -> dict[int, Array]:
-    """The first images of each step's output. Random layers' are replaced by seeded values.
-
-    A step goes by its last layer's place in the unfused net.
-    """
-    places = {step: place for place, step in enumerate(net.plan.unfused)}
-    found: dict[int, Array] = {}
-    with net.running():
-        for kernel, t in net.layers():
-            kernel.forward(t)
-            place = places[(kernel.step.members or [kernel.step])[-1]]
-            top, random = t.y, kernel.layer.is_random
-            if random:
-                seed = (net.plan.options.seed, Stream.RANDOM_OUTPUTS, place)
-                fill(net.device, top, Values(), seed)
-            if random or top is None:
-                found[place] = None
-                continue
-            part = top[: max(SNAPSHOT_ELEMENTS * len(top) // top.size, 1)] if top.ndim else top
-            found[place] = np.array(net.device.download(part))
-    return found
+def _scope(rivals: list[Rival]) -> Scope:
+    setups = [(replace(r.options, conv=None, workspace=None, launch=None), r.fuse) for r in rivals]
+    return Scope.ENGINES if all(setup == setups[0] for setup in setups) else Scope.EVERY_LAYER

@@ -1,4 +1,4 @@
-"""How long to measure."""
+"""How long to measure: a count, or a question that the samples must settle."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
+from layertime.backends.device import Profile
 from layertime.errors import InputError
-from layertime.measure.sampler import Iteration
 from layertime.results.gate import Gate
-from layertime.results.statistics import LEAST_SAMPLES, mean_uncertainty, speedup, tests_for_look
+from layertime.results.statistics import mean_uncertainty, speedup, tests_for_look
 from layertime.support import arguments
 
 TARGET_UNCERTAINTY = 0.02
 LEAST_AUTO_ITERATIONS = 5
 MOST_AUTO_ITERATIONS = 1000
 GATE_LOOKS = [16 << doubling for doubling in range(11)]  # after so many iterations
+
+Iteration = tuple[Profile, Profile]  # forward, backward
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,9 @@ class Schedule:
                 f"-time-limit must be a positive number of seconds, not {self.time_limit}."
             )
 
-    def is_done(self, taken: Sequence[Sequence[Iteration]], elapsed: float) -> bool:
+    def is_settled(self, taken: Sequence[Sequence[Iteration]]) -> bool:
+        """Whether the samples so far answer the question, where no count was stated."""
         count = len(taken[0])
-        if isinstance(self.iterations, int):
-            return count >= self.iterations
-        if count >= LEAST_SAMPLES and elapsed >= self.time_limit:
-            return True
         if isinstance(self.iterations, Gate):
             return count == GATE_LOOKS[-1] or (count in GATE_LOOKS and self._gate_can_tell(taken))
         if count >= MOST_AUTO_ITERATIONS:

@@ -1,4 +1,4 @@
-"""From a plan to a net that is ready to run. Each step has a file of its own."""
+"""From a plan to a net that is ready to run, with the engines that `-conv auto` finds fastest."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from layertime.backends.kernel import AnyKernel
 from layertime.binding.allocation import allocate
 from layertime.binding.bound import BoundNet, SlotArrays
 from layertime.binding.calibration import fill_and_calibrate
-from layertime.binding.filling import about_denormal_weights, fill, fill_loss_weights
+from layertime.binding.filling import fill
 from layertime.binding.memory import (
-    about_fp32_layers,
     choose_kernels,
     fit_memory,
     open_device,
@@ -28,20 +27,30 @@ from layertime.layers.fused import FusedConvolution
 from layertime.options.engines import AUTO, is_plugin
 from layertime.options.records import DeviceOptions
 from layertime.support.progress import Progress, silent
-from layertime.support.units import listing
 from layertime.verify.convolution import check_convolution
-from layertime.verify.plugins import check_plugins
-from layertime.verify.reference import (
-    CheckResult,
-    check_first_images,
-    convolution_of,
-    verify,
-    wrongly_computed,
-)
 
 ROUNDS = 3  # after one to warm up; with three engines, at most 12 runs of each distinct layer
 CLEARLY_FASTER = 0.92
 HOPELESS = 1.3
+
+
+def set_up(
+    plan: Plan,
+    options: DeviceOptions,
+    progress: Progress = silent,
+    gains: Sequence[float] | None = None,
+) -> BoundNet:
+    """Given the `gains` of another net of this plan, it gets the very same weights."""
+    options.check_can_compute(plan.options)
+    device = open_device(options)
+    kernels = choose_kernels(plan, device)
+    kernels = fit_memory(plan, device, kernels)
+    if options.conv == AUTO:
+        kernels = search_engines(plan, device, kernels, progress)
+    net = allocate(plan, device, kernels)
+    device.compile(net.layers())
+    net.gains = fill_and_calibrate(net, gains, progress)
+    return net
 
 
 def search_engines(
@@ -83,28 +92,6 @@ def search_engines(
     return kernels
 
 
-def check_substitutes(net: BoundNet) -> list[str]:
-    """Warnings, where the search dropped an engine. The last that remained may be wrong too."""
-    steps = {kernel.step for kernel in net.kernels if kernel.dropped}
-    if not steps:
-        return []
-    names: dict[tuple[str, str], list[str]] = {}
-    warnings = []
-    with net.running():
-        for kernel, t in net.visit(steps):
-            for engine_and_fault in kernel.dropped.items():
-                names.setdefault(engine_and_fault, []).append(kernel.step.name)
-            found = _check(net.plan, *convolution_of(kernel, t))
-            if found and not found.passed and kernel.step not in net.wrong:
-                net.wrong[kernel.step] = found
-                warnings.append(wrongly_computed(kernel, found))
-        fill_loss_weights(net)
-    return warnings + [
-        f"auto dropped {engine} for {listing(layers)}, because {fault}."
-        for (engine, fault), layers in names.items()
-    ]
-
-
 def fastest_right(
     plan: Plan, device: Device, rivals: list[AnyKernel]
 ) -> tuple[str, dict[str, str]]:
@@ -113,18 +100,13 @@ def fastest_right(
     dropped: dict[str, str] = {}
     while len(passes) > 1:
         engine = fastest(device, passes)
-        found = _check(plan, next(k for k in rivals if k.engine == engine), t)
+        found = check_convolution(plan, next(k for k in rivals if k.engine == engine), t)
         if found is None or found.passed:
             return engine, dropped
         dropped[engine] = f"its {found.array} is wrong"
         del passes[engine]
         _fill(device, t)
     return next(iter(passes)), dropped
-
-
-def _check(plan: Plan, kernel: AnyKernel, t: Tensors) -> CheckResult | None:
-    """Rounding to int8 is not linear, so a mix of the images would prove nothing there."""
-    return (check_first_images if kernel.in_fp32 else check_convolution)(plan, kernel, t)
 
 
 def fastest(device: Device, passes: dict[str, list[Call]]) -> str:
@@ -164,24 +146,3 @@ def _warmed_up(device: Device, rivals: list[AnyKernel]) -> tuple[Tensors, dict[s
 def _fill(device: Device, t: Tensors) -> None:
     for index, array in enumerate([*t.bottoms, *t.params, *t.top_diffs]):
         fill(device, array, Values(), seed=[index])
-
-
-def set_up(
-    plan: Plan,
-    options: DeviceOptions,
-    progress: Progress = silent,
-    gains: Sequence[float] | None = None,
-) -> BoundNet:
-    """Given the `gains` of another net of this plan, it gets the very same weights."""
-    options.check_can_compute(plan.options)
-    device = open_device(options)
-    kernels = choose_kernels(plan, device)
-    kernels = fit_memory(plan, device, kernels)
-    if options.conv == AUTO:
-        kernels = search_engines(plan, device, kernels, progress)
-    net = allocate(plan, device, kernels)
-    device.compile(net.layers())
-    net.gains = fill_and_calibrate(net, gains, progress)
-    net.warnings = about_fp32_layers(kernels) + verify(net) + check_plugins(net)
-    net.warnings += check_substitutes(net) + about_denormal_weights(net)
-    return net

@@ -1,10 +1,11 @@
-"""Warms up, then times one net, or several in turn."""
+"""A run from end to end: bind, verify, loop, and make the result."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
 
+from layertime.backends.device import Readings
 from layertime.binding.bound import BoundNet
 from layertime.binding.calibration import QuantizedNet
 from layertime.errors import Interrupted, partial_as
@@ -12,20 +13,17 @@ from layertime.graph.plan import Plan
 from layertime.layers.base import Array
 from layertime.measure import warnings
 from layertime.measure.ceilings import between_ceilings
+from layertime.measure.loop import take_samples, warm_up
 from layertime.measure.recording import to_result
-from layertime.measure.sampler import Iteration, Sampler, capture_graphs
-from layertime.measure.schedule import (
-    MOST_AUTO_ITERATIONS,
-    TARGET_UNCERTAINTY,
-    Schedule,
-    is_certain,
-)
+from layertime.measure.sampler import Sampler, capture_graphs
+from layertime.measure.schedule import Iteration, Schedule
 from layertime.measure.setup import set_up
 from layertime.options.records import EAGER, DeviceOptions
 from layertime.results.result import Energy, Result
 from layertime.support.progress import Progress, silent
 from layertime.support.units import plural
-from layertime.verify.net import verify_fused
+from layertime.verify.net import Findings, verify_net
+from layertime.verify.values import about_values
 
 
 def time_plan(
@@ -33,17 +31,26 @@ def time_plan(
 ) -> Result:
     """The whole of `layertime time`."""
     options.check_can_compute(plan.options)
-    return _only(
-        options, lambda: time_in_turn([set_up(plan, options, progress)], schedule, progress)
-    )
+
+    def run() -> list[Result]:
+        net = set_up(plan, options, progress)
+        findings = verify_net(net, progress=progress)
+        return time_in_turn([Sampler(net, findings)], schedule, progress)
+
+    return _only(options, run)
 
 
-def time_bound(net: BoundNet, schedule: Schedule, progress: Progress = silent) -> Result:
-    """Time a net that is already set up, and that stays."""
+def time_bound(
+    net: BoundNet, findings: Findings, schedule: Schedule, progress: Progress = silent
+) -> Result:
+    """Time a net that is already set up and verified, and that stays."""
     if isinstance(net, QuantizedNet):
         net.get_ready()
-    arrays = list(net.arrays.values())
-    return _only(net.device.options, lambda: time_in_turn([net], schedule, progress), arrays)
+
+    def run() -> list[Result]:
+        return time_in_turn([Sampler(net, findings)], schedule, progress)
+
+    return _only(net.device.options, run, borrowed=list(net.arrays.values()))
 
 
 def _only(
@@ -54,101 +61,83 @@ def _only(
 
 
 def time_in_turn(
-    nets: Sequence[BoundNet],
+    samplers: Sequence[Sampler],
     schedule: Schedule,
     progress: Progress = silent,
     earlier: Sequence[list[Iteration]] = (),
     why_eager: str = "",
 ) -> list[Result]:
     """Interleave the nets, one iteration each. Samples are appended to `earlier`, if given."""
-    faults = [verify_fused(net) for net in nets]
-    samplers = [Sampler(net) for net in nets]
     capture_graphs(samplers, why_eager)
-    taken = list(earlier) or [[] for _ in nets]
     flaws = _warm_up(samplers, schedule.warmup, progress)
-    interrupted = False
+    taken = list(earlier) or [[] for _ in samplers]
+    energies: dict[Sampler, Readings] = {}
+
+    def look_and_meter() -> None:
+        for sampler in samplers:
+            net = sampler.net
+            if sampler not in flaws:
+                flaws[sampler] = about_values(sampler)
+            energies[sampler] = net.device.measure_energy(sampler.calls(), net.plan.batch or 1)
+
     with contextlib.ExitStack() as stack:
-        readings = [stack.enter_context(net.device.watching()) for net in nets]
-        try:
-            _take_samples(samplers, taken, schedule, progress)
-        except KeyboardInterrupt:
-            interrupted = True
+        seen = [stack.enter_context(sampler.net.device.watching()) for sampler in samplers]
+        interrupted = _is_interrupted(lambda: take_samples(samplers, taken, schedule, progress))
     if not all(taken):
         raise KeyboardInterrupt
-    results = [to_result(net, iterations) for net, iterations in zip(nets, taken, strict=True)]
-    for result, found in zip(results, faults, strict=True):
-        result.warnings += found
-    try:
-        for sampler, result in zip(samplers, results, strict=True):
-            if not interrupted and sampler not in flaws:
-                flaws[sampler] = sampler.check_values(warnings.about_values)
-            result.warnings += flaws.get(sampler, [])
-            if not interrupted:
-                _measure_energy(sampler, result)
-    except KeyboardInterrupt:
-        interrupted = True
-    for sampler, result, iterations, seen in zip(samplers, results, taken, readings, strict=True):
+    interrupted = interrupted or _is_interrupted(look_and_meter)
+    results = []
+    for sampler, iterations, readings in zip(samplers, taken, seen, strict=True):
         sampler.clear_given_diffs()
-        result.settings.warmup, result.settings.epoch_size = schedule.warmup, schedule.epoch_size
-        result.label = schedule.label
-        if sampler.why_eager:
-            result.settings.launch, result.settings.why_eager = EAGER, sampler.why_eager
-        result.processes[0].foreign_load = seen.foreign_load
-        result.warnings += warnings.about_kernels(sampler.net)
-        result.warnings += seen.warnings + warnings.about_samples(result, iterations)
-        result.notes += warnings.about_busy_threads(sampler)
-        count = plural(len(iterations), "iteration")
+        energy = energies.get(sampler, Readings())
+        readings.energy = energy.energy
+        readings.warnings = flaws.get(sampler, []) + readings.warnings + energy.warnings
+        results.append(result := _result(sampler, iterations, schedule, readings))
         if interrupted:
-            result.warnings.append(f"Interrupted after {count}.")
-        elif schedule.iterations == "auto" and not is_certain(iterations):
-            is_capped = len(iterations) >= MOST_AUTO_ITERATIONS
-            remedy = "give -iterations a larger number" if is_capped else "raise -time-limit"
-            result.notes.append(
-                f"Stopped after {count}, before the total was known to {TARGET_UNCERTAINTY:.0%}. "
-                f"For more, {remedy}."
-            )
+            result.warnings.append(f"Interrupted after {plural(len(iterations), 'iteration')}.")
+        elif schedule.iterations == "auto":
+            result.notes += warnings.about_uncertainty(iterations)
     if interrupted:
         raise Interrupted(results)
     return results
 
 
-def _warm_up(samplers: list[Sampler], count: int, progress: Progress) -> dict[Sampler, list[str]]:
-    """The first iteration also looks for bad values. Gives the warnings, if it has run."""
+def _is_interrupted(work: Callable[[], None]) -> bool:
+    try:
+        work()
+    except KeyboardInterrupt:
+        return True
+    return False
+
+
+def _warm_up(
+    samplers: Sequence[Sampler], rounds: int, progress: Progress
+) -> dict[Sampler, list[str]]:
+    """The iteration that looks at each net's values serves as the first. Gives its warnings."""
     flaws = {}
-    for done in range(count):
-        progress("warming up", done, count)
+    if rounds:
+        progress("warming up", 0, rounds)
         for sampler in samplers:
-            if done == 0:
-                flaws[sampler] = sampler.check_values(warnings.about_values)
-            if done > 0 or sampler.net.device.profiling_disturbs:  # its timers need a turn too
-                sampler.sample()
+            flaws[sampler] = about_values(sampler)
             sampler.settle()
+        timers_need_a_turn = any(sampler.net.device.profiling_disturbs for sampler in samplers)
+        warm_up(samplers, rounds if timers_need_a_turn else rounds - 1, progress)
     return flaws
 
 
-def _take_samples(
-    samplers: list[Sampler], taken: list[list[Iteration]], schedule: Schedule, progress: Progress
-) -> None:
-    start = schedule.clock()
-    while not schedule.is_done(taken, elapsed := schedule.clock() - start):
-        count = len(taken[0])
-        if isinstance(schedule.iterations, int):
-            progress("timing", count, schedule.iterations)
-        else:
-            progress("timing", int(100 * elapsed / schedule.time_limit), 100)
-        # The order rotates, so that no net always follows the same other.
-        order = [(count + offset) % len(samplers) for offset in range(len(samplers))]
-        latest = {}
-        for index in order:
-            latest[index] = samplers[index].sample()
-            if len(samplers) > 1 or count == 0:  # a lone net only has to find out
-                samplers[index].settle()
-        for index, iteration in latest.items():
-            taken[index].append(iteration)
-
-
-def _measure_energy(sampler: Sampler, result: Result) -> None:
+def _result(
+    sampler: Sampler, iterations: list[Iteration], schedule: Schedule, readings: Readings
+) -> Result:
     net = sampler.net
-    readings = net.device.measure_energy(sampler.calls(), net.plan.batch or 1)
-    result.energy = Energy(**readings.energy).at_batch(net.plan.batch) if readings.energy else None
-    result.warnings += readings.warnings
+    result = to_result(net, sampler.findings, iterations)
+    result.label = schedule.label
+    result.settings.warmup, result.settings.epoch_size = schedule.warmup, schedule.epoch_size
+    if sampler.why_eager:
+        result.settings.launch, result.settings.why_eager = EAGER, sampler.why_eager
+    if readings.energy:
+        result.energy = Energy(**readings.energy).at_batch(net.plan.batch)
+    result.processes[0].foreign_load = readings.foreign_load
+    result.warnings += warnings.about_kernels(net) + readings.warnings
+    result.warnings += warnings.about_samples(result, iterations)
+    result.notes += warnings.about_busy_threads(sampler)
+    return result

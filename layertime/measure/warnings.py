@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from layertime.backends.kernel import AnyKernel
 from layertime.binding.bound import BoundNet
-from layertime.binding.filling import sample
-from layertime.graph.plan import Edge, Step
-from layertime.layers.base import Arrays
-from layertime.layers.inputs import Constant
-from layertime.measure.sampler import Iteration, Sampler
+from layertime.measure.sampler import Sampler
+from layertime.measure.schedule import (
+    MOST_AUTO_ITERATIONS,
+    TARGET_UNCERTAINTY,
+    Iteration,
+    is_certain,
+)
 from layertime.options.records import GRAPH
 from layertime.results.result import Result
 from layertime.results.statistics import LEAST_SAMPLES, mean_uncertainty, spread
@@ -20,51 +20,8 @@ from layertime.support.units import listing, number_text, plural
 
 NOISY = 0.1
 MOST_DRIFT = 0.15
-MOST_DENORMALS = 1e-3
 CEILING_SLACK = 1.25  # the ceiling is a measurement too
 LAUNCH_BOUND = 1.25
-
-
-def about_values(net: BoundNet) -> list[str]:
-    """Infinities and denormals change how fast a processor computes.
-
-    It runs one iteration, and looks at each array as soon as it is written, before it is reused.
-    """
-    flaws: dict[str, list[tuple[str, float]]] = {"not finite": [], "denormal": []}
-    # GPUs compute with denormal halves at full speed, and half-precision gradients abound in them.
-    tiny = 0 if net.device.dtype == np.float16 else np.finfo(net.device.dtype).tiny
-    masked: set[Edge] = set()  # those that a constant's -inf may reach on purpose
-    tensors = dict(zip(net.plan.steps, net.tensors, strict=True))
-
-    def look(step: Step, what: str, arrays: Arrays) -> None:
-        for array in arrays:
-            name, sizes = f"{what} of {step.name}", np.abs(sample(net.device, array))
-            is_bad = ~np.isfinite(sizes) if masked.isdisjoint(step.tops) else np.isnan(sizes)
-            if share := is_bad.mean():
-                flaws["not finite"].append((name, share))
-            if (share := ((sizes > 0) & (sizes < tiny)).mean()) > MOST_DENORMALS:
-                flaws["denormal"].append((name, share))
-
-    with net.running():
-        for step, call in net.forward_calls.items():
-            call()
-            t = tensors[step]
-            is_mask = isinstance(step.layer, Constant) and np.isinf(sample(net.device, t.y)).any()
-            if is_mask or (not masked.isdisjoint(step.bottoms) and step.type != "Softmax"):
-                masked.update(step.tops)
-            look(step, "the output", t.tops)
-        for step, call in net.backward_calls.items():
-            call()
-            look(step, "a gradient", tensors[step].gradients)
-    advice = "Check that layer's settings, or try -precision fp64."
-    if any(kernel.is_plugin for kernel in net.kernels):
-        advice = "Check the plug-in and that layer's settings, or try -precision fp64."
-    return [
-        f"{found[0][1]:.1%} of the values in {found[0][0]} are {flaw} "
-        f"({plural(len(found), 'array')} in all), which can distort times. {advice}"
-        for flaw, found in flaws.items()
-        if found
-    ]
 
 
 def about_kernels(net: BoundNet) -> list[str]:
@@ -171,4 +128,16 @@ def about_busy_threads(sampler: Sampler) -> list[str]:
     return [
         "A library's threads stayed busy after an iteration, and layertime cannot put them to "
         "sleep. They may have slowed this run's built-in kernels. -threads 1 rules that out."
+    ]
+
+
+def about_uncertainty(iterations: Sequence[Iteration]) -> list[str]:
+    """For a run that was to go on until its total was known."""
+    if is_certain(iterations):
+        return []
+    is_capped = len(iterations) >= MOST_AUTO_ITERATIONS
+    remedy = "give -iterations a larger number" if is_capped else "raise -time-limit"
+    return [
+        f"Stopped after {plural(len(iterations), 'iteration')}, before the total was known to "
+        f"{TARGET_UNCERTAINTY:.0%}. For more, {remedy}."
     ]

@@ -29,8 +29,8 @@ from layertime.support.units import listing
 from layertime.verify import cases as check_cases
 from layertime.verify.anonymity import anonymous
 from layertime.verify.cases import FUSED_CASES, Case, FusedCase
+from layertime.verify.judging import CheckResult
 from layertime.verify.layer import layer_agreement
-from layertime.verify.reference import CheckResult
 
 # In every precision and layout, this budget holds the columns of some images but not all. The
 # batch is a prime, so the last chunk is then shorter than the others.

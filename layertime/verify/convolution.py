@@ -1,15 +1,13 @@
-"""Checks a convolution on its whole batch, for the price of one image.
+"""Checks a net's own convolution, on its own arrays, for the price of an image or two.
 
-A convolution is linear. So a random mix of its outputs must equal the convolution of the same mix
-of its inputs, and an error in any image spoils that. Backward gets one gradient, scaled by those
-factors for each image, and can then be checked on the mixed image too.
+`check_mix` covers the whole batch, and `check_first_images` is the more exact. Both leave the
+gradients at 0, and give None if the input rules a check out.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -17,28 +15,63 @@ from layertime.backends.device import Device
 from layertime.backends.kernel import AnyKernel
 from layertime.binding.allocation import allocate
 from layertime.binding.bound import BoundNet
-from layertime.binding.filling import SLAB
+from layertime.binding.filling import SLAB, fill
 from layertime.binding.memory import choose_kernels, open_device
 from layertime.graph.plan import Plan
 from layertime.graph.planner import isolate
-from layertime.layers.base import Array, Tensors
-from layertime.options.engines import DEFAULT_ENGINE, WIDE_TOLERANCES
+from layertime.layers.base import Array, Tensors, Values
+from layertime.options.engines import DEFAULT_ENGINE
 from layertime.options.records import DeviceOptions
-from layertime.verify.reference import (
+from layertime.verify.judging import (
     CheckResult,
     agreement_in,
-    on_first_images,
-    plain_reference,
+    judge,
     relative_error,
+    with_margin,
     worst_of,
 )
+from layertime.verify.reference import IMAGES, on_first_images, plain_reference, reference_forward
 
 MOST_PLAIN_VALUES = 2**25
 LEAST_INPUT = 1e-20  # near the denormal numbers, precision is lost anyway
 
 
 def check_convolution(plan: Plan, kernel: AnyKernel, t: Tensors) -> CheckResult | None:
-    """None if its input rules that out. It leaves the gradients at 0."""
+    """Rounding to int8 is not linear, so a mix of the images would prove nothing there."""
+    return (check_first_images if kernel.in_fp32 else check_mix)(plan, kernel, t)
+
+
+def check_first_images(plan: Plan, kernel: AnyKernel, ours: Tensors) -> CheckResult | None:
+    """With dy zero for the other images, the first few decide every gradient."""
+    reference = plain_reference(isolate(plan, on_first_images(kernel.step)))
+    device, theirs = kernel.device, reference.tensors[-1]
+    theirs.x[...] = device.download(ours.x[:IMAGES])
+    has_no_scale = kernel.in_fp32 and not math.isfinite(kernel.input_range)
+    if has_no_scale or not np.isfinite(theirs.x).all():
+        return None  # an earlier layer has overflowed, which gets a warning of its own
+    for source, target in zip(ours.params, theirs.params, strict=True):
+        target[...] = device.download(source)
+    kernel.forward(ours)
+    reference_forward(kernel, reference, kernel.input_range)
+    found = [judge(kernel, ours, [(ours.y, theirs.y)])]  # now, as a gradient may take y's memory
+    if kernel.step.runs_backward:
+        device.clear(ours.dy)
+        fill(device, ours.dy[:IMAGES], Values(), seed=[0])
+        theirs.dy[...] = device.download(ours.dy[:IMAGES])
+        kernel.backward(ours)
+        reference.backward()
+        found.append(judge(kernel, ours, zip(ours.gradients, theirs.gradients, strict=True)))
+    for array in (*ours.top_diffs, *ours.gradients):
+        device.clear(array)
+    return worst_of(kernel, found)
+
+
+def check_mix(plan: Plan, kernel: AnyKernel, t: Tensors) -> CheckResult | None:
+    """A convolution is linear, so it must turn a random mix of its inputs into that of its outputs.
+
+    An error in any image spoils that. Backward gets one gradient, scaled by the mix's factor for
+    each image, and can then be checked on the mixed image too.
+    """
     device, random = kernel.device, np.random.default_rng(0)
     factors = random.choice([-1, 1], len(t.x)) * random.uniform(0.5, 1.5, len(t.x))
     factors += (math.sqrt(len(t.x)) - factors.sum()) / len(t.x)  # so that the bias still shows
@@ -70,10 +103,6 @@ def check_convolution(plan: Plan, kernel: AnyKernel, t: Tensors) -> CheckResult 
             device.clear(array)
     found = [agreement_in(kernel, t, array, error) for array, error in errors]
     return worst_of(kernel, map(with_margin, found))
-
-
-def with_margin(found: CheckResult) -> CheckResult:
-    return replace(found, tolerance=max(found.tolerance, WIDE_TOLERANCES.get(found.precision, 0)))
 
 
 def _reference(alone: Plan) -> BoundNet:

@@ -7,24 +7,44 @@ saturates cannot make the products' rounding look like a fault.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from layertime.backends.fused import FusedConvolutionKernel
+from layertime.backends.kernel import AnyKernel
 from layertime.layers.base import Array, Arrays, Layer, Tensors
+from layertime.options.engines import WIDE_TOLERANCES
+from layertime.verify.judging import CheckResult, relative_error
 
-Finding = tuple[str, float]  # an array's name, and its largest error over its largest value
+Finding = tuple[str, float]  # an array's name, and its error
 
 
-def fold_errors(kernel: FusedConvolutionKernel[Any], t: Tensors) -> Iterator[Finding]:
-    """Nothing about an array that would not be finite even if it were right."""
+def convolution_of(kernel: AnyKernel, t: Tensors) -> tuple[AnyKernel, Tensors]:
+    """What does a layer's products, and on which arrays."""
+    return (
+        (kernel.head, kernel.head_tensors)
+        if isinstance(kernel, FusedConvolutionKernel)
+        else (kernel, t)
+    )
+
+
+def with_fold(kernel: AnyKernel, t: Tensors, products: CheckResult | None) -> CheckResult | None:
+    """What was found of a convolution's products, unless its fold or its epilogue is wrong."""
+    if not (isinstance(kernel, FusedConvolutionKernel) and products and products.passed):
+        return products
+    precision = kernel.device.options.float_precision  # int8 folds in fp32
+    allowed = max(products.tolerance, WIDE_TOLERANCES.get(precision, 0))
     params = [_on_the_host(kernel, param) for param in t.params]
     with np.errstate(all="ignore"):
-        if kernel.layer.folds:
-            yield from _of_the_fold(kernel, params)
+        errors = list(_of_the_fold(kernel, params)) if kernel.layer.folds else []
         if kernel.layer.sum or kernel.layer.activation:
-            yield from _of_the_epilogue(kernel, t, params)
+            errors += _of_the_epilogue(kernel, t, params)
+    for array, error in errors:
+        if error > allowed:
+            return replace(products, error=error, tolerance=allowed, array=array, algorithm="")
+    return products
 
 
 def _of_the_fold(kernel: FusedConvolutionKernel[Any], params: Arrays) -> Iterator[Finding]:
@@ -39,8 +59,8 @@ def _of_the_fold(kernel: FusedConvolutionKernel[Any], params: Arrays) -> Iterato
         probes = _plain(member, [probes], layer.share_of(member, params))
     of_zero, of_one, bias = probes[:, :, 0, 0]
     our_w, our_bias = (_on_the_host(kernel, param) for param in kernel.head_tensors.params)
-    yield from _error("folded filter", our_w, w * (of_one - of_zero)[:, None, None, None])
-    yield from _error("folded bias", our_bias, bias, of_zero)
+    yield "folded filter", _error(our_w, w * (of_one - of_zero)[:, None, None, None])
+    yield "folded bias", _error(our_bias, bias, of_zero)
 
 
 def _of_the_epilogue(
@@ -57,7 +77,7 @@ def _of_the_epilogue(
         want = _plain(layer.sum, [want, ends(t.bottoms[1])], [])
     if layer.activation:
         want = _plain(layer.activation, [want], layer.share_of(layer.activation, params))
-    yield from _error("output", ends(t.y), want, products)
+    yield "output", _error(ends(t.y), want, products)
 
 
 def _on_the_host(kernel: FusedConvolutionKernel[Any], array: Array) -> Array:
@@ -71,9 +91,7 @@ def _plain(member: Layer, bottoms: Arrays, params: Arrays) -> Array:
     return top.reshape(member.tops[0])
 
 
-def _error(name: str, got: Array, want: Array, *terms: Array) -> Iterator[Finding]:
-    """Rounding grows with the terms that `want` was made of, even where they cancel."""
+def _error(got: Array, want: Array, *terms: Array) -> float:
+    """An array that would be 0 or not finite even if it were right proves nothing."""
     largest = np.max([np.abs(array).max() for array in (want, *terms)])
-    if 0 < largest < np.inf:
-        error = float(np.abs(got - want).max() / largest)
-        yield name, error if np.isfinite(error) else np.inf
+    return relative_error(got, want, *terms) if 0 < largest < np.inf else 0

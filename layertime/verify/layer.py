@@ -9,22 +9,17 @@ from layertime.backends.device import UNLIMITED, Device
 from layertime.binding.allocation import allocate
 from layertime.binding.calibration import fill_and_calibrate
 from layertime.binding.memory import choose_kernels, open_device
+from layertime.binding.passes import Passes
 from layertime.errors import RunError
 from layertime.graph.plan import Plan, Step
 from layertime.graph.planner import isolate
 from layertime.layers.activation import Dropout
 from layertime.layers.base import Array, Layer, Shape, Tensors
 from layertime.layers.fused import Fused
-from layertime.measure.sampler import Sampler
 from layertime.options.records import DeviceOptions
-from layertime.verify.reference import (
-    CheckResult,
-    agreement_of,
-    judge,
-    plain_reference,
-    reference_forward,
-    relative_error,
-)
+from layertime.verify.judging import CheckResult, agreement_of, judge, relative_error
+from layertime.verify.reference import plain_reference, reference_forward
+from layertime.verify.replay import capture_and_check
 
 KINK_REACH = 0.01  # well beyond the rounding of half precision
 LEAST_KINK = 0.02  # a change of slope
@@ -46,13 +41,11 @@ def layer_agreement(
     net = allocate(alone, device, choose_kernels(alone, device, scratch_budget))
     reference = plain_reference(alone)
     fill_and_calibrate(net)
-    sampler = Sampler(net)
-    if replays:
-        sampler.capture()
-    if sampler.why_eager:
-        raise RunError(f"{sampler.why_eager}.")
-    net.run(sampler.calls())
-    Sampler(net)  # fresh gradients, in case the layer worked in place
+    passes = Passes(net)
+    if replays and (why_not := capture_and_check(passes)):
+        raise RunError(f"{why_not}.")
+    net.run(passes.calls())
+    Passes(net)  # fresh gradients, in case the layer worked in place
     ours, theirs = net.tensors[-1], reference.tensors[-1]
     with net.running():
         for name in ("bottoms", "params", "top_diffs"):

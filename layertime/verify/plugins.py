@@ -1,4 +1,4 @@
-"""Set-up tests every plug-in on the net's own layers, since nobody else has."""
+"""Checks users' layers and engines, which nobody else has tested."""
 
 from __future__ import annotations
 
@@ -11,23 +11,13 @@ import numpy as np
 
 from layertime.backends.device import Device
 from layertime.backends.kernel import AnyKernel
-from layertime.binding.bound import BoundNet
-from layertime.binding.filling import Stream, fill, fill_loss_weights
+from layertime.binding.filling import Stream, fill
 from layertime.errors import RunError
+from layertime.graph.plan import Plan
 from layertime.layers.base import Array, Arrays, Tensors, Values
-from layertime.plugins.kernels import PluginConvolution, PluginLayer, PluginLayerKernel
-from layertime.support.units import listing
-from layertime.verify.convolution import check_convolution
-from layertime.verify.reference import (
-    CheckResult,
-    agreement_of,
-    convolution_of,
-    with_fold,
-)
-
-# A user's layer has no plain version to agree with, but its backward must be its forward's slope.
-#
-# Along a random direction, Σ y · dy must change at the rate Σ dx · direction.
+from layertime.plugins.kernels import PluginConvolution, PluginLayer
+from layertime.verify.convolution import check_mix
+from layertime.verify.judging import CheckResult, agreement_of
 
 STEP = 1e-7  # so small that few values cross a kink
 GRADIENT_TOLERANCE = 1e-3
@@ -35,7 +25,11 @@ REACH = 8  # of the inputs: beyond the kinks of the usual activations
 
 
 def check_slope(kernel: AnyKernel) -> CheckResult | None:
-    """None if it cannot tell."""
+    """A user's layer has no plain version, but its backward must be its forward's slope.
+
+    Along a random direction, Σ y · dy must change at the rate Σ dx · direction. None if it cannot
+    tell.
+    """
     layer, random = kernel.layer, np.random.default_rng(0)
     if layer.is_random:
         return None
@@ -77,7 +71,7 @@ def _of_one_bottom(
     layer = kernel.layer
     if dx is not None:
         error = _error_along(layer, xs, dys, place, dx, random)
-        found = replace(agreement_of(kernel, error), array="data gradient")
+        found = replace(agreement_of(kernel, error), array="data gradient", scale="its size")
     else:
         error = _error_of_none(layer, xs, dys, place, random)
         array, fault = f"gradient d{layer.input_names[place]}", "None, but its slope is not 0"
@@ -118,59 +112,21 @@ def _error_along(
     return min(error if np.isfinite(error) else np.inf for error in errors)
 
 
-def check_plugins(net: BoundNet) -> list[str]:
-    """Gives warnings. A wrong engine also goes into `net.wrong`; all rivals share a wrong layer."""
-    plugins = [kernel for kernel in net.kernels if kernel.is_plugin]
-    if not plugins:
-        return []
-    findings: dict[AnyKernel, CheckResult | None] = {}
-    # Alike layers too, since a function that keeps what it has seen is right only in one of them.
-    convolutions = {kernel.step for kernel in plugins if not isinstance(kernel.layer, PluginLayer)}
-    with net.running():
-        for kernel, t in net.visit(convolutions):
-            findings[kernel] = with_fold(kernel, t, _of_the_engine(net, *convolution_of(kernel, t)))
-        fill_loss_weights(net)
-    for kernel in plugins:
-        if kernel.step not in convolutions and kernel.step.runs_backward:
-            findings[kernel] = check_slope(kernel)
-    wrong = {k: found for k in plugins if (found := findings.get(k)) and not found.passed}
-    net.wrong |= {k.step: found for k, found in wrong.items() if k.step in convolutions}
-    by_culprit: dict[str, list[AnyKernel]] = {}
-    for kernel in wrong:
-        by_culprit.setdefault(_culprit(kernel), []).append(kernel)
-    warnings = [
-        f"{culprit} is wrong in {listing([kernel.step.name for kernel in alike])}: the "
-        f"{wrong[alike[0]].array} of {alike[0].step.name} is {_fault(wrong[alike[0]])}."
-        for culprit, alike in by_culprit.items()
-    ]
-    unchecked = [kernel.step for kernel, found in findings.items() if found is None]
-    if names := [step.name for step in unchecked if step in convolutions]:
-        warnings.append(
-            f"The engine could not be checked in {listing(names)}: a bias is not finite."
-        )
-    if names := [step.name for step in unchecked if step not in convolutions]:
-        warnings.append(
-            f"The plug-in's backward could not be checked in {listing(names)}. That needs a "
-            "forward whose results are finite, in float64 and not random."
-        )
-    return warnings
-
-
-def _of_the_engine(net: BoundNet, kernel: AnyKernel, t: Tensors) -> CheckResult | None:
+def check_engine(plan: Plan, kernel: AnyKernel, t: Tensors) -> CheckResult | None:
     caller = _caller(kernel)
     caller.is_being_checked = True
     try:
-        found = check_convolution(net.plan, kernel, t)
+        found = check_mix(plan, kernel, t)
         if found and not found.passed:
             return found
-        with _other_values(net.device, t):
-            again = check_convolution(net.plan, kernel, t)
+        with _other_values(kernel.device, t):
+            again = check_mix(plan, kernel, t)
     finally:
         caller.is_being_checked = False
     if found is None or again is None or again.passed:
         return found or again
     hint = "The net's own values gave right results, so it may keep something between calls"
-    return replace(again, failure=f"{_fault(again)}. {hint}")
+    return replace(again, failure=f"{again.fault}. {hint}")
 
 
 @contextlib.contextmanager
@@ -191,19 +147,9 @@ def _caller(kernel: Any) -> PluginConvolution:
     return kernel if isinstance(kernel, PluginConvolution) else _caller(kernel.head)
 
 
-def _culprit(kernel: AnyKernel) -> str:
+def plugin_behind(kernel: AnyKernel) -> str:
     if isinstance(kernel.layer, PluginLayer):
         name, function = f"The layer type {kernel.step.type}", kernel.layer.user_forward
     else:
         name, function = f"The engine {kernel.engine}", _caller(kernel).user.forward
     return f"{name} ({function.place})" if function.place else name
-
-
-def _fault(found: CheckResult) -> str:
-    if found.failure:
-        return found.failure
-    if not np.isfinite(found.error):
-        return "not finite"
-    is_a_slope = found.engine == PluginLayerKernel.engine
-    scale = "its size" if is_a_slope else "its largest value"
-    return f"off by {found.error:.1e} of {scale}, where {found.tolerance:.0e} is allowed"

@@ -13,18 +13,30 @@ import numpy as np
 
 from layertime.backends.device import Call
 from layertime.binding.bound import BoundNet
+from layertime.binding.passes import Passes
 from layertime.errors import RunError
 from layertime.graph.plan import Slot, Step
 from layertime.layers.base import Array
 from layertime.layers.inputs import Constant, Input
 from layertime.options.engines import TOLERANCES
+from layertime.verify.judging import relative_error
 
 NOISE_MARGIN = 10
-Passes = Sequence[Sequence[Call]]
+Calls = Sequence[Sequence[Call]]  # of each pass
 Results = dict[tuple[Step, str], list[Array]]  # by the layer, and what they are to it
 
 
-def check_replay(net: BoundNet, eager: Passes, replayed: Passes) -> None:
+def capture_and_check(passes: Passes) -> str:
+    """Gives the reason if they cannot be captured, and raises if their replay is wrong."""
+    why_not = passes.capture()
+    if not why_not:
+        start = [passes.restore]
+        with passes.net.running():
+            check_replay(passes.net, [start, *passes.eager], [start, *passes.replays])
+    return why_not
+
+
+def check_replay(net: BoundNet, eager: Calls, replayed: Calls) -> None:
     """Each is one whole iteration. It leaves zeros in the arrays that they compute."""
     allowed = TOLERANCES[net.device.options.float_precision]
     try:
@@ -48,7 +60,7 @@ def check_replay(net: BoundNet, eager: Passes, replayed: Passes) -> None:
             )
 
 
-def _results(net: BoundNet, passes: Passes) -> Results:
+def _results(net: BoundNet, passes: Calls) -> Results:
     with net.without_traces():
         for array in _computed(net):
             net.device.spoil(array)
@@ -105,6 +117,4 @@ def _error(got: list[Array], want: list[Array]) -> float:
     finite = np.isfinite(theirs)
     if not (np.array_equal(finite, np.isfinite(ours)) and np.array_equal(*spoilt)):
         return math.inf
-    ours, theirs = ours[finite].astype(np.float64), theirs[finite].astype(np.float64)
-    largest = np.abs([ours, theirs]).max(initial=np.finfo(np.float64).tiny)
-    return float(np.abs(ours - theirs).max(initial=0) / largest)
+    return relative_error(ours[finite], theirs[finite], ours[finite])

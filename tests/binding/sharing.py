@@ -8,6 +8,7 @@ from layertime.graph import packing
 from layertime.layers.inputs import Constant, Input
 from layertime.measure.sampler import Sampler
 from layertime.measure.setup import set_up
+from layertime.verify.net import verify_net
 from tests.helpers import plan_of
 
 
@@ -52,7 +53,7 @@ def results_of(net, poisoned=False):
 def assert_sharing_changes_nothing(text, options, tolerance=1e-9, **settings):
     shared = set_up(plan_of(text, share_arrays=True, **settings), options)
     private = set_up(plan_of(text, **settings), options)
-    assert shared.gains == private.gains and not shared.wrong
+    assert shared.gains == private.gains and not verify_net(shared).wrong
     assert_alike(results_of(shared, poisoned=True), results_of(private), tolerance)
 
 

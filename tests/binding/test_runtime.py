@@ -9,9 +9,9 @@ from layertime.graph.planner import make_plan
 from layertime.measure import setup
 from layertime.measure.sampler import Sampler
 from layertime.measure.setup import set_up
-from layertime.measure.warnings import about_values
 from layertime.options.records import DeviceOptions, NetOptions
 from layertime.readers.loading import load_spec
+from layertime.verify.values import about_values
 from tests.helpers import FORCE, SMALL_CAFFENET, assert_close, conv, inputs, layer, plan_of
 
 
@@ -69,8 +69,7 @@ def test_a_very_deep_residual_net_stays_in_range():
             "ReLU", f"x{i + 1}", f"x{i + 1}"
         )
     net = set_up(plan_of(text), DeviceOptions())
-    Sampler(net).sample()
-    assert about_values(net) == [] and 0.1 < net.tensors[-1].y.std() < 1000
+    assert about_values(Sampler(net)) == [] and 0.1 < net.tensors[-1].y.std() < 1000
 
 
 @pytest.mark.parametrize(("scale", "flaw"), [("1e30", "not finite"), ("1e-20", "denormal")])

@@ -22,6 +22,7 @@ from layertime.reports.document import shortened
 from layertime.reports.formats import trace
 from layertime.results.comparison import Comparison
 from layertime.verify.layer import layer_agreement
+from layertime.verify.net import Findings
 from tests.graph.fusable import fusable_nets
 from tests.graph.test_fusion import BLOCK, MODES
 from tests.helpers import FORCE, assert_close, conv, inputs, layer, plan_of, result_of
@@ -138,7 +139,7 @@ def test_a_fused_row_stands_against_the_sum_in_each_iteration():
 @settings(max_examples=30)
 def test_fusion_is_never_taken_for_other_work(text, mode):
     nets = [set_up(plan_of(text, fuse=fuse, **mode), DeviceOptions()) for fuse in (False, True)]
-    runs = [to_result(net, [Sampler(net).sample()]) for net in nets]
+    runs = [to_result(net, Findings(), [Sampler(net).sample()]) for net in nets]
     [pair] = Comparison(labels=["off", "on"], runs=runs).comparisons
     assert [(row.name, row.scope) for row in pair.layers] == [
         (row.name, "both") for row in runs[1].layers
@@ -182,11 +183,11 @@ def test_a_wrong_fused_kernel_gets_no_verdict(cli, monkeypatch, fault):
 
 def test_a_device_that_needs_verifying_has_its_fused_kernels_tested(cli, monkeypatch):
     monkeypatch.setattr("layertime.backends.cpu.device.Cpu.needs_verifying", True)
-    assert "wrongly" not in cli(f"time {QUICK} -fuse").err
+    assert "is wrong" not in cli(f"time {QUICK} -fuse").err
     for fault, mode in (("sum", ""), ("bias", "-inference")):
         spoil(monkeypatch, *FAULTS[fault][:3])
         done = cli(f"time {QUICK} -fuse {mode}")
-        assert done.status == 1 and "relu2 is computed wrongly" in done.err
+        assert done.status == 1 and "is wrong in sum+relu2" in done.err
 
 
 def test_rounding_at_a_kink_is_no_fault(monkeypatch):
@@ -194,7 +195,7 @@ def test_rounding_at_a_kink_is_no_fault(monkeypatch):
     text = inputs(x=(8, 4, 100, 100)) + layer("Scale", "x", "y") + layer("ReLU", "y", "z")
     plan, row = plan_of(FORCE + text, fuse=True), FusedNormalizationKernel.row
     monkeypatch.setattr(FusedNormalizationKernel, "row", lambda self, v: row(self, v + 1e-5))
-    monkeypatch.setattr("layertime.verify.reference.TOLERANCES", {"fp32": 1e-3})
+    monkeypatch.setattr("layertime.verify.judging.TOLERANCES", {"fp32": 1e-3})
     assert layer_agreement(plan, plan.steps[-1], DeviceOptions()).passed
 
 

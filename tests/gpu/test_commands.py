@@ -30,7 +30,7 @@ def convolutions(result):
 def test_time(gpu, cli, small, engine, precision):
     result = cli(f"time {QUICK} -gpu {gpu} -conv {engine} -precision {precision} -format json").json
     assert result["machine"]["device"] == f"gpu {gpu}" and result["totals"]["images_per_s"] > 0
-    assert not [w for w in result["warnings"] if "wrongly" in w or "not finite" in w]
+    assert not [w for w in result["warnings"] if "is wrong" in w or "not finite" in w]
     last = convolutions(result)[-1]
     assert last["engine"] == engine
     if engine == "im2col":
@@ -203,7 +203,7 @@ def test_only_a_card_with_tf32_is_told_of_it_and_only_cudnn_of_its_int8():
 
 def test_wrong_results_are_caught(card, cli, small, monkeypatch):
     monkeypatch.setenv("STAND_IN_IS_WRONG", "1")
-    assert "conv2 is computed wrongly by cudnn" in cli(f"time {QUICK} -gpu 0 -conv cudnn").err
+    assert re.search(r"cudnn \(.*\) is wrong in conv2", cli(f"time {QUICK} -gpu 0 -conv cudnn").err)
 
 
 def test_a_host_that_falls_behind_is_reported(card, cli, small, monkeypatch):

@@ -144,7 +144,7 @@ def test_winograd_has_tolerances_of_its_own(
     monkeypatch.setenv("STAND_IN_WINOGRAD_ERROR", str(error))
     done = time_conv(f"-precision {precision}", size)
     result = json.loads(done.out)
-    warned = any("wrongly by cudnn (WINOGRAD_NONFUSED)" in w for w in result["warnings"])
+    warned = any("cudnn (WINOGRAD_NONFUSED) is wrong" in w for w in result["warnings"])
     shown = float(convolutions(result)[0]["details"]["error"].split(",")[0])
     assert done.status == warned == is_wrong and shown == pytest.approx(error, rel=0.15)
 
@@ -158,18 +158,18 @@ def test_winograd_in_one_product_does_not_excuse_another(time_conv, monkeypatch)
         dw.set(dw.get() * 1.004)
 
     monkeypatch.setattr(Cudnn, "gradients", spoilt)
-    assert "wrongly by cudnn (FFT_TILING)" in time_conv(size=5).err
+    assert "cudnn (FFT_TILING) is wrong" in time_conv(size=5).err
 
 
 def test_a_nan_is_computed_wrongly(time_conv, monkeypatch):
     from layertime.backends.cuda.convolution.cudnn import Cudnn
 
     monkeypatch.setattr(Cudnn, "convolve", lambda self, x, w, y: y.set(y.get() * float("nan")))
-    assert "y is computed wrongly" in time_conv().err
+    assert "is wrong in y" in time_conv().err
 
 
 def test_an_unchecked_layer_says_so(time_conv, monkeypatch):
-    monkeypatch.setattr("layertime.verify.reference.MOST_MACS", 0)
+    monkeypatch.setattr("layertime.verify.net.MOST_MACS", 0)
     assert convolutions(time_conv().json)[0]["details"]["error"] == "not checked"
 
 

@@ -12,6 +12,7 @@ from layertime.measure.sampler import Sampler
 from layertime.measure.setup import set_up
 from layertime.options.records import LAYOUTS, DeviceOptions
 from layertime.verify.layer import layer_agreement
+from layertime.verify.net import verify_net
 from tests.gpu.test_explanations import quick  # noqa: F401
 from tests.gpu.test_int8 import read, write
 from tests.gpu.test_numbers import STORAGE, assert_step_agrees
@@ -36,7 +37,9 @@ def test_outputs_gradients_and_statistics_are_those_of_the_plain_net(
     text = FORCE + text if force else text
     options = DeviceOptions(gpu=gpu, precision="fp64", conv="im2col", layout=layout)
     fused = set_up(plan_of(text, fuse=True, **mode), options)
-    assert "plain" not in {kernel.engine for kernel in fused.kernels} and not fused.wrong
+    assert (
+        "plain" not in {kernel.engine for kernel in fused.kernels} and not verify_net(fused).wrong
+    )
     fill_net(fused)  # verifying has moved the running statistics
     with fused.running():
         got = [fused.device.download(array) for array in results_of(fused)]
@@ -93,11 +96,12 @@ def fused_by_cudnn(card, text, **options):
     """The last step's stages, once its values have matched the unfused net's on the CPU."""
     plan = plan_of(text, fuse=True, **INFERENCE)
     net = set_up(plan, DeviceOptions(gpu=0, conv="cudnn", **options))
+    assert not verify_net(net).warnings
     unfused = set_up(plan_of(text, **INFERENCE), DeviceOptions(precision="fp64"), gains=net.gains)
     with net.running():
         card.log.clear()
         [stages] = net.device.profile(Sampler(net).calls()[-1:]).stages
-    assert list(stages) == list(net.kernels[-1].forward_stages()) and not net.warnings
+    assert list(stages) == list(net.kernels[-1].forward_stages())
     assert bool(card.logged("launch")) == (len(stages) > 1)
     tolerance = 5e-3 if options.get("precision") == "fp16" else 1e-5
     assert_close(net.device.download(net.tensors[-1].y), unfused.tensors[-1].y, tolerance)
@@ -182,4 +186,4 @@ def test_int8_reports_fused_rows(quick, gpu, cli, tmp_path, engine):  # noqa: F8
     rows = [row for row in result["layers"] if row["engine"] == engine]
     assert [row["precision"] for row in rows] == ["int8", "int8"]
     assert all(0 < row["error_against_fp32"] < 0.05 for row in rows)
-    assert not [warning for warning in result["warnings"] if "wrongly" in warning]
+    assert not [warning for warning in result["warnings"] if "is wrong" in warning]

@@ -14,6 +14,7 @@ from layertime.measure.sampler import Sampler
 from layertime.measure.setup import set_up
 from layertime.options.records import DeviceOptions
 from layertime.verify.cases import CASES
+from layertime.verify.replay import capture_and_check
 from tests.helpers import FORCE, SMALL_CAFFENET, conv, dense, inputs, layer, plan_of
 from tests.layers.cases import DIFFERENTIABLE
 from tests.layers.other_cases import OTHER_CASES
@@ -30,7 +31,7 @@ FILTERED = inputs(x=(2, 3, 5, 5), keep=(2, 1)) + conv("x", "c") + layer("Filter"
 def captured(text, net_options=(), **options):
     plan = plan_of(text, share_arrays=True, **dict(net_options))
     sampler = Sampler(set_up(plan, DeviceOptions(gpu=0, **options)))
-    sampler.capture()
+    sampler.why_eager = capture_and_check(sampler)
     return sampler
 
 
@@ -93,7 +94,7 @@ def test_auto_chooses_by_the_time_in_a_graph(card, cli, write, short_kernels, mo
 def test_each_replay_drops_other_values(gpu):
     plan = plan_of(FORCE + inputs(x=(4, 64)) + layer("Dropout", "x", "y"))
     sampler = Sampler(net := set_up(plan, DeviceOptions(gpu=gpu)))
-    sampler.capture()
+    sampler.why_eager = capture_and_check(sampler)
     masks, t = set(), net.tensors[-1]
     for _ in range(3):
         net.run(sampler.calls())
@@ -106,7 +107,7 @@ def test_the_check_leaves_running_statistics_as_they_were(gpu):
     sampler = Sampler(net := set_up(plan_of(BLOCK), DeviceOptions(gpu=gpu)))
     sampler.sample()
     before = [array.get().tolist() for array in net.tensors[2].params]
-    sampler.capture()
+    sampler.why_eager = capture_and_check(sampler)
     assert [array.get().tolist() for array in net.tensors[2].params] == before
 
 

@@ -51,7 +51,7 @@ def test_time_shows_stages_and_errors_and_reads_back(gpu, cli, small, engine, pr
         assert 1e-4 < each["error_against_fp32"] < 0.1
         assert re.search(rf"\n{name} +int8 .* {each['error_against_fp32']:.1e}\n", done.out)
     assert f"the error is {result['output_errors']['prob']:.1e} in prob" in prose(done)
-    assert "-layout nhwc" in done.err and "wrongly" not in done.err
+    assert "-layout nhwc" in done.err and "is wrong" not in done.err
     assert load_result("r.json").output_errors == result["output_errors"]
     assert cli("report r.json").out == done.out
     with open("r.csv", encoding="utf-8") as file:
@@ -112,7 +112,7 @@ def test_auto_drops_an_int8_engine_only_if_it_is_wrong(card, cli, small, monkeyp
 
 def test_a_wrong_int8_convolution_is_caught_before_timing(card, cli, small, monkeypatch):
     monkeypatch.setenv("STAND_IN_IS_WRONG", "1")
-    assert "conv1 is computed wrongly by cudnn" in cli(f"time {QUICK} -gpu 0 -conv cudnn").err
+    assert "is wrong in conv1" in cli(f"time {QUICK} -gpu 0 -conv cudnn").err
 
 
 def test_each_layer_is_held_to_the_ceiling_of_its_own_precision(mixed, cli):

@@ -46,7 +46,7 @@ def test_results_record_the_layout(gpu, cli, write, engine):
     command = f"time -model {write(SMALL)} -gpu {gpu} -conv {engine} {BRIEF}"
     result = cli(f"{command} -layout nhwc -format json").json
     assert result["settings"]["layout"] == "nhwc" and result["layers"][-1]["engine"] == engine
-    assert not [warning for warning in result["warnings"] if "wrongly" in warning]
+    assert not [warning for warning in result["warnings"] if "is wrong" in warning]
     assert cli(f"{command} -format json").json["settings"]["layout"] == "nchw"
     assert f"{engine}, fp32, nhwc" in cli(f"{command} -layout nhwc").out
 
@@ -164,7 +164,7 @@ def test_both_layouts_drop_the_same_values(gpu, write):
     assert np.array_equal(first, second) and 0.3 < first.mean() < 0.7
 
 
-@pytest.mark.filterwarnings("ignore:.*wrongly by plain")  # CuPy's kernels do not run here
+@pytest.mark.filterwarnings("ignore:.*plain is wrong")  # CuPy's kernels do not run here
 def test_gradients_of_two_orders_are_not_added_as_flat_lists(card, write):
     """The convolution's share lies channels-last, and the sum does not. CuPy must add that one."""
     text = OUT_OF_ORDER["filters shared with a matrix"]

@@ -7,6 +7,7 @@ import pytest
 
 import layertime
 from layertime.plugins.kernels import PluginConvolution
+from layertime.verify.judging import agreement_of
 from tests.helpers import assert_close, conv, inputs
 
 
@@ -41,7 +42,9 @@ def test_its_stages_are_timed_by_events(card, make_net):
 
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 def test_the_cards_own_kernels_do_its_bias(card, make_net, monkeypatch, layout):
-    monkeypatch.setattr("layertime.measure.setup.check_plugins", lambda net: [])
+    monkeypatch.setattr(
+        "layertime.verify.net.check_engine", lambda plan, kernel, t: agreement_of(kernel, 0)
+    )
     layertime.register_engine(
         "mine",
         lambda x, w, conv: np.zeros(conv.output_shape),

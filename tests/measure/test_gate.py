@@ -61,7 +61,7 @@ def test_repeated_looks_do_not_raise_the_rate_of_false_answers():
     for _ in range(300):
         times = random.lognormal(0, 0.1, (2, 512)) * [[1], [1.1]]
         both = [[iteration(seconds) for seconds in own] for own in times.tolist()]
-        ends = (n for n in GATE_LOOKS[:6] if schedule.is_done([own[:n] for own in both], 0))
+        ends = (n for n in GATE_LOOKS[:6] if schedule.is_settled([own[:n] for own in both]))
         count = next(ends, 512)
         tests = statistics.tests_for_look(schedule.looks(count))
         answers.append(gate.passes(speedup(*times[:, :count].tolist(), paired=True, tests=tests)))

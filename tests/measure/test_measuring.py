@@ -13,7 +13,8 @@ from layertime.measure.schedule import Schedule
 from layertime.measure.setup import set_up
 from layertime.measure.timing import time_bound
 from layertime.options.records import DeviceOptions
-from layertime.verify.reference import relative_error
+from layertime.verify.judging import relative_error
+from layertime.verify.net import Findings
 from tests.helpers import SMALL_CAFFENET, plan_of
 
 
@@ -47,6 +48,7 @@ def clock(monkeypatch):
 def timed(clock, **schedule):
     return time_bound(
         set_up(plan_of(SMALL_CAFFENET), DeviceOptions()),
+        Findings(),
         Schedule(**schedule, clock=lambda: clock.now),
     )
 

@@ -100,7 +100,7 @@ def test_its_bias_is_added_in_pieces_with_no_wait_billed(make_net, monkeypatch, 
 def clock(monkeypatch):
     """It moves only when told to, and by 1,000 s whenever a plug-in's results are examined."""
     now = [0.0]
-    for module in ("thread_pool", "device"):
+    for module in ("threads", "device"):
         monkeypatch.setattr(f"layertime.backends.cpu.{module}.perf_counter", lambda: now[0])
     monkeypatch.setattr("layertime.backends.cpu.device.LEAST_WATCHED_S", np.inf)
 
@@ -230,7 +230,7 @@ def test_one_that_keeps_what_it_has_seen_is_wrong(make_net, keeps):
     layertime.register_engine("mine", keeping_forward, keeping_backward)
     alike = "num_output: 3 kernel_size: 1"
     text = FORCE + inputs(x=(2, 3, 4, 4)) + conv("x", "a", alike) + conv("a", "b", alike)
-    wrong = make_net(text, conv="mine")._bound.wrong
+    wrong = make_net(text, conv="mine")._findings.wrong
     found = next(found for step, found in wrong.items() if step.name == "b")
     assert keeps == "weights" or found.array == "parameter gradient"
 
@@ -337,7 +337,7 @@ def test_check_allows_what_a_race_allows(plugin, cli, precision, allowed):
 @pytest.mark.parametrize("rivals", ["im2col,mine", "mine,im2col", "mine,im2col,dft"])
 @pytest.mark.parametrize("spoilt", ["y[:]", "y[-1]"])
 def test_outputs_that_are_not_finite_never_look_alike(plugin, cli, monkeypatch, rivals, spoilt):
-    monkeypatch.setattr("layertime.measure.rivals.SNAPSHOT_ELEMENTS", 1)  # the first image
+    monkeypatch.setattr("layertime.verify.values.SNAPSHOT_ELEMENTS", 1)  # the first image
     plugin("    return y", f"    {spoilt} = np.nan\n    return y")
     cli(f"compare {RUN} -conv {rivals} -output saved.json")
     pair = json.loads(cli("report saved.json -format json").out)["comparisons"][0]

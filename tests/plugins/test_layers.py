@@ -34,7 +34,7 @@ def test_several_bottoms_and_tops_of_other_shapes(make_net):
         "first": (2, 1),
     }
     assert not layertime.time_net(net, iterations=1).wrong_layers
-    assert not net._bound.warnings
+    assert not net._findings.warnings
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ LABELLED = inputs(a=(40, 5), label=(40,)) + dense("a", "x", 3) + layer("Mine", "
 def test_a_label_takes_no_gradient(make_net, force):
     layertime.register_layer("Mine", picked, lambda *arrays: (one_hot(*arrays), None))
     net = make_net(force + LABELLED)
-    assert not net._bound.warnings
+    assert not net._findings.warnings
     net.forward(label=np.full(40, 2))
     if force:
         net.blobs["label"].diff[...] = 5
@@ -91,7 +91,7 @@ def test_a_label_may_get_zeros_and_the_other_gradient_is_still_checked(make_net)
 def test_none_is_wrong_where_a_slope_is_needed(make_net, term):
     layertime.register_layer("Mine", lambda a, b: a + term(b), lambda a, b, dy: (dy, None))
     text = inputs(x=(8, 4), b=(8, 4)) + dense("x", "a") + layer("Mine", "a b", "y")
-    assert not make_net(text)._bound.warnings
+    assert not make_net(text)._findings.warnings
     with pytest.warns(UserWarning, match="the gradient dx2 of y is None, but its slope is not 0"):
         make_net(FORCE + text)
 
@@ -106,7 +106,7 @@ def test_a_backward_that_forgets_to_return_is_still_told(make_net):
 def test_a_random_or_coarse_one_is_not_called_wrong(make_net, forward):
     layertime.register_layer("Mine", forward, lambda x, dy: dy)
     with pytest.warns(UserWarning, match="could not be checked in y"):
-        assert len(make_net(NET)._bound.warnings) == 1
+        assert len(make_net(NET)._findings.warnings) == 1
 
 
 def test_a_straight_through_estimator_only_gets_a_warning(cli, write):

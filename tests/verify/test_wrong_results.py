@@ -9,7 +9,8 @@ import pytest
 from layertime.backends.cpu.convolution.dft import DftConvolution
 from layertime.backends.cpu.kernels.elementwise import ActivationKernel
 from layertime.measure import rivals
-from layertime.verify.reference import agreement_of
+from layertime.verify.judging import agreement_of
+from layertime.verify.net import Findings
 
 QUICK = "-model small.prototxt -iterations 3"
 
@@ -136,14 +137,13 @@ def test_the_last_engine_that_auto_has_left_is_checked_too(spoil, cli, monkeypat
 
 
 def test_rivals_in_blocks_keep_what_a_later_build_has_found(cli, small, monkeypatch):
-    built, set_up = [], rivals.set_up
+    built = []
 
-    def wrong_the_third_time(*arguments):
-        built.append(net := set_up(*arguments))
-        if len(built) == 3:
-            net.wrong[net.plan.steps[-1]] = agreement_of(net.kernels[-1], 1.0)
-        return net
+    def wrong_the_third_time(net, *_):
+        built.append(net)
+        wrong = {net.plan.steps[-1]: agreement_of(net.kernels[-1], 1.0)}
+        return Findings(wrong if len(built) == 3 else {})
 
-    monkeypatch.setattr(rivals, "set_up", wrong_the_third_time)
+    monkeypatch.setattr(rivals, "verify_net", wrong_the_third_time)
     monkeypatch.setattr(rivals, "_fit_together", lambda *_: False)
     assert cli(f"compare {QUICK} -conv im2col,dft").status == 1
