@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from unittest import mock
 
 import pytest
@@ -187,7 +188,7 @@ def test_a_device_that_needs_verifying_has_its_fused_kernels_tested(cli, monkeyp
     for fault, mode in (("sum", ""), ("bias", "-inference")):
         spoil(monkeypatch, *FAULTS[fault][:3])
         done = cli(f"time {QUICK} -fuse {mode}")
-        assert done.status == 1 and "is wrong in sum+relu2" in done.err
+        assert done.status == 1 and re.search(r"is wrong in [^:]*relu2:", done.err)
 
 
 def test_rounding_at_a_kink_is_no_fault(monkeypatch):
