@@ -1,32 +1,35 @@
-"""Finds a model's file and decodes it, however it was saved."""
+"""Finds and reads a model's file, and says what it is if it is no model."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from layertime.errors import InputError, Problem
+from layertime.errors import InputError, Place, Problem
 from layertime.errors.places import shown_name
+from layertime.support.text import text_of
 
 if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
 
 MAX_FILE_BYTES = 16 * 2**20
 _PIECE_BYTES = 2**18
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+_NET_WORDS = ("layer", "input", "state", "backward")  # its outermost fields have one
+LFS_REMEDY = "Run `git lfs pull` in its repository, or download the file itself."
+HDF5_START = b"\x89HDF\r\n"
+_FROM_TORCH = (
+    "Build the module in Python, and export it: "
+    'torch.onnx.export(module.eval(), (example_input,), "model.onnx"). '
+    "Or time it there: layertime.from_torch(module, example_input)."
 )
-_CONTROL_CODES = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_TORCH_ENDINGS = (".pt", ".pth", ".ckpt", ".safetensors")
+_KERAS_ENDINGS = (".h5", ".hdf5", ".keras")
 
 
 def bundled_files() -> dict[str, Traversable]:
@@ -76,60 +79,41 @@ def read_on(file: BinaryIO, limit: int, head: bytes = b"") -> bytes:
     return content.getvalue()
 
 
-def for_a_result(problem: Problem) -> str:
-    """In words, with its place given by the file's name alone."""
-    place = problem.place and problem.place._replace(file=shown_name(problem.place.file))
-    return str(replace(problem, place=place))
-
-
-def decode(raw: bytes, name: str) -> str:
-    """A prototxt's text, or an error if the file is binary or too large."""
-    text = decode_text(raw)
-    head = text[:4096]
-    if len(_CONTROL_CODES.findall(head)) > len(head) // 100:
+def prototxt_text(raw: bytes, name: str) -> str:
+    text = text_of(raw)
+    if text is None:
         raise InputError(
             f"{name}: this is a binary file, such as a .caffemodel, not a prototxt or ONNX.",
-            remedy="Give -model the net's text definition (often deploy.prototxt). Trained weights "
-            "go to -weights.",
+            remedy="Give -model the net's text definition (often deploy.prototxt), saved as UTF-8. "
+            "Trained weights go to -weights.",
         )
-    if len(raw) > MAX_FILE_BYTES:
+    check_size(len(raw), name)
+    check_nothing_lost(raw, text, _NET_WORDS, name, "Save all of it as UTF-8.")
+    return text
+
+
+def check_size(size: int, name: str) -> None:
+    if size > MAX_FILE_BYTES:
         raise InputError(
             f"{name}: larger than the limit of 16 MiB.",
             remedy="Remove any weights written into the file.",
         )
-    return text
 
 
-def decode_text(raw: bytes) -> str:
-    """Text with plain newlines. Bytes that are not UTF-8 survive as surrogates."""
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), None)
-    head = raw[:400]
-    for candidate, high_bytes in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
-        if not encoding and head.count(0) == high_bytes.count(0) > len(head) // 4:
-            encoding = candidate
-    text = raw.decode(encoding, "replace") if encoding else raw.decode("utf-8", "surrogateescape")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+def check_nothing_lost(raw: bytes, text: str, words: Iterable[str], name: str, remedy: str) -> None:
+    """A part in another encoding turns into other letters, which could pass for a comment.
+
+    Without its zeros, any encoding spells these words as ASCII does. The text must have them all.
+    """
+    letters = raw.replace(b"\0", b"")
+    if any(text.count(word) < letters.count(word.encode()) for word in words):
+        cause = "this file changes its encoding half-way, or has one that can't be told."
+        raise InputError(cause, Place(name), remedy=remedy)
 
 
 def decode_name(raw: bytes) -> str:
-    """A quoted string's bytes as text: UTF-8 if valid, else the likelier legacy encoding."""
-    with contextlib.suppress(UnicodeDecodeError):
-        return raw.decode("utf-8")
-    if not re.search(rb"[A-Za-z][\x80-\xff]{1,2}[a-z]", raw):  # accents amid letters are Latin
-        with contextlib.suppress(UnicodeDecodeError):
-            return raw.decode("gbk")
-    return raw.decode("latin-1")
-
-
-LFS_REMEDY = "Run `git lfs pull` in its repository, or download the file itself."
-HDF5_START = b"\x89HDF\r\n"
-_FROM_TORCH = (
-    "Build the module in Python, and export it: "
-    'torch.onnx.export(module.eval(), (example_input,), "model.onnx"). '
-    "Or time it there: layertime.from_torch(module, example_input)."
-)
-_TORCH_ENDINGS = (".pt", ".pth", ".ckpt", ".safetensors")
-_KERAS_ENDINGS = (".h5", ".hdf5", ".keras")
+    """Protobuf's strings are UTF-8. Other bytes are spelt out, so that names stay distinct."""
+    return raw.decode("utf-8", "backslashreplace")
 
 
 def is_lfs_pointer(head: bytes) -> bool:
@@ -170,3 +154,9 @@ def refuse_foreign(head: bytes, name: str) -> None:
     if ending == ".onnx" and (not head or re.match(rb"\s*<", head)):
         cause = f"{name}: this is {'a web page' if head else 'empty'}, not an ONNX model."
         raise InputError(cause, remedy="Copy or download the file itself again.")
+
+
+def for_a_result(problem: Problem) -> str:
+    """In words, with its place given by the file's name alone."""
+    place = problem.place and problem.place._replace(file=shown_name(problem.place.file))
+    return str(replace(problem, place=place))

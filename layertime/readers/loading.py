@@ -15,9 +15,10 @@ from layertime.options.records import NetOptions
 from layertime.readers.files import (
     MAX_FILE_BYTES,
     bundled_files,
-    decode,
+    check_size,
     is_onnx,
     opened,
+    prototxt_text,
     read_on,
     refuse_foreign,
 )
@@ -56,7 +57,7 @@ def open_model(model: str) -> ModelFile:
         bundled = _bundled(model, otherwise)
         return ModelFile(lambda _: bundled)
     if not is_onnx(raw):
-        return ModelFile(partial(_read_text, decode(raw, model), model))
+        return ModelFile(partial(_read_text, prototxt_text(raw, model), model))
     require_onnx(f"{model} is an ONNX model, and reading it")
     from layertime.readers.onnx.reader import OnnxReader
 
@@ -80,8 +81,8 @@ def is_prototxt_text(model: object) -> bool:
 
 
 def load_text(text: str, options: NetOptions) -> NetSpec:
-    raw = text.encode("utf-8", "replace")
-    spec, _ = read_prototxt(decode(raw, TEXT), TEXT, options.phase)
+    check_size(len(text), TEXT)
+    spec, _ = read_prototxt(text, TEXT, options.phase)
     return replace(spec, name="net") if spec.name == TEXT else spec
 
 

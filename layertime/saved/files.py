@@ -12,11 +12,11 @@ from typing import Any
 from layertime.errors import InputError, Place
 from layertime.errors.places import shown_name
 from layertime.options.records import batch_axis_of, check_count
-from layertime.readers.files import decode_text, read_bytes
+from layertime.readers.files import check_nothing_lost, read_bytes
 from layertime.results.comparison import Comparison
 from layertime.results.matching import distinct
 from layertime.results.result import Result
-from layertime.saved.caffe_log import Log, read_log
+from layertime.saved.caffe_log import SIGNS, Log, read_log
 from layertime.saved.caffe_log.facts import Stated
 from layertime.saved.json_form import (
     FORMATS,
@@ -30,12 +30,13 @@ from layertime.saved.json_form import (
 )
 from layertime.saved.overwriting import check_replaceable
 from layertime.support import arguments
-from layertime.support import files as extensions
-from layertime.support.files import write_file
+from layertime.support.files import misleads, write_file
+from layertime.support.text import text_of
 
 MAX_FILE_BYTES = 2**29
 _JSON_START = re.compile(r'\s*\{(?!"log":)')  # but not Docker's records of a log's lines
 _REMEDY = "Give a file saved with -format json, or a log of `caffe time`."
+_NEITHER = "is neither a layertime result nor a Caffe log"
 
 
 def save_result(result: Record, path: str | os.PathLike[str]) -> None:
@@ -53,7 +54,7 @@ def save_result(result: Record, path: str | os.PathLike[str]) -> None:
             remedy="Put only strings and finite Python numbers into it.",
         ) from None
     write_file(file, text.encode())
-    if extensions.misleads(file, "json"):
+    if misleads(file, "json"):
         warnings.warn(
             f"{file} now holds JSON, in spite of its name. For another format, save as .json "
             "and run `layertime report` on that.",
@@ -178,15 +179,15 @@ def _read(file: str, stated: Stated) -> Record | Log:
         raise InputError(f"{file}: {error.strerror}.", remedy=_REMEDY) from None
     if len(raw) > MAX_FILE_BYTES:
         raise InputError(f"{file}: larger than any result.", remedy=_REMEDY)
-    text = decode_text(raw)
-    is_json = text.lstrip().startswith("{")
-    if not (_JSON_START.match(text) and '"format"' in text) and (
-        log := read_log(raw, file, stated)
-    ):
+    text = text_of(raw)
+    check_nothing_lost(raw, text or "", SIGNS, file, "Save each run as its own file, in UTF-8.")
+    if text is None:
+        raise InputError(f"{file} {_NEITHER}.", remedy=_REMEDY)
+    may_be_a_log = not (_JSON_START.match(text) and '"format"' in text)
+    if may_be_a_log and (log := read_log(text, file, stated)):
         return log
-    if not is_json:
-        cause = "is neither a layertime result nor a Caffe log" if text.strip() else "is empty"
-        raise InputError(f"{file} {cause}.", remedy=_REMEDY)
+    if not text.lstrip().startswith("{"):
+        raise InputError(f"{file} {_NEITHER if text.strip() else 'is empty'}.", remedy=_REMEDY)
     content = _parse(text, file)
     kind = next((kind for kind, name in FORMATS.items() if name == content.get("format")), None)
     if kind is None:

@@ -11,9 +11,8 @@ import re
 from enum import Enum
 
 from layertime.errors import InputError
-from layertime.readers.files import decode_text
 from layertime.support import files
-from layertime.support.files import is_stream
+from layertime.support.text import text_of, with_plain_newlines
 
 _HEAD_BYTES = 2**16
 _PNG_START = b"\x89PNG\r\n"
@@ -44,7 +43,7 @@ class Content(Enum):
 
 
 def check_replaceable(path: str, replaces_prototxt: bool = False) -> None:
-    if is_stream(path) or not os.path.isfile(path):
+    if files.is_stream(path) or not os.path.isfile(path):
         return
     content = _content_of(path)
     if content is Content.OTHER or (content is Content.PROTOTXT and not replaces_prototxt):
@@ -60,8 +59,14 @@ def _content_of(path: str) -> Content:
             head = file.read(_HEAD_BYTES)
     except OSError:
         return Content.OTHER
-    text = decode_text(head)
-    if not text.strip() or head.startswith(_PNG_START) or _REPORT.match(text):
+    if head.startswith(_PNG_START):
+        return Content.REPORT
+    if len(head) == _HEAD_BYTES:  # it may end inside a character
+        head = head.rstrip(bytes(range(128, 256))) or head
+    if (text := text_of(head)) is None:
+        return Content.OTHER
+    text = with_plain_newlines(text)
+    if not text.strip() or _REPORT.match(text):
         return Content.REPORT
     if _BINARY.search(text) or _SCRIPT_OR_JSON.match(text):
         return Content.OTHER

@@ -2,6 +2,7 @@
 
 import pytest
 
+import layertime
 from tests.helpers import SMALL_CAFFENET, conv, inputs
 
 CLEAN = "# a comment\n" + SMALL_CAFFENET
@@ -21,6 +22,7 @@ SAVED = {
     "full-width spaces": CLEAN.replace(" ", "\u3000"),
     "gbk full-width spaces": CLEAN.replace(" ", "\u3000").encode("gbk"),
     "curly quotes": CLEAN.replace(': "', ": “").replace('"', "”"),
+    "windows curly quotes": CLEAN.replace(': "', ": “").replace('"', "”").encode("cp1252"),
     "slash comments": CLEAN.replace("#", "//") + "/* the\nend */",
     "dos end mark": CLEAN + "\x1a",
     "colons and semicolons": CLEAN.replace("layer {", "layer : {").replace("}\n", "};\n"),
@@ -39,6 +41,19 @@ def test_every_saved_form_reads_like_the_clean_one(cli, write, form):
 def test_names_keep_their_script(cli, write, name, encoding):
     path = write((inputs(x=(1, 1, 4, 4)) + conv("x", name)).encode(encoding))
     assert name in cli("inspect -format json -model", path).json["params"]
+
+
+@pytest.mark.parametrize("pad", ["", " "])  # so that the bytes come out both even and odd
+@pytest.mark.parametrize("encodings", [("utf-16", "utf-8"), ("utf-8", "utf-16")])
+def test_a_comment_does_not_swallow_a_part_in_another_encoding(write, encodings, pad):
+    start, rest = inputs(x=(1, 1, 4, 4)) + "# and then", conv("x", "y").strip() + pad
+    with pytest.raises(layertime.InputError, match="UTF-8"):
+        layertime.inspect(write(start.encode(encodings[0]) + rest.encode(encodings[1])))
+
+
+def test_escaped_names_that_are_not_utf_8_stay_distinct():
+    text = inputs(x=(1, 1, 4, 4)) + conv("x", r"\276") + conv("x", r"\277")
+    assert list(layertime.inspect(text).params) == [r"\xbe", r"\xbf"]
 
 
 V0 = """name: "n" input: "x" input_dim: 2 input_dim: 3 input_dim: 8 input_dim: 8

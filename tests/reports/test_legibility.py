@@ -59,9 +59,9 @@ def notebook():
 def test_charts_are_legible_in_a_cell_of_any_width(browser, notebook):
     page = browser.new_page(viewport={"width": 1400, "height": 800})
     page.set_content(f"<!DOCTYPE html><main>{notebook}</main><svg><path id=host /></svg>")
-    folded = page.locator("details > summary").all()
-    assert len(folded) == 8 - 3  # each report shows its main figure
-    for summary in folded:
+    collapsed = page.locator("details > summary").all()
+    assert len(collapsed) == 8 - 3  # each report shows its main figure
+    for summary in collapsed:
         summary.click()
     for width in (320, 360, 600, *range(740, 801, 10), 1140):
         page.evaluate(f"document.querySelector('main').style.width = '{width}px'")

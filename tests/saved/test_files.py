@@ -161,3 +161,19 @@ def test_a_small_file_is_read_in_little_memory(name):
     finally:
         tracemalloc.stop()
     assert peak < 2**25
+
+
+@pytest.mark.parametrize("pad", range(3))
+def test_a_long_report_is_replaced_wherever_its_head_ends(write, pad):
+    table = kinds.render(result_of({"a": [1.0]}), "table")
+    file = write("x" * pad + table + "█▏–" * 2**14, "run1")
+    layertime.save_result(result_of({"b": [1.0]}), file)
+    assert layertime.load_result(file).layers[0].name == "b"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "gbk"])
+def test_a_result_may_be_saved_again_in_another_encoding(write, encoding):
+    result = layertime.load_result(
+        write(changed(label="X").replace('"X"', '"卷积"').encode(encoding))
+    )
+    assert result.label == "卷积"

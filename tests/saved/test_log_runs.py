@@ -153,8 +153,8 @@ def test_three_digit_exponents():
     assert times(layertime.load_result(LOGS / "windows-exponent.log"))["data"] == [0.002, 2e-5]
 
 
-def test_a_line_that_powershell_folded():
-    result = layertime.load_result(LOGS / "folded.log")
+def test_a_line_that_powershell_wrapped():
+    result = layertime.load_result(LOGS / "wrapped.log")
     assert len(result.layers) == 9 and result.warnings == []
     assert list(times(result).values())[3] == [4.4572, 4.1824]
 

@@ -4,6 +4,7 @@ import html
 import quopri
 from dataclasses import replace
 from functools import cache, partial
+from itertools import permutations
 
 import pytest
 from hypothesis import given, settings
@@ -14,6 +15,7 @@ from layertime.reports.kinds import render
 from layertime.saved.caffe_log import read_log
 from layertime.saved.files import load_record
 from layertime.saved.json_form import from_json, to_json
+from layertime.support.text import text_of
 from tests.helpers import DATA
 from tests.saved import transports as t
 
@@ -27,16 +29,22 @@ SOURCES = {
     },
     "ours": (DATA / "logs" / "layertime-v1.log").read_text(),
 }
-ENCODINGS = ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+ENCODINGS = ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-32"]
+UNMARKED = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 
 def runs_in(raw):
-    return [replace(run, notes=[]) for run in read_log(raw, "log").finished.values()]
+    return [replace(run, notes=[]) for run in read_log(text_of(raw), "log").finished.values()]
 
 
 @cache
 def clean(source):
     return runs_in(SOURCES[source].encode())
+
+
+@cache
+def clean_lenet():
+    return load_record(str(DATA / "caffe-lenet.log"))
 
 
 widths = st.integers(40, 130)
@@ -56,32 +64,52 @@ def journeys(draw):
         lines = t.from_powershell(lines, draw(st.sampled_from([79, 119])))
     for change in draw(st.lists(changes, max_size=3)):
         lines = change(lines)
-    newline = draw(st.sampled_from(["\n", "\r\n"]))
-    return source, t.encoded(lines, draw(st.sampled_from(ENCODINGS)), newline)
+    return source, lines
 
 
-@given(st.lists(journeys(), min_size=1, max_size=3))
+@given(
+    st.lists(journeys(), min_size=1, max_size=3),
+    st.sampled_from(ENCODINGS),
+    st.sampled_from(["\n", "\r\n"]),
+)
 @settings(max_examples=120)
-def test_any_mix_of_folding_quoting_prefixing_encoding_and_concatenating(parts):
+def test_any_mix_of_wrapping_quoting_prefixing_and_concatenating(parts, encoding, newline):
     expected = [run for source, _ in parts for run in clean(source)]
-    assert runs_in(b"".join(raw for _, raw in parts)) == expected
+    lines = [line for _, lines in parts for line in lines]
+    assert runs_in(t.encoded(lines, encoding, newline)) == expected
 
 
-@pytest.mark.parametrize("fold", [t.cut_at, t.word_wrapped])
+@pytest.mark.parametrize("encoding", [*ENCODINGS, *UNMARKED])
+def test_one_encoding_throughout(write, encoding):
+    assert load_record(str(write(LENET.encode(encoding)))) == clean_lenet()
+
+
+@pytest.mark.parametrize("end", ["", "\n"])  # so that the bytes come out both even and odd
+@pytest.mark.parametrize(
+    ("first", "second"), list(permutations(["utf-8", "utf-16", "utf-16-be", "utf-32"], 2))
+)
+def test_a_change_of_encoding_is_refused(write, first, second, end):
+    file = str(write((LENET + end).encode(first) + (LENET + end).encode(second)))
+    with pytest.raises(InputError, match="its own file") as refusal:
+        load_record(file)
+    assert refusal.value.problems[0].place.file == file
+
+
+@pytest.mark.parametrize("wrap", [t.cut_at, t.word_wrapped])
 @pytest.mark.parametrize("width", [7, 13, 24, 51, 64])
-def test_narrow_folds_under_quotes(fold, width):
-    lines = t.prefixed(fold(SOURCES["lenet"].splitlines(), width), "quote")
+def test_narrow_wraps_under_quotes(wrap, width):
+    lines = t.prefixed(wrap(SOURCES["lenet"].splitlines(), width), "quote")
     assert runs_in(t.encoded(lines)) == clean("lenet")
 
 
-@pytest.mark.parametrize("fold", [t.cut_at, t.word_wrapped])
+@pytest.mark.parametrize("wrap", [t.cut_at, t.word_wrapped])
 @pytest.mark.parametrize("width", [40, 48])
-def test_a_prefix_about_as_wide_as_the_fold(fold, width):
+def test_a_prefix_about_as_wide_as_the_fold(wrap, width):
     lines = t.prefixed(t.prefixed(SOURCES["lenet"].splitlines(), "logging"), "mpirun")
-    assert runs_in(t.encoded(fold(lines, width))) == clean("lenet")
+    assert runs_in(t.encoded(wrap(lines, width))) == clean("lenet")
 
 
-def test_nvcaffes_warm_up_is_no_total_wherever_it_is_folded():
+def test_nvcaffes_warm_up_is_no_total_wherever_it_is_wrapped():
     text = SOURCES["nvcaffe"].replace("Forward/Backward", "Forward/\nBackward")
     assert runs_in(text.encode()) == clean("nvcaffe")
 
@@ -115,11 +143,18 @@ OTHER_FORMS = {
 
 @pytest.mark.parametrize("form", OTHER_FORMS)
 def test_other_forms(write, form):
-    assert load_record(str(write(OTHER_FORMS[form]))) == load_record(str(DATA / "caffe-lenet.log"))
+    assert load_record(str(write(OTHER_FORMS[form]))) == clean_lenet()
 
 
 @pytest.mark.parametrize(
-    ("name", "encoding"), [("卷积 一", "utf-16"), ("卷积", "gbk"), ("entrée", "latin-1")]
+    ("name", "encoding"),
+    [
+        ("卷积 一", "utf-16"),
+        ("größe", "utf-8"),
+        ("größe", "latin-1"),
+        ("卷积", "gbk"),
+        ("entrée", "latin-1"),
+    ],
 )
 def test_names_in_other_scripts(name, encoding):
     escaped = "".join(f"\\{byte:03o}" for byte in name.encode())  # as protobuf echoes it

@@ -9,18 +9,24 @@ from typing import NamedTuple
 
 from layertime.errors import InputError, Place
 from layertime.readers.files import decode_name
+from layertime.support.text import with_plain_newlines
 
-# Besides Unicode's spaces: zero-width ones, DOS's end mark, and Latin-1's and GBK's own.
+MAX_DEPTH = 100
+MAX_LAYERS = 100_000
+_IF_PLACEHOLDER = "If this is a template's placeholder, replace it with a value."
+_CLOSERS = {"{": "}", "<": ">"}
+_DEPTH_CHANGE = {"{": 1, "<": 1, "}": -1, ">": -1}
+_OUTLINE = re.compile(r"""[{}<>]|layers?\b|#.*|//.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'""")
+# Besides Unicode's spaces: zero-width ones, and DOS's end mark.
 _TOKEN = re.compile(
     r"""
     (?P<word>    [A-Za-z_][A-Za-z0-9_]* )
   | (?P<symbol>  [{}<>\[\]:;,\-\u2212] )
-  | (?P<space>   [\s\u200b-\u200f\u2060\ufeff\x1a\udca0\udca1]+ | \#[^\n]* | //[^\n]*
-               | /\*[\s\S]*?\*/ )
+  | (?P<space>   [\s\u200b-\u200f\u2060\ufeff\x1a]+ | \#[^\n]* | //[^\n]* | /\*[\s\S]*?\*/ )
   | (?P<number>  \.?[0-9] (?: [0-9A-Za-z_.] | (?<=[eE])[+-] )* )
   | (?P<string>  "[^"\\\n]*(?:\\.[^"\\\n]*)*" | '[^'\\\n]*(?:\\.[^'\\\n]*)*'
-               | [\u201c\u201d\u201e\udc93][^\u201c\u201d\udc94"\n]*[\u201c\u201d\udc94"]
-               | [\u2018\u2019\udc91][^\u2018\u2019\udc92'\n]*[\u2018\u2019\udc92'] )
+               | [\u201c\u201d\u201e][^\u201c\u201d"\n]*[\u201c\u201d"]
+               | [\u2018\u2019][^\u2018\u2019'\n]*[\u2018\u2019'] )
   | (?P<stray>   . )
     """,
     re.VERBOSE,
@@ -56,76 +62,6 @@ class Token(NamedTuple):
         return f'"{text}"' if self.kind == "string" else f"`{text}`"
 
 
-def tokenize(text: str, file: str) -> Iterator[Token]:
-    """Every token of `text`, then one of kind `end`."""
-    line, line_start = 1, 0
-    for match in _TOKEN.finditer(text):
-        kind, written = match.lastgroup or "", match[0]
-        if kind == "space":
-            if "\n" in written:
-                line += written.count("\n")
-                line_start = match.start() + written.rindex("\n") + 1
-            continue
-        place = Place(file, line, match.start() - line_start + 1)
-        if kind == "stray":
-            cause, remedy = _explain_stray(text, match.start())
-            raise InputError(cause, place, remedy=remedy)
-        yield Token(kind, _unquote(written) if kind == "string" else written, place)
-    yield Token("end", "", Place(file, line, len(text) - line_start + 1))
-
-
-def _unquote(written: str) -> str:
-    body = written[1:-1]
-    if body.isascii() and "\\" not in body:
-        return body
-    return decode_name(_ESCAPE.sub(_unescape, body.encode("utf-8", "surrogateescape")))
-
-
-def _unescape(match: re.Match[bytes]) -> bytes:
-    octal, hexadecimal, short, long, other = match.groups()
-    if octal or hexadecimal:
-        return bytes([(int(octal, 8) if octal else int(hexadecimal, 16)) & 0xFF])
-    if short or long:
-        return chr(int(short or long, 16)).encode("utf-8", "replace")
-    # An unknown escape is most likely a Windows path, so it stays as written.
-    return bytes([_SIMPLE_ESCAPES[other[0]]]) if other[0] in _SIMPLE_ESCAPES else match[0]
-
-
-def _explain_stray(text: str, start: int) -> tuple[str, str]:
-    """The cause and the remedy."""
-    character = text[start]
-    if placeholder := _PLACEHOLDER.match(text, start):
-        return f"{placeholder[0]} is a template's placeholder.", "Replace it with a value."
-    if character in "\"'\u201c\u201d\u2018\u2019":
-        if "\n" not in text[start:].rstrip():
-            return "the file ends inside this string.", "It may have been cut short; copy it again."
-        return "this string has no closing quote on its line.", 'End it with a straight quote (").'
-    if "\udc80" <= character <= "\udcff":
-        return (
-            "this byte is not UTF-8 and stands outside a comment.",
-            "Delete it, or save as UTF-8.",
-        )
-    if character == "\x1b":
-        return "this is a terminal's colour code.", "Save the text again without colours."
-    plain = unicodedata.normalize("NFKC", character)
-    name = unicodedata.name(character, f"U+{ord(character):04X}").lower()
-    if plain != character and plain.isascii():
-        return f"unexpected {name} ({character}).", f"Type {plain} instead."
-    shown = f" ({character})" if character.isprintable() else ""
-    return (
-        f"unexpected {name}{shown}.",
-        "Fields are written as `name: value`; comments start with #.",
-    )
-
-
-MAX_DEPTH = 100
-MAX_LAYERS = 100_000
-_IF_PLACEHOLDER = "If this is a template's placeholder, replace it with a value."
-_CLOSERS = {"{": "}", "<": ">"}
-_DEPTH_CHANGE = {"{": 1, "<": 1, "}": -1, ">": -1}
-_OUTLINE = re.compile(r"""[{}<>]|layers?\b|#.*|//.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'""")
-
-
 class Field(NamedTuple):
     """`name: value` or `name { fields }`. A `[a, b]` list becomes one field for each item."""
 
@@ -135,6 +71,7 @@ class Field(NamedTuple):
 
 
 def parse(text: str, file: str) -> list[Field]:
+    text = with_plain_newlines(text)
     if text.count("layer") > MAX_LAYERS:
         _check_layer_count(text, file)
     return _Parser(text, file).fields(opener=None, depth=0)
@@ -228,3 +165,60 @@ def _not_a_field(token: Token, opener: Token | None) -> InputError:
     elif token.kind == "symbol" and token.text in "{<":
         remedy = _IF_PLACEHOLDER
     return InputError(cause, token.place, remedy=remedy)
+
+
+def tokenize(text: str, file: str) -> Iterator[Token]:
+    """Every token of `text`, then one of kind `end`."""
+    line, line_start = 1, 0
+    for match in _TOKEN.finditer(text):
+        kind, written = match.lastgroup or "", match[0]
+        if kind == "space":
+            if "\n" in written:
+                line += written.count("\n")
+                line_start = match.start() + written.rindex("\n") + 1
+            continue
+        place = Place(file, line, match.start() - line_start + 1)
+        if kind == "stray":
+            cause, remedy = _explain_stray(text, match.start())
+            raise InputError(cause, place, remedy=remedy)
+        yield Token(kind, _unquote(written) if kind == "string" else written, place)
+    yield Token("end", "", Place(file, line, len(text) - line_start + 1))
+
+
+def _unquote(written: str) -> str:
+    body = written[1:-1]
+    if body.isascii() and "\\" not in body:
+        return body
+    return decode_name(_ESCAPE.sub(_unescape, body.encode("utf-8", "replace")))
+
+
+def _unescape(match: re.Match[bytes]) -> bytes:
+    octal, hexadecimal, short, long, other = match.groups()
+    if octal or hexadecimal:
+        return bytes([(int(octal, 8) if octal else int(hexadecimal, 16)) & 0xFF])
+    if short or long:
+        return chr(int(short or long, 16)).encode("utf-8", "replace")
+    # An unknown escape is most likely a Windows path, so it stays as written.
+    return bytes([_SIMPLE_ESCAPES[other[0]]]) if other[0] in _SIMPLE_ESCAPES else match[0]
+
+
+def _explain_stray(text: str, start: int) -> tuple[str, str]:
+    """The cause and the remedy."""
+    character = text[start]
+    if placeholder := _PLACEHOLDER.match(text, start):
+        return f"{placeholder[0]} is a template's placeholder.", "Replace it with a value."
+    if character in "\"'\u201c\u201d\u2018\u2019":
+        if "\n" not in text[start:].rstrip():
+            return "the file ends inside this string.", "It may have been cut short; copy it again."
+        return "this string has no closing quote on its line.", 'End it with a straight quote (").'
+    if character == "\x1b":
+        return "this is a terminal's colour code.", "Save the text again without colours."
+    plain = unicodedata.normalize("NFKC", character)
+    name = unicodedata.name(character, f"U+{ord(character):04X}").lower()
+    if plain != character and plain.isascii():
+        return f"unexpected {name} ({character}).", f"Type {plain} instead."
+    shown = f" ({character})" if character.isprintable() else ""
+    return (
+        f"unexpected {name}{shown}.",
+        "Fields are written as `name: value`; comments start with #.",
+    )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from layertime.errors import InputError, Kind, Place, Problem, all_at_once
 from layertime.errors.places import shown_name
-from layertime.readers.files import MAX_FILE_BYTES, decode, read_bytes
+from layertime.readers.files import MAX_FILE_BYTES, prototxt_text, read_bytes
 from layertime.readers.prototxt.checker import Checker, block, scalar
 from layertime.readers.prototxt.parser import Field, parse
 from layertime.readers.prototxt.upgrade import upgrade
@@ -22,75 +22,15 @@ _FILE_FIELDS = ("net", "train_net", "test_net", "weights")
 _SOLVER_FIELDS = {*_NET_FIELDS["TRAIN"], "base_lr", "lr_policy", "max_iter", "solver_mode"}
 
 
-def is_solver(fields: list[Field]) -> bool:
-    names = {item.name for item in fields}
-    return bool(names & _SOLVER_FIELDS) and not names & {"layer", "layers"}
-
-
-def net_of_solver(fields: list[Field], phase: str) -> tuple[list[Field], str]:
-    """The fields of the solver's net, and the file that holds them."""
-    found = [item for name in _NET_FIELDS[phase] for item in fields if item.name == name]
-    if not found:
-        raise InputError(
-            "this is a solver file, and it names no net.",
-            fields[0].place,
-            remedy="Give -model the net's own prototxt.",
-        )
-    item = found[0]
-    if item.name.endswith("_param"):
-        return block(item), item.place.file
-    file = str(_locate(item))
-    net = parse(decode(read_bytes(file, MAX_FILE_BYTES), file), file)
-    if is_solver(net):
-        raise InputError(f"this solver names {file}, which is a solver too, not a net.", item.place)
-    return net, file
-
-
-def files_of_solver(fields: list[Field]) -> list[str]:
-    """Every net and weights file that a solver names and that exists, whichever phase uses it."""
-    files = []
-    for item in fields:
-        if item.name in _FILE_FIELDS:
-            with contextlib.suppress(InputError):  # a field that is not used may be malformed
-                written = scalar(item, "string")
-                files.append(_find(written, item))
-                if item.name == "weights":  # Caffe takes a list
-                    files += [_find(name.strip(), item) for name in written.split(",")]
-    return [str(file) for file in files if file]
-
-
-def _locate(item: Field) -> Path:
-    written = scalar(item, "string")
-    if found := _find(written, item):
-        return found
-    raise InputError(
-        f"this is a solver file, and its net {written} is neither here nor beside it.",
-        item.place,
-        remedy="Give -model the net's own prototxt.",
-    )
-
-
-def _find(written: str, item: Field) -> Path | None:
-    """Caffe resolves the path from where it is run, usually a folder above the solver's."""
-    path = Path(written.replace("\\", "/"))
-    folder = Path(item.place.file).parent
-    above = [parent / path for parent in folder.absolute().parents]
-    for candidate in (path, folder / path, *above, folder / path.name):
-        with contextlib.suppress(OSError):
-            if candidate.is_file():
-                return candidate
-    return None
-
-
 @collector_paused()
 def read_prototxt(text: str, file: str, phase: str) -> tuple[NetSpec, list[str]]:
     """The net, and any other files that belong to it. `phase` chooses among a solver's nets."""
     fields = parse(text, file)
-    if not is_solver(fields):
+    if not _is_solver(fields):
         return _check(fields, file), []
-    net_fields, net_file = net_of_solver(fields, phase)
+    net_fields, net_file = _net_of_solver(fields, phase)
     cause = f"{shown_name(file)} is a solver file; using its net in {shown_name(net_file)}."
-    return _check(net_fields, net_file, Problem(Kind.NOTE, cause)), files_of_solver(fields)
+    return _check(net_fields, net_file, Problem(Kind.NOTE, cause)), _files_of_solver(fields)
 
 
 def spec_from_text(text: str, file: str = "net.prototxt") -> NetSpec:
@@ -142,3 +82,63 @@ def _input_layer(net: Message) -> Message:
     settings = Message("input_param", place, {"shape": shapes})
     values = {"name": ["input"], "type": ["Input"], "top": net["input"], "input_param": [settings]}
     return Message("layer", place, values, {"top": net.places["input"]})
+
+
+def _is_solver(fields: list[Field]) -> bool:
+    names = {item.name for item in fields}
+    return bool(names & _SOLVER_FIELDS) and not names & {"layer", "layers"}
+
+
+def _net_of_solver(fields: list[Field], phase: str) -> tuple[list[Field], str]:
+    """The fields of the solver's net, and the file that holds them."""
+    found = [item for name in _NET_FIELDS[phase] for item in fields if item.name == name]
+    if not found:
+        raise InputError(
+            "this is a solver file, and it names no net.",
+            fields[0].place,
+            remedy="Give -model the net's own prototxt.",
+        )
+    item = found[0]
+    if item.name.endswith("_param"):
+        return block(item), item.place.file
+    file = str(_locate(item))
+    net = parse(prototxt_text(read_bytes(file, MAX_FILE_BYTES), file), file)
+    if _is_solver(net):
+        raise InputError(f"this solver names {file}, which is a solver too, not a net.", item.place)
+    return net, file
+
+
+def _files_of_solver(fields: list[Field]) -> list[str]:
+    """Every net and weights file that a solver names and that exists, whichever phase uses it."""
+    files = []
+    for item in fields:
+        if item.name in _FILE_FIELDS:
+            with contextlib.suppress(InputError):  # a field that is not used may be malformed
+                written = scalar(item, "string")
+                files.append(_find(written, item))
+                if item.name == "weights":  # Caffe takes a list
+                    files += [_find(name.strip(), item) for name in written.split(",")]
+    return [str(file) for file in files if file]
+
+
+def _locate(item: Field) -> Path:
+    written = scalar(item, "string")
+    if found := _find(written, item):
+        return found
+    raise InputError(
+        f"this is a solver file, and its net {written} is neither here nor beside it.",
+        item.place,
+        remedy="Give -model the net's own prototxt.",
+    )
+
+
+def _find(written: str, item: Field) -> Path | None:
+    """Caffe resolves the path from where it is run, usually a folder above the solver's."""
+    path = Path(written.replace("\\", "/"))
+    folder = Path(item.place.file).parent
+    above = [parent / path for parent in folder.absolute().parents]
+    for candidate in (path, folder / path, *above, folder / path.name):
+        with contextlib.suppress(OSError):
+            if candidate.is_file():
+                return candidate
+    return None

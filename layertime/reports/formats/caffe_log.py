@@ -38,7 +38,7 @@ def _ms(value: float) -> str:
 
 
 def _work(layer: LayerResult) -> str:
-    """In ASCII, as Caffe's lines are, and with no space inside a value for a fold to take."""
+    """In ASCII, as Caffe's lines are, and with no space inside a value for a wrap to take."""
     gradients = UNKNOWN if layer.gradients is None else ",".join(layer.gradients) or "none"
     window = layer.geometry.replace("×", "x").replace(" ", "_")
     return f"{WORK_LINE}parameters={layer.parameters} gradients={gradients} window={window};"

@@ -20,7 +20,7 @@ def render(
     plots: Sequence[Plot],
     in_notebook: bool = False,
 ) -> str:
-    """A page; or a part of a notebook's, where all but the main figure are folded away."""
+    """A page; or a part of a notebook's, where all but the main figure are collapsed."""
     loader = PackageLoader("layertime.reports", "formats")
     environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"text": printable, "whole_flags": _whole_flags}

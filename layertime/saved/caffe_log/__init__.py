@@ -1,13 +1,12 @@
 """Reads the log of `caffe time`, or our own imitation of it, as results.
 
-First the transport is undone: `encodings`, `margins` and `transport` turn bytes into glog's
-entries. Then `messages` finds what they say, `runs` sorts that into runs, and `results` makes a
-result of each. `docs/caffe-logs.md` says what is read.
+`transport` and `margins` turn its text back into glog's entries. Then `messages` finds what they
+say, and `runs` sorts that into runs. `results` makes a result of each, with `facts` and `work`.
+`docs/caffe-logs.md` says what is read.
 """
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, replace
 
 from layertime.errors import InputError, Kind, Place, Problem
@@ -16,13 +15,13 @@ from layertime.saved.caffe_log.facts import NOTHING_STATED, Stated
 from layertime.saved.caffe_log.messages import Says, messages_of
 from layertime.saved.caffe_log.results import result_of
 from layertime.saved.caffe_log.runs import Run, read_echo, runs_of, value_of
-from layertime.saved.caffe_log.transport import decode_log, entries_of
+from layertime.saved.caffe_log.transport import entries_of
 from layertime.support.gc_pause import collector_paused
 from layertime.support.units import plural
 
 _MOST_NOTES = 10
-# A quick look spares a large file of another kind the full reading. Folds leave some word whole.
-_SIGNS = re.compile(rb"(?i)orward|Creating|Created|Benchmark|Initializing|Check failed")
+# Any log has some of these whole, however it is wrapped.
+SIGNS = ("orward", "Creating", "Created", "Benchmark", "Initializing", "Check failed")
 
 
 @dataclass
@@ -42,12 +41,11 @@ class Log:
 
 
 @collector_paused()
-def read_log(raw: bytes, file: str, stated: Stated = NOTHING_STATED) -> Log | None:
+def read_log(text: str, file: str, stated: Stated = NOTHING_STATED) -> Log | None:
     """None if this is no Caffe log."""
-    if not _SIGNS.search(raw.replace(b"\0", b"")):
+    if not any(sign in text for sign in SIGNS):  # spares a large file of another kind the reading
         return None
-    entries = entries_of(decode_log(raw))
-    runs = runs_of([message for entry in entries for message in messages_of(entry)])
+    runs = runs_of([message for entry in entries_of(text) for message in messages_of(entry)])
     if not runs:
         return None
     finished = {}

@@ -52,7 +52,7 @@ def rows_of(run: Run, known: Container[str]) -> list[Row]:
             unpaired.append(Row(name, backward=time))
         elif awaits_backward and key_of(rows[-1].name) == key_of(name):
             rows[-1].backward = time
-            rows[-1].name = max(rows[-1].name, name, key=len)  # a fold may have taken a space
+            rows[-1].name = max(rows[-1].name, name, key=len)  # a wrap may have taken a space
         else:
             rows.append(Row(name, backward=time))
         awaits_backward = message["direction"] == "forward"
@@ -220,7 +220,7 @@ class Facts:
         created, echoed = self.created.get(key), self.echoed.get(key)
         layer = LayerResult(name=name, type="", forward=forward, backward=backward)
         if echoed:
-            layer.name = max(name, echoed.name, key=len)  # a fold may have taken a space
+            layer.name = max(name, echoed.name, key=len)  # a wrap may have taken a space
             layer.type = _modern_type(value_of(echoed.fields, "type"))
         if created:
             layer.type = layer.type or created.type

@@ -2,7 +2,7 @@
 
 A margin is whatever stands before something that Caffe is known to start a line with, a landmark.
 The lines up to the next landmark lose as much of that margin as they have, because a line that was
-folded between two tools has only the outer one's.
+wrapped between two tools has only the outer one's.
 """
 
 from __future__ import annotations
@@ -37,8 +37,8 @@ def without_known_margins(lines: list[str]) -> list[str]:
     return [_after(_WELL_KNOWN, line) for line in lines]
 
 
-def without_folded_margins(lines: list[str]) -> list[str]:
-    """A margin too wide for the fold leaves lines of its own, even between `}` and `layer {`."""
+def without_wrapped_margins(lines: list[str]) -> list[str]:
+    """A margin too wide for the wrap leaves lines of its own, even between `}` and `layer {`."""
     for _ in range(_MOST_MARGIN_LINES):
         before = [_outline(a) for a, b in pairwise(lines) if b.endswith(("layer {", "layers {"))]
         repeated = [a for a, b in pairwise(before) if a == b and len(a) > 8 and "}" not in a]
@@ -53,7 +53,7 @@ def without_margins(lines: list[str], landmark: re.Pattern[str]) -> list[str]:
     margins = _margins(lines, landmark)
     if not any(margins.values()):
         return lines
-    # A bare number may as well be the rest of a folded time, unless the lines are all numbered.
+    # A bare number may as well be the rest of a wrapped time, unless the lines are all numbered.
     numbered = sum(line.lstrip()[:1].isdigit() for line in lines)
     is_numbered = numbered > 0.9 * sum(bool(line.strip()) for line in lines)
     margin = next(iter(margins.values()))
@@ -78,7 +78,7 @@ def _margins(lines: list[str], landmark: re.Pattern[str]) -> dict[int, str]:
     """By line. Two landmarks in a row must agree: prose is no margin."""
     seen = []
     for index, (line, following) in enumerate(pairwise([*lines, ""])):
-        # The landmark itself may be folded.
+        # The landmark itself may be wrapped.
         text = line[:_LONGEST_MARGIN] + _after(_WELL_KNOWN, following).lstrip()[:_LONGEST_LANDMARK]
         found = landmark.search(line, 0, _LONGEST_MARGIN) or landmark.search(text)
         if found and found.start() < len(line):

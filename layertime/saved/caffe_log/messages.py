@@ -29,7 +29,7 @@ _SHAPE = r"(?P<sizes>[\d\s]{0,400})\((?P<count>\d{1,20})\)"
 
 
 class Says(Enum):
-    """What a message says, and its pattern. Any space may be missing, since a fold can take it."""
+    """What a message says, and its pattern. Any space may be missing, since a wrap can take it."""
 
     CPU = r"Use CPU\.?|Using CPU(?!\x20[a-z])"
     GPU = r"Use GPU with device (?:ID|id)|Using GPU(?!s|\x20[a-z])"
@@ -53,7 +53,7 @@ class Says(Enum):
     FAILURE = r"Check failed|\*\*\* Check failure|\*\*\* Aborted at"
 
     INTEL_FORWARD = rf"###\d{{1,9}}:{_TIME}"
-    NVIDIA_WARMUP = r"Average Initialization Forward/Backward pass:"  # folded, it can mislead
+    NVIDIA_WARMUP = r"Average Initialization Forward/Backward pass:"  # wrapped, it can mislead
     NVIDIA_TYPE = r"Creating layer '.{0,2000}?' of type '(?P<type>\w{1,200})'"
     NVIDIA_PRECISION = r"Layer's types are Ftype:(?P<forward>[A-Z\d]{1,9}) Btype:"
     NVIDIA_LAYER = r"Created Layer(?P<name>.{0,2000}?)\(\d{1,9}\)"
@@ -158,12 +158,12 @@ def _identified(found: re.Match[str]) -> tuple[Says, re.Match[str]]:
 
 
 _MOST_LINES = 100
-_MOST_FOLDS_IN_A_SHAPE = 8
+_MOST_WRAPS_IN_A_SHAPE = 8
 _LONGEST_SIZE = 18
 
 
 def key_of(name: str) -> str:
-    """What identifies a layer, even if a fold has taken a space from its name."""
+    """What identifies a layer, even if a wrap has taken a space from its name."""
     return name.replace(" ", "")
 
 
@@ -200,9 +200,9 @@ def name_before(message: Message, known: Container[str]) -> str:
 
 
 def shape_of(message: Message) -> list[int] | None:
-    """Caffe prints the sizes' product too, which tells the folds that took a space."""
+    """Caffe prints the sizes' product too, which tells the wraps that took a space."""
     first, *rest = message.lines
-    if len(rest) > _MOST_FOLDS_IN_A_SHAPE:
+    if len(rest) > _MOST_WRAPS_IN_A_SHAPE:
         return None
     for joints in product((" ", ""), repeat=len(rest)):
         text = first + "".join(joint + line for joint, line in zip(joints, rest, strict=True))

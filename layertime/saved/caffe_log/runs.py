@@ -277,7 +277,7 @@ def read_echo(net: LoggedNet) -> Echo:
 
 
 def _fields(joined: Joined) -> Iterator[str]:
-    """Each field, however it was folded. Lines that are part of none are another program's."""
+    """Each field, however it was wrapped. Lines that are part of none are another program's."""
     end = 0
     for start in joined.breaks[:-1]:
         if start < end:

@@ -1,13 +1,11 @@
 """Undoes what happened to a log on its way here, and cuts it into glog's entries.
 
-Nothing shows whether a line was folded at a space or inside a word, or whether the next line
+Nothing shows whether a line was wrapped at a space or inside a word, or whether the next line
 continues it at all. So lines are joined with nothing between them, and the joins are remembered.
 """
 
 from __future__ import annotations
 
-import codecs
-import contextlib
 import html
 import json
 import quopri
@@ -17,15 +15,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
 
-from layertime.readers.files import decode_name
 from layertime.saved.caffe_log.margins import (
-    without_folded_margins,
     without_known_margins,
     without_margins,
+    without_wrapped_margins,
 )
+from layertime.support.text import text_of, with_plain_newlines
 
+_QUOTED_PRINTABLE = re.compile(r"=09(?:for|back)ward|parameters:=20")
+_DOCKER_RECORD = re.compile(r'^\{"log": ?("(?:[^"\\\n]|\\.)*").*\n?', re.MULTILINE)
+# The tab of a row, as a Python repr, syslog and `cat -T` write it.
+_ESCAPED_TAB = re.compile(r"(?:\\t|#011|\^I)(?=(?:for|back)ward:)")
+_INVISIBLE = re.compile("[\0\ufeff\u200b]")
+_ODD_SPACE = re.compile(r"[^\S\n ]")
 _COLOUR = re.compile(r"\x1b(?:\[[\d;?]{0,30}[A-Za-z]|\][^\x07\n]{0,200}\x07|\(B)")
-_FOLDED_COLOUR = re.compile(r"\x1b\s{0,30}\[[\d;\s]{0,60}m")
+_WRAPPED_COLOUR = re.compile(r"\x1b\s{0,30}\[[\d;\s]{0,60}m")
 _SPELT_OUT_ENDING = re.compile(r"(?:\^M|<br ?/?>)(?=\r?$)", re.MULTILINE)
 _HEADER_LANDMARK = re.compile(r"[IWEF]\d{4}(?:\d{4})?(?= \d\d:| \d{0,2} *$|$)")
 _MESSAGE_LANDMARK = re.compile(
@@ -70,11 +74,12 @@ class Entry:
 
 def entries_of(text: str) -> Iterator[Entry]:
     """A log without headers is one long entry."""
+    text = _unescaped(text)
     text_alone = _SPELT_OUT_ENDING.sub("", _COLOUR.sub("", text))
-    lines = without_folded_margins(text_alone.split("\n"))
+    lines = without_wrapped_margins(text_alone.split("\n"))
     lines = without_known_margins(without_margins(lines, _HEADER_LANDMARK))
     if "\x1b" in text:
-        lines = _FOLDED_COLOUR.sub(_folds_only, "\n".join(lines)).split("\n")
+        lines = _WRAPPED_COLOUR.sub(_wraps_only, "\n".join(lines)).split("\n")
     entries = list(_cut_at_headers(Joined(lines)))
     # Margins also stand after a header, or in its place.
     lines = [line for entry in entries for line in entry.lines]
@@ -83,7 +88,25 @@ def entries_of(text: str) -> Iterator[Entry]:
         yield Entry(list(islice(stripped, len(entry.lines))), entry.has_header, entry.process)
 
 
-def _folds_only(colour: re.Match[str]) -> str:
+def _unescaped(text: str) -> str:
+    """Out of mail, Docker's records or a web page. Its white space is newlines and plain spaces."""
+    if _QUOTED_PRINTABLE.search(text):
+        text = text_of(quopri.decodestring(text.encode())) or text
+    text = _DOCKER_RECORD.sub(_docker_message, _INVISIBLE.sub("", text))
+    if "name: &quot;" in text or " -&gt; " in text:
+        text = html.unescape(text)
+    return _ODD_SPACE.sub(" ", with_plain_newlines(_ESCAPED_TAB.sub(" ", text)))
+
+
+def _docker_message(record: re.Match[str]) -> str:
+    try:
+        message: str = json.loads(record[1])
+    except ValueError:
+        return record[0]
+    return message.encode(errors="replace").decode()
+
+
+def _wraps_only(colour: re.Match[str]) -> str:
     return "\n" * colour[0].count("\n")
 
 
@@ -110,83 +133,3 @@ def _header_start(log: Joined, earliest: int, extension: int) -> tuple[int, str 
     if starts:
         return starts[-1].start(), starts[-1][1]
     return max(earliest, log.line_start(extension)), None
-
-
-# A byte-order mark, or the zeros of ASCII characters. UTF-32's start like UTF-16's, so come first.
-_WIDE_STARTS = {
-    "utf-32-le": re.compile(rb"\xff\xfe\0\0|[^\0]\0\0\0(?:[^\0]\0\0\0|\Z)"),
-    "utf-32-be": re.compile(rb"\0\0\xfe\xff|\0\0\0[^\0]\0\0\0[^\0]"),
-    "utf-16-le": re.compile(rb"\xff\xfe|[^\0]\0[^\0]\0"),
-    "utf-16-be": re.compile(rb"\xfe\xff|\0[^\0]\0[^\0]"),
-}
-_WIDE_LINES = {
-    "utf-32-le": re.compile(rb"(?s)(?:....)*?\n\0\0\0"),
-    "utf-32-be": re.compile(rb"(?s)(?:....)*?\0\0\0\n"),
-    "utf-16-le": re.compile(rb"(?s)(?:..)*?\n\0"),
-    "utf-16-be": re.compile(rb"(?s)(?:..)*?\0\n"),
-}
-_LONGEST_WIDE_LINE = 2**12  # in bytes; a longer one is decoded in parts
-_QUOTED_PRINTABLE = re.compile(rb"=09(?:for|back)ward|parameters:=20")
-_DOCKER_RECORD = re.compile(r'^\{"log": ?("(?:[^"\\\n]|\\.)*").*\n?', re.MULTILINE)
-# The tab of a row, as a Python repr, syslog and `cat -T` write it.
-_ESCAPED_TAB = re.compile(r"(?:\\t|#011|\^I)(?=(?:for|back)ward:)")
-_INVISIBLE = re.compile("[\0\ufeff\u200b]")
-_ODD_SPACE = re.compile(r"[^\S\n ]")
-
-
-def decode_log(raw: bytes) -> str:
-    """Text whose only white space is newlines and plain spaces."""
-    if _QUOTED_PRINTABLE.search(raw):
-        raw = quopri.decodestring(raw)
-    text = "".join(_decoded_lines(raw)) if b"\0" in raw else _decode_narrow(raw)
-    text = _DOCKER_RECORD.sub(_docker_message, _INVISIBLE.sub("", text))
-    if "name: &quot;" in text or " -&gt; " in text:
-        text = html.unescape(text)
-    text = _ESCAPED_TAB.sub(" ", text).replace("\r\n", "\n").replace("\r", "\n")
-    return _ODD_SPACE.sub(" ", text)
-
-
-def _decoded_lines(raw: bytes) -> Iterator[str]:
-    start = 0
-    encoding = None
-    while start < len(raw):
-        encoding = _wide_encoding(raw, start, encoding)
-        if encoding:
-            limit = start + _LONGEST_WIDE_LINE
-            line = _WIDE_LINES[encoding].match(raw, start, limit)
-            end = line.end() if line else limit
-            yield raw[start:end].decode(encoding, "replace")
-        else:
-            end = raw.find(b"\n", start) + 1 or len(raw)
-            yield _decode_narrow(raw[start:end])
-        start = end
-
-
-def _wide_encoding(raw: bytes, start: int, previous: str | None) -> str | None:
-    """That of the line at `start`, or None if it has a byte for each ASCII character."""
-    for encoding, pattern in _WIDE_STARTS.items():
-        if pattern.match(raw, start):
-            return encoding
-    if previous is None or raw.startswith(codecs.BOM_UTF8, start):
-        return None
-    # A wide line that starts in another script still has a zero by its newline.
-    newline = raw.find(b"\n", start, start + _LONGEST_WIDE_LINE)
-    return previous if newline < 0 or b"\0" in raw[start : newline + 2] else None
-
-
-def _decode_narrow(raw: bytes) -> str:
-    with contextlib.suppress(UnicodeDecodeError):
-        return raw.decode("utf-8")
-    # In Latin-1 a no-break space is one byte, which GBK would pair with the next.
-    lines = raw.splitlines(keepends=True)
-    return "".join(
-        line.decode("latin-1") if b" \xa0" in line else decode_name(line) for line in lines
-    )
-
-
-def _docker_message(record: re.Match[str]) -> str:
-    try:
-        message: str = json.loads(record[1])
-    except ValueError:
-        return record[0]
-    return message.encode(errors="replace").decode()

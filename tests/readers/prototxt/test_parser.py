@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from layertime import InputError
 from layertime.measure.inspection import inspect_plan
 from layertime.options.records import DeviceOptions
-from layertime.readers.files import decode
+from layertime.readers.files import prototxt_text
 from layertime.readers.prototxt.checker import block, scalar
 from layertime.readers.prototxt.parser import parse
 from tests.helpers import SMALL_CAFFENET, plan_of
@@ -139,7 +139,7 @@ def test_a_mutated_file_gives_a_net_or_a_positioned_error(text, random):
         place = random.choice(numbers) if random.random() < 0.6 else random.randrange(len(words))
         words[place] = random.choice(DAMAGE[:7] if random.random() < 0.6 else DAMAGE + words)
     try:
-        plan = plan_of(decode("".join(words).encode("latin-1", "replace"), "net.prototxt"))
+        plan = plan_of(prototxt_text("".join(words).encode("latin-1", "replace"), "net.prototxt"))
     except InputError as error:
         assert re.match(r"net\.prototxt:\d+:\d+: ", str(error))
     else:
