@@ -12,6 +12,13 @@ from layertime.support.units import number_text, shape_text
 
 ABSENT = "–"
 _EIGHTHS = " ▏▎▍▌▋▊▉"
+MOST_MEMBERS = 5
+_ABBREVIATIONS = {"Convolution": "Conv", "BatchNorm": "BN", "Eltwise": "Sum"}
+_BEFORE = re.compile(r"(\d+ (other )?)?")  # a count of rows
+_AFTER = re.compile(r"( \([^()]*\))?$")  # a count or a mark
+_NUMBER = re.compile(r"(?<=[ (])\d[\d.,×xe+%-]*|^\d[\d.,×x]*(?= )")  # one that stands among words
+
+Tile = tuple[str, str]  # a headline figure of an HTML page, and what it means
 
 
 @dataclass
@@ -93,13 +100,6 @@ def is_bar(cell: str) -> bool:
 def bar(share: float, width: int = 8) -> str:
     full, rest = divmod(round(share * width * 8), 8)
     return ("█" * full + _EIGHTHS[rest]).rstrip()
-
-
-MOST_MEMBERS = 5
-_ABBREVIATIONS = {"Convolution": "Conv", "BatchNorm": "BN", "Eltwise": "Sum"}
-_BEFORE = re.compile(r"(\d+ (other )?)?")  # a count of rows
-_AFTER = re.compile(r"( \([^()]*\))?$")  # a count or a mark
-_NUMBER = re.compile(r"(?<=[ (])\d[\d.,×xe+%-]*|^\d[\d.,×x]*(?= )")  # one that stands among words
 
 
 def shortened(text: str, width: int) -> str:

@@ -1,4 +1,4 @@
-"""The names of figures, and why a result may lack one. Nothing here imports matplotlib."""
+"""The names of figures, and why each kind of result may lack one. It needs no matplotlib."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 from layertime.errors import InputError, did_you_mean
 from layertime.results.comparison import Comparison
-from layertime.results.explanation import Explanation, Inspection
+from layertime.results.explanation import Explanation
 from layertime.results.result import Result
 from layertime.results.sweep import Sweep
-from layertime.saved.json_form import Record
 from layertime.support.units import listing
 
 OF_A_RUN = ("layers", "shares", "roofline", "samples")
@@ -39,50 +38,42 @@ def label_of(name: str, labels: Sequence[str]) -> str:
     raise InputError(f"The figure {name} names no run of this comparison.", remedy=remedy.lstrip())
 
 
-def why_missing(record: Record | Inspection, name: str) -> str:
-    """For a figure that the record lacks: a sentence, or nothing if there is no more to say."""
-    if isinstance(record, Comparison):
-        return _why_not_in_comparison(record, name)
-    if ":" in name:
-        return "Only a comparison's figures are named after a run."
-    if isinstance(record, Inspection):
-        return "An inspection never has it."
-    if isinstance(record, Sweep):
-        reasons = {
-            "stages": "A sweep has it only for a lone convolution.",
-            "samples": f"Its {len(record.runs)} runs are too many to tell apart.",
-        }
-        return reasons.get(name, "A sweep never has it.")
-    if isinstance(record, Explanation):
-        if name == "im2col":
-            if "Convolution" not in record.layer.type:
-                return (
-                    f"It is drawn for a convolution, and this layer's type is {record.layer.type}."
-                )
-            return "That needs the recorded geometry of a 1-D or 2-D convolution."
-        if name not in OF_A_LAYER:
-            return "The explanation of one layer never has it."
-    elif name not in OF_A_RUN:
+def why_not_in_run(run: Result, name: str) -> str:
+    if name not in OF_A_RUN:
         return "A single run of a net never has it."
-    return _why_not_in_run(record if isinstance(record, Result) else record.runs[0], name)
-
-
-def _why_not_in_comparison(comparison: Comparison, name: str) -> str:
-    kind, has_run, _ = name.partition(":")
-    if name == "speedup":
-        return "No layer or total of its runs has a speed-up."
-    if kind not in OF_A_RUN:
-        return "A single run of a net never has it." if has_run else "A comparison never has it."
-    if not has_run:
-        return f"It is drawn for one run, as in {kind}:{comparison.labels[0]}."
-    place = comparison.labels.index(label_of(name, comparison.labels))
-    return _why_not_in_run(comparison.runs[place], kind)
-
-
-def _why_not_in_run(run: Result, kind: str) -> str:
     lacking = []
     if not any(layer.flops for layer in run.layers):
         lacking.append("a layer with counted FLOPs")
-    if kind == "roofline" and not run.ceilings:
+    if name == "roofline" and not run.ceilings:
         lacking.append("the device's measured ceilings")
     return f"That needs {listing(lacking)}, which the run lacks." if lacking else ""
+
+
+def why_not_in_comparison(comparison: Comparison, name: str) -> str:
+    kind, has_run, _ = name.partition(":")
+    if has_run:
+        place = comparison.labels.index(label_of(name, comparison.labels))
+        return why_not_in_run(comparison.runs[place], kind)
+    if name == "speedup":
+        return "No layer or total of its runs has a speed-up."
+    if name not in OF_A_RUN:
+        return "A comparison never has it."
+    return f"It is drawn for one run, as in {name}:{comparison.labels[0]}."
+
+
+def why_not_in_sweep(sweep: Sweep, name: str) -> str:
+    reasons = {
+        "stages": "A sweep has it only for a lone convolution.",
+        "samples": f"Its {len(sweep.runs)} runs are too many to tell apart.",
+    }
+    return reasons.get(name, "A sweep never has it.")
+
+
+def why_not_in_layer(facts: Explanation, name: str) -> str:
+    if name not in OF_A_LAYER:
+        return "The explanation of one layer never has it."
+    if name != "im2col":
+        return why_not_in_run(facts.runs[0], name) if name in OF_A_RUN else ""
+    if "Convolution" not in facts.layer.type:
+        return f"It is drawn for a convolution, and this layer's type is {facts.layer.type}."
+    return "That needs the recorded geometry of a 1-D or 2-D convolution."

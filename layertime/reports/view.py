@@ -36,23 +36,22 @@ class View:
     top: int | None = None  # only this many of the costliest rows, and one for the rest
     sums_alike: bool = False  # the layers of one shape make one row
 
-    def rows(self, items: Sequence[Item], traits_of: Callable[[Item], Traits]) -> list[Row[Item]]:
+    def rows(self, items: Sequence[Item], traits: Callable[[Item], Traits]) -> list[Row[Item]]:
         groups: dict[Hashable, list[Item]] = {}
         for index, item in enumerate(items):
-            groups.setdefault(traits_of(item).shape if self.sums_alike else index, []).append(item)
-        rows = [Row(_name(traits_of(group[0]).name, group), group) for group in groups.values()]
+            groups.setdefault(traits(item).shape if self.sums_alike else index, []).append(item)
+        rows = [Row(_name(traits(group[0]).name, group), group) for group in groups.values()]
         if self.top is None:
             return rows
-        rows.sort(key=lambda row: -sum(traits_of(item).cost for item in row.items))
+        rows.sort(key=lambda row: -sum(traits(item).cost for item in row.items))
         rest = [item for row in rows[self.top :] for item in row.items]
-        count = sum(traits_of(item).layers for item in rest)
+        count = sum(traits(item).layers for item in rest)
         others = [Row(plural(count, "other layer"), rest, is_rest=True)] if rest else []
         return rows[: self.top] + others
 
     def layers(self, layers: Sequence[LayerResult]) -> list[LayerResult]:
         """Each row as one layer. That of the rest has no type."""
-        rows = self.rows(layers, lambda x: Traits(x.name, shape_of(x), x.mean_ms, x.layer_count))
-        return [_summed(row) for row in rows]
+        return [_summed(row) for row in self.rows(layers, traits_of)]
 
     def for_net(self, layers: int) -> View:
         """Only a deep net's layers are summed."""
@@ -65,6 +64,10 @@ class View:
 
 
 EVERY_ROW = View()
+
+
+def traits_of(layer: LayerResult) -> Traits:
+    return Traits(layer.name, shape_of(layer), layer.mean_ms, layer.layer_count)
 
 
 def shape_of(layer: LayerResult) -> Hashable:

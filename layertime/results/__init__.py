@@ -1,1 +1,1 @@
-"""Records of measurements, their files, and what can be derived from them."""
+"""Records of measurements, and what can be derived from them."""

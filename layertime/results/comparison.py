@@ -8,14 +8,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 
-from layertime.results import matching as words
 from layertime.results.displayable import Displayable
 from layertime.results.matching import (
     Pair,
+    differences,
     has_same_batch,
     has_same_images,
     learns_alike,
     match_layers,
+    other_batch_text,
+    other_gradients_text,
+    other_net_text,
+    partial_text,
     same_gradients,
     scope_of,
 )
@@ -85,12 +89,11 @@ class RivalComparison:
             if scope == "none" and self._counts_as_a_difference(pair)
         ]
         self.nets_differ = bool(unlike)
-        self.is_wrong = bool(a.wrong_layers or b.wrong_layers)
         self.why_no_verdict = why_no_verdict(b, race) or why_no_verdict(a, race)
         is_checked = a.was_checked and b.was_checked and not unlike and not self.why_no_verdict
-        self.agrees = False if self.is_wrong else True if is_checked else None
-        self.differences = words.differences(a, b, self.nets_differ)
-        self.other_work = words.other_net_text(unlike) if unlike else None
+        self.agrees = False if a.wrong_layers or b.wrong_layers else True if is_checked else None
+        self.differences = differences(a, b, self.nets_differ)
+        self.other_work = other_net_text(unlike) if unlike else None
         self.scope = "both"  # of the total
         self.obstacle: str | None = None  # why there is no total speed-up, if there is none
         # An image's time depends on the batch, so one difference would pass for the other.
@@ -98,13 +101,13 @@ class RivalComparison:
             self.nets_differ or not has_same_images(a, b)
         )
         if self._is_confounded:
-            self.scope, self.obstacle = "none", words.other_batch_text(a, b)
+            self.scope, self.obstacle = "none", other_batch_text(a, b)
             self.other_work = self.obstacle
         elif a.net.skipped != b.net.skipped:
-            self.scope, self.obstacle = "none", words.partial_text(a, b)
+            self.scope, self.obstacle = "none", partial_text(a, b)
             self.other_work = self.obstacle
         elif self._has_other_gradients(names := self._other_backward(pairs, alike)):
-            self.scope, self.obstacle = "forward", words.other_gradients_text(a, b, names)
+            self.scope, self.obstacle = "forward", other_gradients_text(a, b, names)
             self.other_work = ", and ".join(filter(None, [self.other_work, self.obstacle]))
         self._tests = max(sum(1 for old, new in pairs if old and new), 1)
         self.layers = [self._layer(pair, scope) for pair, scope in zip(pairs, alike, strict=True)]
@@ -302,12 +305,12 @@ class Comparison(Displayable):
         """A run's `output_differences`, with infinity for those that are not finite."""
         if not self.output_differences:
             return []
-        run, differences = self.runs[index], self.output_differences[index]
+        run, errors = self.runs[index], self.output_differences[index]
         places = self.not_finite[index] if index < len(self.not_finite) else []
         # The differences are of the first images, but the checks have seen them all.
         wrong = (*self.runs[0].wrong_layers, *run.wrong_layers)
         names = {each.layer for each in wrong if each.array == "output" and each.error is None}
         return [
             math.inf if place in places or layer.name in names else difference
-            for place, (layer, difference) in enumerate(zip(run.layers, differences, strict=False))
+            for place, (layer, difference) in enumerate(zip(run.layers, errors, strict=False))
         ]

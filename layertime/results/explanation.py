@@ -1,4 +1,4 @@
-"""The facts about one layer that `explain` turns into a lesson."""
+"""What `explain` and `inspect` find: the shapes and the work of a layer, or of a net's layers."""
 
 from __future__ import annotations
 
@@ -103,6 +103,11 @@ class Explanation(Displayable):
     @property
     def layer(self) -> LayerResult:
         return self.runs[0].layers[-1]
+
+    @property
+    def labels(self) -> list[str]:
+        """The kernel that really ran in each run."""
+        return [run.layers[-1].engine for run in self.runs]
 
     @property
     def limit(self) -> str | None:

@@ -1,4 +1,4 @@
-"""Pairs the layers of two runs: by name, and then by type, shape and order."""
+"""Which layers of two runs belong together, and how the runs' work differs."""
 
 from __future__ import annotations
 
@@ -14,6 +14,14 @@ from layertime.support.units import count_text, listing, shape_text, share_of_ba
 RECOUNTED_TYPES = frozenset(
     "Bias DetectionOutput Embed Interp LSTM MVN PriorBox RNN Scale Upsample".split()  # noqa: SIM905
 )
+GRADIENTS = {
+    "all": "all gradients",
+    "parameters": "parameter gradients only",
+    "none": "no gradients",
+    "unknown": "unknown gradients",
+}
+_MACHINE_FACTS = ("device", "name", "threads", "blas", "numpy", "cupy", "cuda", "cudnn", "driver")
+_SOFTWARE_FACTS = ("python", "layertime", "tool")
 Pair = tuple[LayerResult | None, LayerResult | None]
 
 # Each is tried on the layers that are still single. None matches nothing.
@@ -26,7 +34,10 @@ _KEYS: Sequence[Callable[[LayerResult], Hashable]] = (
 
 
 def match_layers(a: Result, b: Result) -> list[Pair]:
-    """Each of `b`'s layers with its partner in `a`, if it has one; then the rest of `a`'s."""
+    """Each of `b`'s layers with its partner in `a`, if it has one; then the rest of `a`'s.
+
+    Partners are found by name, and then by type, shape and order.
+    """
     partners: dict[int, int] = {}
     for key_of in _KEYS:
         taken = set(partners.values())
@@ -67,16 +78,16 @@ def batch_ratio(a: Result, b: Result) -> float:
 
     Two runs on one input take the same, even if they count its images along different axes.
     """
-    is_recounted = a.net.batch_axis != b.net.batch_axis and has_same_input(a, b)
+    is_recounted = a.net.batch_axis != b.net.batch_axis and _has_same_input(a, b)
     return 1 if is_recounted or not (a.net.batch and b.net.batch) else a.net.batch / b.net.batch
 
 
-def has_same_input(a: Result, b: Result) -> bool:
+def _has_same_input(a: Result, b: Result) -> bool:
     return a.layers[0].shape == b.layers[0].shape
 
 
 def has_same_batch(a: Result, b: Result) -> bool:
-    return batch_ratio(a, b) == 1 if a.net.batch and b.net.batch else has_same_input(a, b)
+    return batch_ratio(a, b) == 1 if a.net.batch and b.net.batch else _has_same_input(a, b)
 
 
 def has_same_images(a: Result, b: Result) -> bool:
@@ -104,9 +115,9 @@ def scope_of(a: Result, b: Result, old: LayerResult | None, new: LayerResult) ->
         if _is_another_layer(old, new):
             return "none"
         return "both" if same_gradients(a, b) and _same_backward(old, new) else "forward"
-    if old.type != new.type or other_window(old, new):
+    if old.type != new.type or _other_window(old, new):
         return "none"
-    if not counted_alike(old, new):  # no counts to go by
+    if not _counted_alike(old, new):  # no counts to go by
         if old.parameters != new.parameters:
             return "none"
         return "both" if same_gradients(a, b) else "forward"
@@ -121,7 +132,13 @@ def same_gradients(a: Result, b: Result) -> bool:
     return a.settings.gradients == b.settings.gradients != UNKNOWN
 
 
-def other_window(old: LayerResult, new: LayerResult) -> bool:
+def _counted_alike(a: LayerResult, b: LayerResult) -> bool:
+    """Whether a difference in their FLOPs would mean a difference in their work."""
+    same_release = bool(a.forward.stage_work) == bool(b.forward.stage_work)
+    return same_release or RECOUNTED_TYPES.isdisjoint(a.type.split("+"))
+
+
+def _other_window(old: LayerResult, new: LayerResult) -> bool:
     return bool(old.geometry and new.geometry) and old.geometry != new.geometry
 
 
@@ -132,7 +149,7 @@ def _is_another_layer(old: LayerResult, new: LayerResult) -> bool:
     old_type, new_type = find_type(old.type), find_type(new.type)
     if old_type and new_type and old_type[1] is not new_type[1]:
         return True
-    return other_window(old, new)
+    return _other_window(old, new)
 
 
 def _same_backward(old: LayerResult, new: LayerResult) -> bool:
@@ -160,16 +177,6 @@ def learns_alike(old: LayerResult, new: LayerResult) -> bool:
     return ("parameters" in old.gradients) == ("parameters" in new.gradients)
 
 
-GRADIENTS = {
-    "all": "all gradients",
-    "parameters": "parameter gradients only",
-    "none": "no gradients",
-    "unknown": "unknown gradients",
-}
-_MACHINE_FACTS = ("device", "name", "threads", "blas", "numpy", "cupy", "cuda", "cudnn", "driver")
-_SOFTWARE_FACTS = ("python", "layertime", "tool")
-
-
 def partial_text(a: Result, b: Result) -> str:
     names = sorted(set(a.net.skipped) ^ set(b.net.skipped))
     which = f"only one leaves out {listing(names)}" if names else "they leave out different layers"
@@ -186,7 +193,7 @@ def other_net_text(pairs: Sequence[Pair]) -> str:
     names = [layer.name for old, new in pairs if (layer := new or old)]
     text = f"the nets differ in {listing(list(dict.fromkeys(names)))}"
     for old, new in pairs:
-        if old and new and other_window(old, new):
+        if old and new and _other_window(old, new):
             return f"{text} ({new.name} has {old.geometry} against {new.geometry})"
     return text
 
@@ -233,9 +240,3 @@ def _work(run: Result) -> dict[str, str]:
         f"forward FLOPs {share_of_batch(run.net.batch)}": count_text(flops),
         "parameters": count_text(sum(x.parameters - x.shared_parameters for x in layers)),
     }
-
-
-def counted_alike(a: LayerResult, b: LayerResult) -> bool:
-    """Whether a difference in their FLOPs would mean a difference in their work."""
-    same_release = bool(a.forward.stage_work) == bool(b.forward.stage_work)
-    return same_release or RECOUNTED_TYPES.isdisjoint(a.type.split("+"))

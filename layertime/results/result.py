@@ -113,6 +113,11 @@ class LayerResult:
         return [self.forward, self.backward] if self.backward else [self.forward]
 
     @property
+    def passes(self) -> list[tuple[str, Timing]]:
+        """`timings`, each with its direction."""
+        return list(zip(("forward", "backward"), self.timings, strict=False))
+
+    @property
     def samples_ms(self) -> list[float]:
         """Forward plus backward, for each iteration."""
         return [sum(both) for both in zip(*(t.samples_ms for t in self.timings), strict=True)]

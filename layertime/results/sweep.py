@@ -8,7 +8,7 @@ from itertools import groupby
 from layertime.results.displayable import Displayable
 from layertime.results.noise import Noise
 from layertime.results.result import Result
-from layertime.results.verdicts import TOOK_NO_LAYER, took_no_layer, why_no_verdict
+from layertime.results.verdicts import why_no_verdict
 from layertime.support.units import number_text
 
 
@@ -47,10 +47,12 @@ class Sweep(Displayable):
     def run_labels(self) -> list[str]:
         return [f"{self.over} {point.value:.10g}, {point.label}" for point, _ in self.measured()]
 
+    def rival_labels(self) -> list[str]:
+        """The same with the rival first, as a legend wants them."""
+        return [f"{point.label}, {self.over} {point.value:.10g}" for point, _ in self.measured()]
+
     def why_no_verdict(self, run: Result) -> str:
-        """An engine's best point is not one at which other kernels ran in its place."""
-        is_idle_here = took_no_layer(run) and not all(map(took_no_layer, self.runs))
-        return why_no_verdict(run, self.runs) or (TOOK_NO_LAYER if is_idle_here else "")
+        return why_no_verdict(run, self.runs, is_sweep=True)
 
     def contenders(self) -> list[tuple[Point, Result]]:
         return [(point, run) for point, run in self.measured() if not self.why_no_verdict(run)]
@@ -58,6 +60,11 @@ class Sweep(Displayable):
     @property
     def has_rates(self) -> bool:
         return all(run.net.batch for run in self.runs)
+
+    @property
+    def is_forward_only(self) -> bool:
+        """Only then is an iteration's time a latency."""
+        return all(run.backward_s is None for run in self.runs)
 
     def best(self) -> tuple[Point, Result]:
         return min(self.contenders(), key=self._cost)

@@ -1,11 +1,11 @@
-"""The figures of a report, drawn with matplotlib."""
+"""What all figures share: `Plot`, the style, and the fitting of labels and legends."""
 
 from __future__ import annotations
 
 import io
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -43,43 +43,6 @@ NARROW_STYLE = STYLE | {
     "figure.constrained_layout.w_pad": 0.08,  # on a phone, the figure's edge is the screen's
 }
 FILE_DPI, NOTEBOOK_DPI = 160, 100
-
-
-@contextmanager
-def styled(style: Any) -> Iterator[None]:
-    with matplotlib.rc_context(style), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        yield
-
-
-class StyledFigure(Figure):
-    """Matplotlib reads many settings only as it draws, which a user may ask for at any time."""
-
-    style = STYLE
-
-    def draw(self, renderer: Any) -> None:
-        with styled(self.style):
-            super().draw(renderer)
-
-    def get_tightbbox(self, *args: Any, **options: Any) -> Any:
-        with styled(self.style):
-            return super().get_tightbbox(*args, **options)
-
-    def savefig(self, *args: Any, **options: Any) -> None:
-        with styled(self.style):
-            super().savefig(*args, **options)
-
-    def as_bytes(self, kind: str, dpi: int = FILE_DPI) -> bytes:
-        out = io.BytesIO()
-        nothing = dict.fromkeys(("Creator", "Date", "Format", "Type")) if kind == "svg" else None
-        self.savefig(out, format=kind, dpi=dpi, metadata=nothing)
-        return out.getvalue()
-
-    def _repr_png_(self) -> bytes:
-        """A notebook shows a plain Figure as an image only once pyplot has drawn something."""
-        return self.as_bytes("png", NOTEBOOK_DPI)
-
-
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Hatching and marker shapes
 # repeat what the colours say, for print. A hatch of dots would add over 200 kB to an SVG.
 BLUE, SKY, ORANGE, RED, GREEN = "#0072B2", "#56B4E9", "#E69F00", "#D55E00", "#009E73"
@@ -140,6 +103,41 @@ class Plot:
         return figure
 
 
+class StyledFigure(Figure):
+    """Matplotlib reads many settings only as it draws, which a user may ask for at any time."""
+
+    style = STYLE
+
+    def draw(self, renderer: Any) -> None:
+        with styled(self.style):
+            super().draw(renderer)
+
+    def get_tightbbox(self, *args: Any, **options: Any) -> Any:
+        with styled(self.style):
+            return super().get_tightbbox(*args, **options)
+
+    def savefig(self, *args: Any, **options: Any) -> None:
+        with styled(self.style):
+            super().savefig(*args, **options)
+
+    def as_bytes(self, kind: str, dpi: int = FILE_DPI) -> bytes:
+        out = io.BytesIO()
+        nothing = dict.fromkeys(("Creator", "Date", "Format", "Type")) if kind == "svg" else None
+        self.savefig(out, format=kind, dpi=dpi, metadata=nothing)
+        return out.getvalue()
+
+    def _repr_png_(self) -> bytes:
+        """A notebook shows a plain Figure as an image only once pyplot has drawn something."""
+        return self.as_bytes("png", NOTEBOOK_DPI)
+
+
+@contextmanager
+def styled(style: Any) -> Iterator[None]:
+    with matplotlib.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        yield
+
+
 def _embedded(svg: str) -> str:
     """Without the XML header, the ids that every drawing has, and a rule for the whole page.
 
@@ -154,6 +152,16 @@ def _embedded(svg: str) -> str:
         svg = re.sub(rf'(<text style="[^"]*?){re.escape(fonts[1])}(?=[;"])', r"\1", svg)
         inherited += fonts[1]
     return svg.replace("<svg", f'<svg style="{inherited}"', 1)
+
+
+def filled_template(name: str, filters: Mapping[str, Callable[..., Any]], **values: Any) -> str:
+    """One of those in `formats/`, with every value escaped."""
+    from jinja2 import Environment, PackageLoader  # a still figure needs only matplotlib
+
+    loader = PackageLoader("layertime.reports", "formats")
+    environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(filters)
+    return environment.get_template(name).render(values)
 
 
 def is_narrow(figure: Figure) -> bool:

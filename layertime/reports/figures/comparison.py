@@ -14,7 +14,7 @@ from layertime.reports.figures import base as f
 from layertime.reports.figures.base import Plot
 from layertime.reports.figures.timing import samples_plot, timing_plots
 from layertime.reports.pages import comparison_tables as tables
-from layertime.reports.pages.header import wrong_mark
+from layertime.reports.pages.verdicts import factor_text, wrong_mark
 from layertime.results.comparison import Comparison, RivalComparison
 from layertime.results.result import Result
 from layertime.results.statistics import Speedup
@@ -117,7 +117,7 @@ def _draw_speedups(axes: Any, rows: Rows, rivals: list[str]) -> dict[str, Line2D
             ends, y = [speedup.low or value, speedup.high or value], index + shift
             [bar] = axes.plot(ends, [y, y], color=own or colour, linewidth=2)
             axes.plot(value, y, marker, color=own or colour, markersize=7)
-            written.append((f"{tables.factor_text(value)}×", y))
+            written.append((f"{factor_text(value)}×", y))
             key = Line2D([], [], marker=marker, color=f.INK if own else colour, linestyle="")
             handles |= {f.label(name): bar} if own else {}
             handles[speedup.verdict_text] = key

@@ -9,7 +9,7 @@ from layertime.reports.figures.base import Plot
 from layertime.reports.figures.picture.layout import Picture, draw_still, interactive_html
 from layertime.reports.figures.stages import stages_plot
 from layertime.reports.figures.timing import samples_plot, timing_plots
-from layertime.reports.pages.header import wrong_mark
+from layertime.reports.pages.verdicts import wrong_mark
 from layertime.results.explanation import Explanation
 from layertime.results.result import Result
 
@@ -18,9 +18,8 @@ DRAWN_AXES = (1, 2)  # the picture uses depth for the channels
 
 def explanation_plots(facts: Explanation) -> list[Plot]:
     """The main figure comes first."""
-    labels = [run.layers[-1].engine for run in facts.runs]
     samples = replace(
-        samples_plot(labels, facts.runs),
+        samples_plot(facts.labels, facts.runs),
         caption="Each timed iteration of the layer alone. A trend or a step means that conditions "
         "changed.",
     )

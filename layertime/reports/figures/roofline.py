@@ -21,10 +21,6 @@ _LABEL_OFFSETS = [
 ]
 
 
-def _executed(layer: LayerResult) -> int:
-    return layer.executed_flops or layer.flops
-
-
 def roofline_caption(result: Result) -> str:
     both = any(layer.backward for layer in result.layers)
     passes = "Forward and backward together" if both else "Forward"
@@ -123,3 +119,7 @@ def _label_points(
                 axes.annotate("", (x, y), (dx, dy), textcoords="offset points", arrowprops=arrow)
                 break
             text.remove()
+
+
+def _executed(layer: LayerResult) -> int:
+    return layer.executed_flops or layer.flops

@@ -1,4 +1,4 @@
-"""One layer's measured stages, under each engine that ran it."""
+"""Stages as bars: stacked in the figures of a net or a sweep, and in rows for one layer."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from layertime.reports.figures import base as f
 from layertime.reports.figures.base import Plot
 from layertime.reports.pages.stages import about_stand_in, measured_stages
 from layertime.results.result import Result, Timing
+from layertime.results.verdicts import WRONG
 
 STAGE_KINDS = {
     "GEMM": (f.BLUE, "", ("gemm",)),
@@ -37,6 +38,10 @@ _KNOWN_STAGES = {stage for _, _, stages in STAGE_KINDS.values() for stage in sta
 # For stages that are not listed above, such as a plug-in's. The colours are Paul Tol's.
 _OWN_STYLES = (("#332288", ""), ("#999933", "||||"), ("#882255", "----"), ("#44AA99", "xx"))
 _OWN = "own:"  # before such a stage's name in `handles`, since it too may be "GEMM"
+ROW_HEIGHT = 0.26
+AXIS_HEIGHT = 0.75
+LONGEST_NAME, LONGEST_ENGINE = 24, 18
+WHOLE_PASS = "#555555"
 
 Parts = dict[str, float]  # milliseconds by stage
 
@@ -97,12 +102,6 @@ def _own_stages(handles: dict[str, Any]) -> list[str]:
     return [key.removeprefix(_OWN) for key in handles if key.startswith(_OWN)]
 
 
-ROW_HEIGHT = 0.26
-AXIS_HEIGHT = 0.75
-LONGEST_NAME, LONGEST_ENGINE = 24, 18
-WHOLE_PASS = "#555555"
-
-
 @dataclass(frozen=True)
 class _Row:
     name: str = ""  # a row without one is a gap
@@ -135,7 +134,7 @@ def _rows_of(run: Result, timing: Timing | None) -> list[_Row]:
     name = f"{f.label(run.layers[-1].engine, LONGEST_ENGINE)} total"
     rows = [_Row(name, ms=timing.mean_ms, is_total=True, is_wrong=is_wrong)]
     if is_wrong:
-        rows.append(_Row("(wrong results)", is_total=True, is_wrong=True))
+        rows.append(_Row(f"({WRONG})", is_total=True, is_wrong=True))
     start = 0.0
     for stage in measured_stages(timing):
         rows.append(_Row(stage.name, start, stage.ms, stage_colour(stage.key), is_wrong=is_wrong))

@@ -22,8 +22,8 @@ from layertime.reports.figures.stages import (
     stage_parts,
 )
 from layertime.reports.figures.timing import samples_plot
-from layertime.reports.pages.header import wrong_mark
-from layertime.reports.pages.sweep import is_forward_only, lone_convolutions
+from layertime.reports.pages.sweep import lone_convolutions
+from layertime.reports.pages.verdicts import wrong_mark
 from layertime.results.result import LayerResult
 from layertime.results.sweep import Sweep, throughput
 
@@ -47,11 +47,10 @@ class StagePanel:
 def sweep_plots(sweep: Sweep) -> list[Plot]:
     if not sweep.runs:
         return []
-    names = [f"{point.label}, {sweep.over} {point.value:.10g}" for point, _ in sweep.measured()]
     caption = "A dashed line lies between two values at which different runs are clearly ahead."
     rates = partial(_draw_curves, sweep, ["images/s"])
     costs = partial(_draw_curves, sweep, ["ms", "MiB"])
-    time = "Latency" if is_forward_only(sweep) else "Time"
+    time = "Latency" if sweep.is_forward_only else "Time"
     plots = [Plot("latency", f"{time} and memory", "Of one iteration.", costs)]
     if sweep.has_rates:
         plots.insert(0, Plot("throughput", f"Throughput over {sweep.over}", caption, rates, 4.8))
@@ -60,7 +59,7 @@ def sweep_plots(sweep: Sweep) -> list[Plot]:
         draw = partial(_draw_stages, sweep, layers)
         plots.insert(0, Plot("stages", f"Stages over {sweep.over}", caption, draw, 4.8))
     if len(sweep.runs) <= len(f.COLOURS):
-        plots.append(samples_plot(names, sweep.runs))
+        plots.append(samples_plot(sweep.rival_labels(), sweep.runs))
     return plots
 
 

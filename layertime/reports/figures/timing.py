@@ -1,4 +1,4 @@
-"""Figures of one run: time by layer, shares, the roofline, and the samples."""
+"""Figures of one net: its layers' times, shares and samples, or under `inspect` their counts."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from layertime.reports.figures.stages import (
     stage_legend,
     stage_parts,
 )
-from layertime.reports.pages.header import wrong_mark
 from layertime.reports.pages.net_explanation import Group, group_of, type_groups
 from layertime.reports.pages.timing import by_type
-from layertime.reports.view import shape_of
+from layertime.reports.pages.verdicts import wrong_mark
+from layertime.reports.view import View, traits_of
 from layertime.results.explanation import Inspection, PlannedLayer
 from layertime.results.result import LayerResult, Result
 from layertime.support.units import count_text, share_of_batch
@@ -75,11 +75,8 @@ def _rows(result: Result) -> tuple[list[tuple[str, list[LayerResult]]], bool]:
     layers = [layer for layer in result.layers if layer.engine != "none"] or result.layers
     if len(layers) <= f.MOST_ROWS:
         return [(layer.name, [layer]) for layer in layers], False
-    alike: dict[object, list[LayerResult]] = {}
-    for layer in layers:
-        alike.setdefault(shape_of(layer), []).append(layer)
-    ranked = sorted(alike.values(), key=lambda group: -sum(layer.mean_ms for layer in group))
-    slowest = ranked[: f.MOST_ROWS - MOST_TYPES]
+    alike = View(f.MOST_ROWS - MOST_TYPES, sums_alike=True).rows(layers, traits_of)
+    slowest = [row.items for row in alike if not row.is_rest]
     shown = {id(layer) for group in slowest for layer in group}
     rest = [
         (name, [x for x in group if id(x) not in shown]) for name, group in by_type(result).items()
@@ -191,7 +188,7 @@ def inspection_plots(net: Inspection) -> list[Plot]:
     if len(layers) > f.MOST_ROWS:
         caption = f"Counted, not timed. The {f.MOST_ROWS} layers with the largest share of either."
         layers = _largest(layers, net)
-    draw = partial(_draw, layers, net.batch)
+    draw = partial(_draw_counts, layers, net.batch)
     return [
         Plot("layers", "MACs and parameters by layer", caption, draw, f.rows_height(len(layers)))
     ]
@@ -209,7 +206,7 @@ def _largest(layers: list[PlannedLayer], net: Inspection) -> list[PlannedLayer]:
     return [layers[index] for index in sorted(ranked[: f.MOST_ROWS])]
 
 
-def _draw(layers: list[PlannedLayer], batch: int | None, figure: Figure) -> None:
+def _draw_counts(layers: list[PlannedLayer], batch: int | None, figure: Figure) -> None:
     panels: dict[str, tuple[str, list[float]]] = {
         f"MACs {share_of_batch(batch)}": (
             f.ORANGE,

@@ -10,13 +10,11 @@ from typing import Any
 
 from layertime.options.engines import INT8
 from layertime.reports.document import output_text, printable
-from layertime.reports.pages.sweep import is_forward_only
 from layertime.results.comparison import Comparison
 from layertime.results.explanation import Inspection
 from layertime.results.matching import batch_ratio
 from layertime.results.result import Result
 from layertime.results.sweep import Sweep
-from layertime.saved.json_form import Record
 
 Row = Mapping[str, Any]
 
@@ -51,23 +49,16 @@ def _cell(value: Any) -> Any:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def rows_of(record: Record | Inspection) -> list[Row]:
-    if isinstance(record, Inspection):
-        return list(_inspection_rows(record))
-    if isinstance(record, Comparison):
-        return list(_comparison_rows(record))
-    if isinstance(record, Sweep):
-        return list(_sweep_rows(record))
-    runs = [record] if isinstance(record, Result) else record.runs
-    any_is_wrong = any(run.wrong_layers for run in runs)
-    return [row for run in runs for row in _layer_rows(run, any_is_wrong)]
-
-
-def _inspection_rows(net: Inspection) -> Iterator[Row]:
+def inspection_rows(net: Inspection) -> Iterator[Row]:
     for layer in net.layers:
         row = asdict(layer)
         del row["members"]  # its name lists them
         yield row | {"fuse": True} if net.fuse else row
+
+
+def layer_rows(runs: Sequence[Result]) -> Iterator[Row]:
+    any_is_wrong = any(run.wrong_layers for run in runs)
+    return (row for run in runs for row in _layer_rows(run, any_is_wrong))
 
 
 def _layer_rows(result: Result, any_is_wrong: bool) -> Iterator[Row]:
@@ -97,7 +88,7 @@ def _layer_rows(result: Result, any_is_wrong: bool) -> Iterator[Row]:
         yield row | stages
 
 
-def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
+def comparison_rows(comparison: Comparison) -> Iterator[Row]:
     """After each rival's layers comes its total, whose `layer` is empty."""
     first = comparison.runs[0]
     for pair, run in zip(comparison.comparisons, comparison.runs[1:], strict=True):
@@ -134,10 +125,10 @@ def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
         }
 
 
-def _sweep_rows(sweep: Sweep) -> Iterator[Row]:
+def sweep_rows(sweep: Sweep) -> Iterator[Row]:
     any_is_fused = any(run.settings.fuse for run in sweep.runs)
     any_is_wrong = any(run.wrong_layers for run in sweep.runs)
-    has_latencies = is_forward_only(sweep)
+    has_latencies = sweep.is_forward_only
     for point in sweep.points:
         run = None if point.run is None else sweep.runs[point.run]
         fusion = {"fuse": run and run.settings.fuse} if any_is_fused else {}

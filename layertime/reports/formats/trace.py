@@ -10,7 +10,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from layertime.reports.pages.header import fused_layers, partial_mark, run_mark
+from layertime.reports.pages.header import fused_layers, partial_mark
+from layertime.reports.pages.verdicts import run_mark
 from layertime.results.result import Result
 
 Event = dict[str, Any]

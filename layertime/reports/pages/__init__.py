@@ -1,1 +1,1 @@
-"""What is said: each module turns one kind of record into a `Document`."""
+"""What is said: each kind of result as a `Document`, and the wording that they share."""

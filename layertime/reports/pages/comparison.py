@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 from layertime.options.records import EAGER, GRAPH
-from layertime.reports.document import Document, Table, Text, ms_text, remarks_of
+from layertime.reports.document import Document, Table, Text, Tile, ms_text, remarks_of
 from layertime.reports.pages import comparison_tables as tables
-from layertime.reports.pages.comparison_tables import difference_text, speedup_cells
+from layertime.reports.pages.comparison_tables import difference_text
 from layertime.reports.pages.header import (
-    backward_facts,
-    device_texts,
-    gpu_facts,
-    model_facts,
-    no_verdict_lines,
     partial_mark,
-    shared_fusion_facts,
+    remarks_of_runs,
+    shared_facts,
 )
-from layertime.reports.view import EVERY_ROW, View
+from layertime.reports.pages.timing import speed_tile
+from layertime.reports.pages.verdicts import no_verdict_lines, speedup_cells
+from layertime.reports.view import View
 from layertime.results.comparison import Comparison, RivalComparison
 from layertime.results.noise import ALLOWANCE, other_hardware
-from layertime.results.result import UNKNOWN, Result
 from layertime.results.statistics import SAME_WITHIN, Speedup
 from layertime.support.units import listing
 
+MOST_TILES = 5
 
-def comparison_document(comparison: Comparison, view: View = EVERY_ROW) -> Document:
+
+def comparison_document(comparison: Comparison, view: View) -> Document:
     runs, pairs = comparison.runs, comparison.comparisons
     view = view.for_net(max(len(run.layers) for p in pairs for run in (p.noise.a, p.noise.b)))
     names = " and ".join(dict.fromkeys(run.net.name + partial_mark(run) for run in runs))
@@ -46,6 +45,16 @@ def comparison_document(comparison: Comparison, view: View = EVERY_ROW) -> Docum
         remarks_of([], comparison.notes)
         + remarks_of_runs(comparison.labels, runs, comparison.warnings),
     )
+
+
+def comparison_tiles(comparison: Comparison) -> list[Tile]:
+    runs = zip(comparison.labels, comparison.runs, strict=True)
+    tiles = [speed_tile(label, run) for label, run in runs if not comparison.why_no_verdict(run)]
+    for pair in comparison.comparisons:
+        if pair.total.speedup:
+            value, _, verdict = speedup_cells(pair.total)
+            tiles.append((value, f"{pair.rival}: {verdict}"))
+    return tiles[:MOST_TILES]
 
 
 def _sampling_facts(comparison: Comparison) -> list[tuple[str, str]]:
@@ -119,46 +128,6 @@ def _about_intervals(comparison: Comparison) -> list[str]:
                 f"each end, because {listing(causes, most=3)}."
             )
     return lines
-
-
-def shared_facts(labels: list[str], runs: list[Result]) -> list[tuple[str, str]]:
-    facts = _model_facts(labels, runs) + [("device", text) for text in device_texts(runs)]
-    # A label names only what varies, so a setting that all runs share would go unsaid.
-    for name, unremarkable in {"precision": ("fp32", UNKNOWN), "layout": ("nchw", None)}.items():
-        values = {getattr(run.settings, name) for run in runs}
-        if len(values) == 1 and values.isdisjoint(unremarkable):
-            facts.append((name, values.pop()))
-    facts += gpu_facts(runs) + shared_fusion_facts(labels, runs)
-    return list(dict.fromkeys(facts + backward_facts(runs)))
-
-
-def _model_facts(labels: list[str], runs: list[Result]) -> list[tuple[str, str]]:
-    """One that not all runs share names its runs."""
-    owners: dict[tuple[str, str], list[str]] = {}
-    for label, run in zip(labels, runs, strict=True):
-        for fact in model_facts(run.net):
-            owners.setdefault(fact, []).append(label)
-    return [
-        (name, text if len(own) == len(runs) else f"{listing(list(dict.fromkeys(own)))}: {text}")
-        for (name, text), own in owners.items()
-    ]
-
-
-def remarks_of_runs(labels: list[str], runs: list[Result], general: list[str]) -> list[str]:
-    """A warning names its run, unless all the runs have it."""
-    everywhere = set(runs[0].warnings).intersection(*(run.warnings for run in runs)) if runs else ()
-    warnings = [
-        warning if warning in everywhere else f"{label}: {warning}"
-        for label, run in zip(labels, runs, strict=True)
-        for warning in run.warnings
-    ]
-    # A note on a log says "the log", and there may be several.
-    notes = [
-        f"{label}: {note}" if run.ceilings is None else note
-        for label, run in zip(labels, runs, strict=True)
-        for note in run.notes
-    ]
-    return remarks_of(general + warnings, notes)
 
 
 def _verdict(speedup: Speedup, rival: str, baseline: str) -> str:

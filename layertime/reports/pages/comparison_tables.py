@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from layertime.reports.document import ABSENT, Table, ms_text, rate_text
 from layertime.reports.pages.header import partial_mark
+from layertime.reports.pages.verdicts import speedup_cells
 from layertime.reports.view import Row, Traits, View, shape_of
 from layertime.results.comparison import Comparison, LayerComparison, RivalComparison
 from layertime.results.matching import batch_ratio
 from layertime.results.result import LayerResult
 from layertime.results.statistics import Speedup
 
-WIDEST_SHOWN = 10**4  # an interval's upper end over its lower
 CHANGE_NAMES = {
     "removed": "removed",
     "added": "added",
@@ -21,30 +21,7 @@ CHANGE_NAMES = {
     "none": "unchanged",
     "outside": "between layers",
 }
-
-
-def factor_text(factor: float, like: float | None = None) -> str:
-    """Two decimals, or as many as show two digits of `like`, which is by default the factor."""
-    size = like or factor
-    decimals = 1 - math.floor(math.log10(size)) if 0 < size < 0.1 else 2
-    return f"{factor:.{decimals}f}"
-
-
-def speedup_cells(speedup: Speedup) -> list[str]:
-    value = ABSENT if speedup.speedup is None else f"{factor_text(speedup.speedup)}×"
-    interval = ABSENT
-    if speedup.low is not None and speedup.high is not None:
-        ends = (factor_text(end, like=speedup.speedup) for end in (speedup.low, speedup.high))
-        interval = "–".join(ends)
-    if speedup.low and speedup.high and speedup.high / speedup.low > WIDEST_SHOWN:
-        interval = "too wide to show"
-    return [value, interval, speedup.verdict_text]
-
-
-def difference_ms_text(saved_ms: float) -> str:
-    """As the rival's time less the baseline's."""
-    size = ms_text(abs(saved_ms))
-    return size if not float(size.replace(",", "")) else f"{'-' if saved_ms > 0 else '+'}{size}"
+Line = dict[int, LayerComparison]  # one layer, in the comparison with each rival that has it
 
 
 def runs_table(comparison: Comparison) -> Table:
@@ -152,17 +129,6 @@ def pair_table(comparison: Comparison, view: View) -> Table:
     return Table(title, headers + ["difference"] * has_errors, rows, words, footer, drop_order)
 
 
-def difference_text(error: float | None) -> str:
-    if error is None:
-        return ABSENT
-    if error == math.inf:
-        return "not finite"
-    return f"{error:.0e}" if error else "0"
-
-
-Line = dict[int, LayerComparison]  # one layer, in the comparison with each rival that has it
-
-
 def lines_of(comparison: Comparison) -> list[Line]:
     """The baseline's layers, then those that the rivals add."""
     baseline = comparison.comparisons[0].noise.a
@@ -255,3 +221,17 @@ def accounts_table(comparison: Comparison) -> list[Table]:
         return [Table(title, headers, rows, (0, 1))]
     headers[4], rows = pairs[0].rival, [row[1:] for row in rows]
     return [Table(title, headers[1:], rows[:-1], footer=rows[-1:])]
+
+
+def difference_text(error: float | None) -> str:
+    if error is None:
+        return ABSENT
+    if error == math.inf:
+        return "not finite"
+    return f"{error:.0e}" if error else "0"
+
+
+def difference_ms_text(saved_ms: float) -> str:
+    """As the rival's time less the baseline's."""
+    size = ms_text(abs(saved_ms))
+    return size if not float(size.replace(",", "")) else f"{'-' if saved_ms > 0 else '+'}{size}"

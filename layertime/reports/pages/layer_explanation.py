@@ -8,24 +8,18 @@ from layertime.reports.document import (
     Document,
     Table,
     Text,
+    Tile,
     giga_rate_text,
     ms_text,
     ratio,
     share_text,
 )
-from layertime.reports.pages.comparison import remarks_of_runs
-from layertime.reports.pages.comparison_tables import speedup_cells
 from layertime.reports.pages.header import (
-    DEFINITION,
-    about_fixed_weights,
-    about_members,
     device_facts,
-    error_cell,
     fusion_facts,
     gpu_facts,
     inference_fact,
-    wrong_lines,
-    wrong_mark,
+    remarks_of_runs,
 )
 from layertime.reports.pages.limits import (
     about_stages,
@@ -34,16 +28,19 @@ from layertime.reports.pages.limits import (
     percent,
     what_is_known,
 )
-from layertime.reports.pages.timing import STAGE_NAMES
+from layertime.reports.pages.stages import is_worth_a_row
+from layertime.reports.pages.timing import ERROR_DEFINITION, STAGE_NAMES, error_cell
+from layertime.reports.pages.verdicts import speedup_cells, wrong_lines, wrong_mark
 from layertime.results.explanation import Explanation
 from layertime.results.limits import IN_CACHE, Stage, judge, stages_of
 from layertime.results.result import Ceilings, LayerResult, Result, Timing
 from layertime.results.statistics import Speedup, speedup
+from layertime.results.verdicts import why_no_verdict
 from layertime.support.units import bytes_text, count_text, listing, number_text, shape_text
 
-LEAST_WAIT_SHOWN = 0.02
 MUCH_MORE = 1.5
 _GRADIENT_NAMES = {"data": "input", "parameters": "parameters"}
+_FOLDED = ("BatchNorm", "BN", "Scale")
 _GEMM_NOTES = {
     "regroups_gemms": "These are for one image and group, as in Caffe. The kernel joins or cuts "
     "them into BLAS calls of other sizes.",
@@ -56,7 +53,7 @@ def layer_document(facts: Explanation) -> Document:
     run, layer = facts.runs[0], facts.layer
     assert run.ceilings is not None
     ceilings = run.ceilings.for_layer(layer)
-    work = [*about_members(layer), *about_fixed_weights(layer, run)]
+    work = [*_about_members(layer), *_about_fixed_weights(layer, run)]
     work += [*_forward(facts), *_with_scratch(facts.layer.forward)]
     work += [*_backward(facts), *_columns(facts), *_error(layer)]
     blocks: list[Table | Text] = [Text(work), *_gemm_table(layer)]
@@ -76,16 +73,14 @@ def layer_document(facts: Explanation) -> Document:
     title = f"{layer.name} ({layer.type}) in {run.net.name}, timed alone in {precision}"
     if run.settings.layout == "nhwc":
         title += ", with -layout nhwc"
-    labels = [each.layers[-1].engine for each in facts.runs]
-    return Document(title, head, blocks, remarks_of_runs(labels, facts.runs, []))
+    return Document(title, head, blocks, remarks_of_runs(facts.labels, facts.runs, []))
 
 
-def layer_tiles(facts: Explanation) -> list[tuple[str, str]]:
+def layer_tiles(facts: Explanation) -> list[Tile]:
     layer, forward = facts.layer, facts.layer.forward
     kernel = layer.engine + wrong_mark(facts.runs[0])
     tiles = [
-        (ms_text(timing.mean_ms), f"ms {direction}: {kernel}")
-        for direction, timing in zip(("forward", "backward"), layer.timings, strict=False)
+        (ms_text(timing.mean_ms), f"ms {direction}: {kernel}") for direction, timing in layer.passes
     ]
     if forward.flops and forward.bytes:
         tiles.append((number_text(forward.flops / forward.bytes), "FLOPs a byte, forward"))
@@ -94,6 +89,33 @@ def layer_tiles(facts: Explanation) -> list[tuple[str, str]]:
 
 def _unfused(run: Result) -> list[tuple[str, str]]:
     return [("fusion", "on, but this layer is fused with no other")] if run.settings.fuse else []
+
+
+def _about_members(layer: LayerResult) -> list[str]:
+    """What becomes of each layer of a fused row."""
+    kinds = layer.type.split("+")
+    if len(kinds) != len(layer.members):
+        return []
+    lines = [f"It runs {listing(layer.members, most=len(kinds))} as one step."]
+    if "Convolution" not in kinds[0]:
+        return lines
+    later = list(zip(layer.members, kinds, strict=True))[1:]
+    if folded := [name for name, kind in later if kind in _FOLDED]:
+        lines.append(
+            f"{listing(folded)} {'are' if folded[1:] else 'is'} folded into the weights and the "
+            "bias before timing starts. That arithmetic is counted below, but not executed."
+        )
+    if applied := [name for name, kind in later if kind not in _FOLDED]:
+        stage = "The epilogue stage" if "epilogue" in layer.forward.stage_samples_ms else "It then"
+        lines.append(f"{stage} applies {listing(applied)} to the convolution's output, in place.")
+    return lines
+
+
+def _about_fixed_weights(layer: LayerResult, run: Result) -> list[str]:
+    stages = layer.forward.stage_work
+    if run.settings.fuse and "input_transform" in stages and "weight_transform" not in stages:
+        return ["Its weights are transformed once, before timing starts."]
+    return []
 
 
 def _forward(facts: Explanation) -> list[str]:
@@ -179,7 +201,7 @@ def _error(layer: LayerResult) -> list[str]:
     if layer.precision != INT8:
         return []
     error = error_cell(layer.error_against_fp32)
-    return [f"Against fp32, the error of its output is {error} ({DEFINITION})."]
+    return [f"Against fp32, the error of its output is {error} ({ERROR_DEFINITION})."]
 
 
 def _times(factor: float) -> str:
@@ -200,11 +222,11 @@ def _gemm_table(layer: LayerResult) -> list[Table | Text]:
 def _stage_table(facts: Explanation, ceilings: Ceilings) -> Table:
     layer, rows = facts.layer, []
     judgement = judge([layer], facts.runs[0])
-    for direction, timing in zip(("forward", "backward"), layer.timings, strict=False):
+    for direction, timing in layer.passes:
         stages = {stage.name: stage for stage in stages_of(timing, ceilings)}
         times = timing.stages_ms | {name: stage.ms for name, stage in stages.items()}
         for name, ms in times.items():
-            if name != "wait" or ms > LEAST_WAIT_SHOWN * timing.mean_ms:
+            if is_worth_a_row(name, ms, timing):
                 share = share_text(ratio(ms, judgement.ms))
                 rate = _against_ceiling(stages.get(name))
                 rows.append([direction, STAGE_NAMES.get(name, name), ms_text(ms), share, *rate])
@@ -257,8 +279,7 @@ def _engine_table(facts: Explanation) -> list[Table]:
         gain = ["", "", ""]
         if layer is not facts.layer:
             gain = speedup_cells(_gain(facts, run))
-        if run.wrong_layers:
-            gain[-1] = "wrong results"
+        gain[-1] = why_no_verdict(run) or gain[-1]
         rows.append([layer.engine, how, executed, forward, backward, *gain])
     for engine, other in facts.fallbacks.items():
         rows.append([engine, f"leaves it to {other}", "", "", "", "", "", ""])
@@ -268,15 +289,16 @@ def _engine_table(facts: Explanation) -> list[Table]:
 
 
 def _gain(facts: Explanation, run: Result) -> Speedup:
-    if run.wrong_layers or facts.runs[0].wrong_layers:
+    """A row is named after the kernel that really ran, so each run is judged without a race."""
+    if why_no_verdict(run) or why_no_verdict(facts.runs[0]):
         return Speedup()
     return speedup(facts.layer.samples_ms, run.layers[-1].samples_ms, paired=True)
 
 
 def _best_engine(facts: Explanation) -> list[str]:
-    wrong = wrong_lines([run.layers[-1].engine for run in facts.runs], facts.runs)
-    rivals = [run for run in facts.runs[1:] if not run.wrong_layers]
-    return wrong + (_best_of(facts, rivals) if rivals and not facts.runs[0].wrong_layers else [])
+    wrong = wrong_lines(facts.labels, facts.runs)
+    rivals = [run for run in facts.runs[1:] if not why_no_verdict(run)]
+    return wrong + (_best_of(facts, rivals) if rivals and not why_no_verdict(facts.runs[0]) else [])
 
 
 def _best_of(facts: Explanation, rivals: list[Result]) -> list[str]:

@@ -18,9 +18,10 @@ from layertime.reports.document import (
     remarks_of,
     share_text,
 )
-from layertime.reports.pages.header import error_text, facts_of, title_of, wrong_lines
+from layertime.reports.pages.header import facts_of, title_of
 from layertime.reports.pages.limits import LIMIT_NAMES, break_even, percent
-from layertime.reports.pages.timing import by_type
+from layertime.reports.pages.timing import by_type, error_text
+from layertime.reports.pages.verdicts import wrong_lines
 from layertime.results.limits import judge
 from layertime.results.matching import distinct
 from layertime.results.result import LayerResult, Result

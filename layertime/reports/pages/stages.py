@@ -1,4 +1,4 @@
-"""A layer's measured stages, as its figures list them."""
+"""What the figures of one layer say: its measured stages, and notes on the im2col picture."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from layertime.layers.im2col import ConvShape
 from layertime.reports.document import printable, shortened
-from layertime.reports.pages.layer_explanation import LEAST_WAIT_SHOWN
 from layertime.reports.pages.timing import STAGE_NAMES
 from layertime.results.explanation import Explanation
 from layertime.results.result import LayerResult, Timing
 from layertime.support.units import plural
 
 MOST_STAGES = 9  # a plug-in may name any number
+LEAST_WAIT_SHOWN = 0.02
+LONGEST_ENGINE = 24
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def measured_stages(timing: Timing) -> list[MeasuredStage]:
     stages = [
         MeasuredStage(key, STAGE_NAMES.get(key, key), ms)
         for key, ms in timing.stages_ms.items()
-        if key != "wait" or ms > LEAST_WAIT_SHOWN * timing.mean_ms
+        if is_worth_a_row(key, ms, timing)
     ]
     if len(stages) <= MOST_STAGES:
         return stages
@@ -44,7 +45,8 @@ def measured_stages(timing: Timing) -> list[MeasuredStage]:
     return [*(stage for stage in stages if stage not in shortest), rest]
 
 
-LONGEST_ENGINE = 24
+def is_worth_a_row(stage: str, ms: float, timing: Timing) -> bool:
+    return stage != "wait" or ms > LEAST_WAIT_SHOWN * timing.mean_ms
 
 
 def kernel_name(facts: Explanation) -> str:

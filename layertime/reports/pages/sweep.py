@@ -7,20 +7,15 @@ from layertime.reports.document import (
     Document,
     Table,
     Text,
+    Tile,
     giga_rate_text,
     ms_text,
     rate_text,
     share_text,
 )
-from layertime.reports.pages.comparison import remarks_of_runs, shared_facts
-from layertime.reports.pages.header import (
-    fused_layers,
-    no_verdict_lines,
-    partial_mark,
-    run_mark,
-    wrong_mark,
-)
-from layertime.reports.pages.timing import STAGE_NAMES, stages_in
+from layertime.reports.pages.header import fused_layers, partial_mark, remarks_of_runs, shared_facts
+from layertime.reports.pages.timing import STAGE_NAMES, speed_tile, stages_in
+from layertime.reports.pages.verdicts import no_verdict_lines, run_mark, wrong_mark
 from layertime.results.result import LayerResult
 from layertime.results.statistics import spread
 from layertime.results.sweep import Sweep
@@ -47,7 +42,7 @@ def sweep_document(sweep: Sweep) -> Document:
                 bytes_text(run.net.memory_bytes or 0),
             ]
         )
-    time = "latency ms" if is_forward_only(sweep) else "iteration ms"
+    time = "latency ms" if sweep.is_forward_only else "iteration ms"
     headers = [sweep.over, "run", "images/s", "forward images/s", time, "spread", "memory"]
     mark = "".join({partial_mark(run) for run in sweep.runs})
     drop_order = ("spread", "memory", "forward images/s", time if sweep.has_rates else "images/s")
@@ -64,9 +59,11 @@ def sweep_document(sweep: Sweep) -> Document:
     return Document(f"{sweep.net}{mark}{fusion} over {sweep.over}", facts, blocks, remarks)
 
 
-def is_forward_only(sweep: Sweep) -> bool:
-    """Only then is an iteration's time a latency."""
-    return all(run.backward_s is None for run in sweep.runs)
+def sweep_tiles(sweep: Sweep) -> list[Tile]:
+    if not sweep.contenders():
+        return []
+    point, run = sweep.best()
+    return [speed_tile(f"{point.label}, {sweep.over} {point.value:.10g}", run)]
 
 
 def lone_convolutions(sweep: Sweep) -> list[LayerResult]:

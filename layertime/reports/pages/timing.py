@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from statistics import fmean, median
 
-from layertime.options.engines import DEFAULT_ENGINE
+from layertime.options.engines import DEFAULT_ENGINE, INT8
 from layertime.reports.document import (
     ABSENT,
     Document,
     Table,
     Text,
+    Tile,
     bar,
     giga_rate_text,
     ms_text,
@@ -18,11 +19,13 @@ from layertime.reports.document import (
     remarks_of,
     share_text,
 )
-from layertime.reports.pages.header import error_text, facts_of, int8_table, partial_mark, title_of
-from layertime.reports.view import EVERY_ROW, View
+from layertime.reports.pages.header import facts_of, partial_mark, title_of
+from layertime.reports.pages.verdicts import wrong_mark
+from layertime.reports.view import View
 from layertime.results.result import LayerResult, Result
 from layertime.results.statistics import estimate, spread, student_t
-from layertime.support.units import number_text
+from layertime.results.sweep import throughput
+from layertime.support.units import listing, number_text
 
 # In the order in which they are shown.
 STAGE_NAMES = {
@@ -47,16 +50,35 @@ STAGE_NAMES = {
     "wait": "wait",
 }
 _NOT_ENGINES = ("", "none", "tuned", "plain", "plugin")
+ERROR_DEFINITION = "the largest difference over the largest value, in a sample"
 
 
-def timing_document(result: Result, view: View = EVERY_ROW) -> Document:
+def timing_document(result: Result, view: View) -> Document:
     view = view.for_net(len(result.layers))
     blocks: list[Table | Text] = [_layer_table(result, view), *view.legend]
     blocks += [*_stage_tables(result, view), *_engine_table(result, view)]
-    blocks += [*int8_table(result, view), type_table(result)]
-    blocks += [_accounting(result), *error_text(result), throughputs(result)]
+    blocks += [*_int8_table(result, view), _type_table(result)]
+    blocks += [_accounting(result), *error_text(result), _throughputs(result)]
     remarks = remarks_of(result.warnings, result.notes)
     return Document(title_of(result), facts_of(result), blocks, remarks)
+
+
+def timing_tiles(result: Result) -> list[Tile]:
+    rates = {
+        "images/s forward + backward": result.images_per_s,
+        "images/s forward": result.forward_images_per_s,
+    }
+    tiles = [(number_text(rate), meaning) for meaning, rate in rates.items() if rate]
+    tiles.append((ms_text(result.mean_ms), "ms an iteration"))
+    mark = partial_mark(result) + wrong_mark(result)
+    return [(value, meaning + mark) for value, meaning in tiles]
+
+
+def speed_tile(label: str, run: Result) -> Tile:
+    name = label + partial_mark(run)
+    if rate := throughput(run):
+        return number_text(rate), f"{'' if run.images_per_s else 'forward '}images/s: {name}"
+    return ms_text(run.mean_ms), f"ms an iteration: {name}"
 
 
 def _times(layers: list[LayerResult]) -> list[str]:
@@ -101,7 +123,7 @@ def _layer_table(result: Result, view: View) -> Table:
     )
 
 
-def convolutions(result: Result) -> list[LayerResult]:
+def _convolutions(result: Result) -> list[LayerResult]:
     return [layer for layer in result.layers if layer.engine not in _NOT_ENGINES]
 
 
@@ -112,11 +134,11 @@ def stages_in(layers: list[LayerResult]) -> list[str]:
 
 def _stage_tables(result: Result, view: View) -> list[Table]:
     tables = []
-    for engine in dict.fromkeys(layer.engine for layer in convolutions(result)):
+    for engine in dict.fromkeys(layer.engine for layer in _convolutions(result)):
         layers = view.layers([layer for layer in result.layers if layer.engine == engine])
         stages, rows = stages_in(layers), []
         for layer in layers:
-            for direction, timing in zip(("forward", "backward"), layer.timings, strict=False):
+            for direction, timing in layer.passes:
                 means = timing.stages_ms
                 covered = share_text(ratio(sum(means.values()), timing.mean_ms))
                 rows.append(
@@ -135,7 +157,7 @@ def _stage_tables(result: Result, view: View) -> list[Table]:
 
 def _engine_table(result: Result, view: View) -> list[Table]:
     """Which engine ran each convolution, unless the stage table has said all there is."""
-    layers = convolutions(result)
+    layers = _convolutions(result)
     is_default = result.settings.conv == DEFAULT_ENGINE
     if not layers or (is_default and not any(layer.details for layer in layers)):
         return []
@@ -152,6 +174,36 @@ def _engine_table(result: Result, view: View) -> list[Table]:
     return [Table(title, headers, rows, (0, 1, 2), drop_order=("direct GFLOP", "how", "executed"))]
 
 
+def _int8_table(result: Result, view: View) -> list[Table]:
+    """Every convolution and inner product, whether or not it ran in int8."""
+    rows = []
+    asked = [layer for layer in result.layers if layer.precision == INT8 or layer.why_not_int8]
+    for layer in View(view.top).layers(asked):  # errors cannot be summed
+        if layer.precision == INT8:
+            stages = layer.forward.stages_ms
+            product = stages.get("gemm", stages.get("convolution"))
+            times = map(ms_text, (stages.get("quantize"), product, stages.get("dequantize")))
+            rows.append([layer.name, INT8, *times, error_cell(layer.error_against_fp32)])
+        else:
+            rows.append([layer.name, layer.precision, *[ABSENT] * 4])
+    headers = ["layer", "precision", "quantize", "product", "dequantize", "error"]
+    title = "int8 stages in ms, and the error against fp32 up to each layer"
+    return [Table(title, headers, rows, (0, 1), drop_order=("product",))] if rows else []
+
+
+def error_text(result: Result) -> list[Text]:
+    errors = [f"{error_cell(error)} in {name}" for name, error in result.output_errors.items()]
+    if not errors:
+        return []
+    return [Text([f"Against fp32, the error is {listing(errors, most=8)} ({ERROR_DEFINITION})."])]
+
+
+def error_cell(error: float | None) -> str:
+    if error is None:
+        return "not finite"
+    return f"{error:.1e}" if error else "0"
+
+
 def by_type(result: Result) -> dict[str, list[LayerResult]]:
     """The slowest type first."""
     groups: dict[str, list[LayerResult]] = {}
@@ -160,7 +212,7 @@ def by_type(result: Result) -> dict[str, list[LayerResult]]:
     return dict(sorted(groups.items(), key=lambda item: -sum(x.mean_ms for x in item[1])))
 
 
-def type_table(result: Result) -> Table:
+def _type_table(result: Result) -> Table:
     total = sum(layer.mean_ms for layer in result.layers)
     rows = [
         [
@@ -210,7 +262,7 @@ def _accounting(result: Result) -> Text:
     return Text(lines)
 
 
-def percentiles_text(result: Result) -> str:
+def _percentiles_text(result: Result) -> str:
     """Empty if there are too few samples for more than a median."""
     if result.p90_ms is None:
         return ""
@@ -239,10 +291,10 @@ def _rate_lines(result: Result) -> list[str]:
     return lines if backward is None else [*lines, f"Forward + backward:  {both}"]
 
 
-def throughputs(result: Result) -> Text:
+def _throughputs(result: Result) -> Text:
     mark = partial_mark(result)
     lines = [line + mark for line in _rate_lines(result)]
-    if percentiles := percentiles_text(result):
+    if percentiles := _percentiles_text(result):
         what = "Latency of a batch:" if result.backward_s is None else "One iteration:"
         lines.append(f"{what:21}{percentiles}{mark}")
     if result.epoch_s is not None:

@@ -1,4 +1,4 @@
-"""Finds the messages of `caffe time` in a log's entries, in the wording of each known Caffe."""
+"""The messages of `caffe time`, in each known Caffe's wording, and the values that they hold."""
 
 from __future__ import annotations
 
@@ -22,6 +22,9 @@ BATCH_LINE = "Images in a batch: "
 FUSED_LINE = "Timed with fusion on."
 WRONG_LINE = "Wrong results: "
 WHOLE_MS_LINE = "Caffe cut each iteration to whole milliseconds."
+_MOST_LINES = 100
+_MOST_WRAPS_IN_A_SHAPE = 8
+_LONGEST_SIZE = 18
 
 _NUMBER = r"(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][+-]?\d{1,3})?"
 _TIME = rf"(?P<time>{_NUMBER}) (?P<unit>ms|milli seconds|seconds)\.?"
@@ -155,11 +158,6 @@ def _messages_between(entry: Entry, joined: Joined, start: int, end: int) -> Ite
 def _identified(found: re.Match[str]) -> tuple[Says, re.Match[str]]:
     says = Says[found.lastgroup or ""]
     return says, _PATTERNS[says].match(found.string, *found.span()) or found
-
-
-_MOST_LINES = 100
-_MOST_WRAPS_IN_A_SHAPE = 8
-_LONGEST_SIZE = 18
 
 
 def key_of(name: str) -> str:

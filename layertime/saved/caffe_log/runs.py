@@ -1,4 +1,4 @@
-"""Sorts a log's messages into runs, and a run's set-up into nets."""
+"""Sorts a log's messages into runs, and a run's set-up into nets and their echoed prototxt."""
 
 from __future__ import annotations
 
@@ -45,6 +45,15 @@ _STEPS = (
 )
 _STEP = {says: step for step, kinds in enumerate(_STEPS) for says in kinds}
 _REPEATED = (*_SET_UP, Says.ITERATION, Says.ROW, Says.FAILURE)
+# Protobuf prints one of these on each line.
+_FIELD = re.compile(
+    r"""\ * ( \} | [a-z_]\w{0,80} \ * (?: \{ | : \ * (?:
+        "(?:[^"\\]|\\.){0,2000}" | true | false | -?inf | nan | [A-Z][A-Z\d_]{0,80}
+      | -?\d{1,30} (?:\.\d{0,30})? (?:e[+-]?\d{1,3})?
+    )))""",
+    re.VERBOSE | re.ASCII,
+)
+_LAYER_OPENS = re.compile(r"layers? *\{")
 
 
 @dataclass
@@ -209,17 +218,6 @@ def _is_another_process(message: Message, run: Run, has_fallen_silent: bool) -> 
     return message.says in _STARTS or (has_fallen_silent and message.says in _STEP)
 
 
-# Protobuf prints one of these on each line.
-_FIELD = re.compile(
-    r"""\ * ( \} | [a-z_]\w{0,80} \ * (?: \{ | : \ * (?:
-        "(?:[^"\\]|\\.){0,2000}" | true | false | -?inf | nan | [A-Z][A-Z\d_]{0,80}
-      | -?\d{1,30} (?:\.\d{0,30})? (?:e[+-]?\d{1,3})?
-    )))""",
-    re.VERBOSE | re.ASCII,
-)
-_LAYER_OPENS = re.compile(r"layers? *\{")
-
-
 @dataclass
 class EchoedLayer:
     text: str
@@ -236,21 +234,6 @@ class Echo:
     head: str = ""  # all but the layers
     fields: list[Field] = field(default_factory=list)  # those of `head`
     layers: list[EchoedLayer] = field(default_factory=list)
-
-
-def values_of(fields: list[Field], *path: str) -> list[str]:
-    """Every value at a path such as `state`, `phase`."""
-    found = []
-    for name, value, _ in fields:
-        if name == path[0] and isinstance(value, list):
-            found += values_of(value, *path[1:]) if path[1:] else []
-        elif name == path[0] and not isinstance(value, list) and not path[1:]:
-            found.append(value.text)
-    return found
-
-
-def value_of(fields: list[Field], *path: str) -> str:
-    return next(iter(values_of(fields, *path)), "")
 
 
 def read_echo(net: LoggedNet) -> Echo:
@@ -312,3 +295,18 @@ def _blocks(fields: list[str]) -> Iterator[list[str]]:
         if depth <= 0:
             yield block
             block, depth = [], 0
+
+
+def values_of(fields: list[Field], *path: str) -> list[str]:
+    """Every value at a path such as `state`, `phase`."""
+    found = []
+    for name, value, _ in fields:
+        if name == path[0] and isinstance(value, list):
+            found += values_of(value, *path[1:]) if path[1:] else []
+        elif name == path[0] and not isinstance(value, list) and not path[1:]:
+            found.append(value.text)
+    return found
+
+
+def value_of(fields: list[Field], *path: str) -> str:
+    return next(iter(values_of(fields, *path)), "")

@@ -1,4 +1,4 @@
-"""Arranges the panels, for a wide page and for a phone, and links them with arrows.
+"""The whole picture: its panels and arrows, for a wide page or a phone, still or as a live SVG.
 
 The arrows keep to lanes between the panels, so that they cross no text wherever the window is.
 """
@@ -15,7 +15,7 @@ from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 
 from layertime.layers.im2col import ConvShape
-from layertime.reports.figures.base import INK
+from layertime.reports.figures.base import INK, filled_template
 from layertime.reports.figures.picture.maps import add_input, add_output
 from layertime.reports.figures.picture.panels import add_product, add_stage_list, add_unrolling
 from layertime.reports.figures.picture.scene import Area, Label, Point, Position, Scene, Shape
@@ -26,6 +26,8 @@ from layertime.results.explanation import Explanation
 WIDE, NARROW = 1000, 334
 PANEL_GAP = 22
 MARGIN = 4
+POINTS_AN_INCH = 72
+BORDER, TITLE_ROOM = 0.2, 0.6  # inches
 
 
 class Picture:
@@ -93,10 +95,6 @@ class Picture:
         return scene
 
 
-POINTS_AN_INCH = 72
-BORDER, TITLE_ROOM = 0.2, 0.6  # inches
-
-
 def draw_still(picture: Picture, figure: Figure) -> None:
     width, scene = figure.get_figwidth(), picture.wide()
     # A file has no caption, so it carries what a page says around the picture.
@@ -152,12 +150,9 @@ def _write(axes: Any, label: Label, points_a_unit: float) -> None:
 
 
 def interactive_html(picture: Picture) -> str:
-    from jinja2 import Environment, PackageLoader  # a still figure needs only matplotlib
-
-    loader = PackageLoader("layertime.reports", "formats")
-    environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"path": _path, "track": _track, "steps": _steps}
-    return environment.get_template("im2col.html").render(
+    return filled_template(
+        "im2col.html",
+        {"path": _path, "track": _track, "steps": _steps},
         picture=picture,
         scenes={"wide": picture.wide(), "narrow": picture.narrow()},
         last=Position(picture.rows - 1, picture.columns - 1),

@@ -1,4 +1,4 @@
-"""The second panel: the window enlarged, and the column that it becomes."""
+"""The panels between the maps: a window as a column, the product, and the measured stages."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ from layertime.results.explanation import Explanation
 from layertime.results.limits import judge
 from layertime.support.units import plural, shape_text
 
+# The window and its column.
 DEEPEST = 14
 COLUMN_WIDTH = 22
 ARROW_ROOM = 36
@@ -40,6 +41,16 @@ MOST_CHANNELS = 3  # drawn in the column; a gap stands for the rest
 GAP_HEIGHT = 24
 MOST_SHADES = 16
 PALEST = 0.35
+# The product.
+GAP = 8  # between the matrices
+LARGEST_SCALE = 18
+LINK_ROOM = 22
+LABEL_HEIGHT = 2 * LINE_HEIGHT
+# The list of stages.
+ROW_HEIGHT, BASELINE, BAR_HEIGHT = 23, 15, 4
+SHARE_WIDTH = 52
+LONGEST_NAME = 17
+TRACK = Style("#f0f0f0")
 
 
 @dataclass(frozen=True)
@@ -155,12 +166,6 @@ def _add_gap(scene: Scene, box: Box) -> None:
     scene.shapes.append(Shape(dots, Style(INK)))
 
 
-GAP = 8  # between the matrices
-LARGEST_SCALE = 18
-LINK_ROOM = 22
-LABEL_HEIGHT = 2 * LINE_HEIGHT
-
-
 @dataclass(frozen=True)
 class ProductPanel:
     lit_column: Box
@@ -240,12 +245,6 @@ def _add_name(
     scene.labels.append(Label(x, top + TEXT_SIZE + LINE_HEIGHT, size, align, is_bold=True))
 
 
-ROW_HEIGHT, BASELINE, BAR_HEIGHT = 23, 15, 4
-SHARE_WIDTH = 52
-LONGEST_NAME = 17
-TRACK = Style("#f0f0f0")
-
-
 def add_stage_list(scene: Scene, area: Area, facts: Explanation) -> float:
     """Gives the y below it."""
     layer, run = facts.layer, facts.runs[0]
@@ -264,7 +263,7 @@ def add_stage_list(scene: Scene, area: Area, facts: Explanation) -> float:
             Label(right, baseline, share, "right", is_bold=is_pass),
         ]
 
-    for direction, timing in zip(("forward", "backward"), layer.timings, strict=False):
+    for direction, timing in layer.passes:
         y += 8
         add_row(direction, timing.mean_ms, is_pass=True)
         y += ROW_HEIGHT
