@@ -3,6 +3,7 @@
 import pytest
 
 import layertime
+from layertime.errors import Place
 from tests.helpers import SMALL_CAFFENET, conv, inputs
 
 CLEAN = "# a comment\n" + SMALL_CAFFENET
@@ -105,30 +106,27 @@ def test_a_solver_may_hold_its_net(cli, write):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("content", "place", "word"),
     [
-        ("base_lr: 0.1", "net.prototxt:1:1: this is a solver file, and it names no net"),
-        (
-            '\nnet: "gone.prototxt"',
-            "net.prototxt:2:1: this is a solver file, and its net gone.prototxt",
-        ),
-        ('net: "net.prototxt"', "a solver too"),
-        (
-            b"\n\x08CaffeNet\x12\x04\x00\x01\x02" + bytes(range(256)),
-            "binary file, such as a .caffemodel",
-        ),
-        (b"#" * (16 * 2**20 + 1), "limit of 16 MiB"),
-        ("", "defines no layer"),
-        ('input: "x" input_dim: 1 layer { type: "ReLU" }', "four input_dim values"),
-        ('layer { name: "a"\n name: "b" }', "net.prototxt:2:2: name is already set on line 1"),
-        ("layer { pooling_param { pool: AVG } }", "Did you mean AVE?"),
-        ('layer { name: "a"\nlayer { name: "b" } }', "net.prototxt:2:1: a layer starts inside"),
+        ("base_lr: 0.1", (1, 1), "solver"),
+        ('\nnet: "gone.prototxt"', (2, 1), "gone.prototxt"),
+        ('net: "net.prototxt"', (1, 1), "solver too"),
+        (b"\n\x08CaffeNet\x12\x04\x00\x01\x02" + bytes(range(256)), None, ".caffemodel"),
+        (b"#" * (16 * 2**20 + 1), None, "16 MiB"),
+        ("", (1, 1), "no layer"),
+        ('input: "x" input_dim: 1 layer { type: "ReLU" }', (1, 12), "input_dim"),
+        ('layer { name: "a"\n name: "b" }', (2, 2), "line 1"),
+        ("layer { pooling_param { pool: AVG } }", (1, 31), "AVE"),
+        ('layer { name: "a"\nlayer { name: "b" } }', (2, 1), "`}`"),
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_unusable_files(cli, write, content, message):
-    done = cli("inspect -model", write(content))
-    assert done.status == 2 and message in done.err
+def test_unusable_files(write, content, place, word):
+    file = str(write(content))
+    with pytest.raises(layertime.InputError) as refusal:
+        layertime.inspect(file)
+    [problem] = refusal.value.problems
+    assert problem.place == (place and Place(file, *place)) and word in str(problem)
 
 
 def test_an_unknown_field_warns_once_with_its_line(cli, write):

@@ -48,8 +48,12 @@ def explain_last_layer(cli, write, text, flags):
 
 
 def variants(text):
-    """Every backward mode; and where the layer is the net's first, with its data gradient too."""
-    return [(text, mode) for mode in BACKWARD_MODES] + [(FORCE + text, "full")]
+    """One for each choice of gradients that a backward mode, or force_backward, gives the layer."""
+    distinct = {}
+    for variant, mode in [*((text, mode) for mode in BACKWARD_MODES), (FORCE + text, "full")]:
+        step = plan_of(variant, backward=mode).steps[-1]
+        distinct.setdefault((step.wanted, step.runs_backward), (variant, mode))
+    return distinct.values()
 
 
 @pytest.fixture

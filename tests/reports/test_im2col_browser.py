@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from layertime.reports.kinds import plot_named, render
-from tests.reports.test_im2col_picture import HOSTILE, sketch
+from tests.reports.sketches import HOSTILE, sketch
 
 DESKTOP, PHONE = 1280, 360
 # 3×3 windows, stride 2, on a 9×13 map padded to 11×15: 5×7 outputs, and so 35 columns.

@@ -13,10 +13,10 @@ from layertime.layers.window import Window, im2col
 from layertime.reports.figures.picture.layout import Picture
 from layertime.reports.figures.picture.scene import Position
 from layertime.reports.kinds import plot_named, plots_of, render
-from layertime.results.explanation import ConvGeometry, Explanation
 from layertime.results.result import WrongLayer
 from layertime.saved.files import load_record
 from tests.helpers import DATA, conv, inputs, layer, plan_of, result_of
+from tests.reports.sketches import HOSTILE, sketch
 
 X = inputs(x=(2, 4, 9, 12))
 # Nothing about it is the same along both axes. Padded, its map is 10×15, and its output 4×5.
@@ -26,24 +26,6 @@ LOPSIDED = X + conv(
     "num_output: 6 group: 2 kernel_size: [3, 2] stride: [2, 3] dilation: [1, 2] "
     "pad: [1, 2] pad_end: [0, 1]",
 )
-HOSTILE = ["</script>", "<b>x</b>", "$x^2$", "a\x1b[31mb", '"{row}"']
-
-
-def sketch(channels, size, filters, kernel, stride=1, pad=0, dilation=1, groups=1):
-    """An explanation with made-up times, of a convolution that need not be run."""
-    each = {"kernel": kernel, "stride": stride, "dilation": dilation, "pad": pad, "pad_end": pad}
-    geometry = ConvGeometry(
-        images=10,
-        channels=channels,
-        filters=filters,
-        groups=groups,
-        size=list(size),
-        **{name: [value] * len(size) for name, value in each.items()},
-    )
-    run = result_of({"y": [4.0]}, backward=1.5)
-    run.layers[0].forward.stage_samples_ms = {"im2col": [1.0], "gemm": [3.0]}
-    run.layers[0].backward.stage_samples_ms = {"output_transform": [3.5], "col2im": [2.5]}
-    return Explanation(inputs=[], outputs=[], params=[], convolution=geometry, runs=[run])
 
 
 @pytest.fixture
@@ -173,7 +155,8 @@ def test_it_says_how_it_relates_to_the_kernel_that_ran(explain, text, flags, tru
 def test_which_figures_a_layer_has(explain, text, names):
     facts = explain(text)
     assert [plot.name for plot in plots_of(facts)] == names.split()
-    assert any(text.endswith(" total") for text in texts(facts, "stages"))
+    forward = plot_named(facts, "stages").figure("title").axes[0]
+    assert forward.get_yticklabels()[0].get_text() == f"{facts.layer.engine} total"
 
 
 def test_a_saved_explanation_gives_the_same_picture(cli, write, tmp_path):

@@ -79,7 +79,7 @@ def test_the_others_take_its_last_run_with_a_note(cli):
 
 def test_only_the_last_run_must_show_its_batch(load):
     table = LENET[LENET.index("*** Benchmark begins") :]
-    assert "Pass -batch" in load(table + LENET).notes[0]
+    assert "-batch" in load(table + LENET).notes[0]
     with pytest.raises(layertime.InputError, match=r"run 2 .* Pass -batch"):
         load(LENET + table)
 
@@ -136,8 +136,8 @@ def test_backward_did_not_run(cli, name):
     result = layertime.load_result(LOGS / f"{name}.log")
     assert (result.totals.forward_samples_ms, result.images_per_s) == ([6.002], None)
     assert (result.settings.backward, times(result)["c1"]) == ("none", [4.5])
-    table = cli("report", LOGS / f"{name}.log").out
-    assert "backward did not run" in table and "Forward + backward" not in table
+    assert result.settings.gradients == "none"
+    assert "Forward + backward" not in cli("report", LOGS / f"{name}.log").out
 
 
 def test_intels_exact_forward_passes_replace_whole_milliseconds(load):
@@ -279,9 +279,11 @@ def test_a_shape_without_its_layer_only_hints_at_the_batch(load):
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_log_that_starts_in_its_table_may_lack_rows(cli, write, order):
     files = [write(WORK, "whole.log"), write("".join(WORK.splitlines(True)[-7:]), "cut.log")]
-    assert "the first rows may be missing" in cli("report -batch 4", files[1]).err
-    assert "may be missing" not in cli("report", files[0]).err
-    assert "the nets differ" not in cli("compare -batch 4", *files[::order]).out
+    report = cli("compare -batch 4 -format json", *files[::order]).json
+    whole, cut = report["runs"][::order]
+    assert cut["net"]["may_lack_layers"] and not whole["net"]["may_lack_layers"]
+    assert any("first rows" in each for each in cut["warnings"]) and not whole["warnings"]
+    assert {layer["change"] for layer in report["comparisons"][0]["layers"]} == {"none"}
 
 
 def test_a_batch_that_no_log_takes_is_refused(cli, write):
