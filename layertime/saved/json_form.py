@@ -175,7 +175,7 @@ def _number(kind: Any, value: Any, path: str) -> float:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if not is_number or not (value == 0 or SMALLEST < value < LARGEST) or kind(value) != value:
         noun = "a whole number" if kind is int else "a finite number"
-        raise DamageError(f"{path} should be {noun} from 0, not {str(value)[:40]}")
+        raise DamageError(f"{path} should be {noun} from 0, not {json.dumps(value)[:40]}")
     number: float = kind(value)
     return number
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 # Left to choose among all that it knows, the library reads GBK as Big5.
 _ENCODINGS = [
-    *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
-    *("gbk", "cp1252", "latin_1"),
+    *("ascii", "utf_8"),  # with both, tidy UTF-8 is taken before any other is tried
+    *("utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
+    *("gbk", "latin_1"),
 ]
 
 

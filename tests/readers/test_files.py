@@ -23,7 +23,6 @@ SAVED = {
     "full-width spaces": CLEAN.replace(" ", "\u3000"),
     "gbk full-width spaces": CLEAN.replace(" ", "\u3000").encode("gbk"),
     "curly quotes": CLEAN.replace(': "', ": “").replace('"', "”"),
-    "windows curly quotes": CLEAN.replace(': "', ": “").replace('"', "”").encode("cp1252"),
     "slash comments": CLEAN.replace("#", "//") + "/* the\nend */",
     "dos end mark": CLEAN + "\x1a",
     "colons and semicolons": CLEAN.replace("layer {", "layer : {").replace("}\n", "};\n"),
@@ -37,7 +36,14 @@ def test_every_saved_form_reads_like_the_clean_one(cli, write, form):
 
 
 @pytest.mark.parametrize(
-    ("name", "encoding"), [("卷积", "utf-8"), ("卷积", "gbk"), ("größe", "latin-1")]
+    ("name", "encoding"),
+    [
+        ("卷积", "utf-8"),
+        ("conv→3×3", "utf-8"),
+        ("תא", "utf-8"),
+        ("卷积", "gbk"),
+        ("größe", "latin-1"),
+    ],
 )
 def test_names_keep_their_script(cli, write, name, encoding):
     path = write((inputs(x=(1, 1, 4, 4)) + conv("x", name)).encode(encoding))

@@ -3,6 +3,8 @@ import shutil
 
 import pytest
 
+from layertime.reports.figures.base import Plot
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -17,3 +19,11 @@ def browser():
 
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+
+
+@pytest.fixture
+def no_charts(monkeypatch):
+    """Drawing takes nearly all of a page's time. The im2col picture stays."""
+    monkeypatch.setattr(
+        Plot, "html", lambda plot, _: plot.interactive() if plot.interactive else ""
+    )

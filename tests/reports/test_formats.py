@@ -56,7 +56,7 @@ def test_a_backward_that_did_not_run_is_skipped_not_zero():
 
 
 @pytest.mark.parametrize("name", ["table", "markdown", "csv", "caffe", "html", "trace"])
-def test_a_partial_net_is_marked(name):
+def test_a_partial_net_is_marked(no_charts, name):
     whole, partial = result_of({"a": [1.0]}), result_of({"a": [1.0]})
     partial.net.skipped = ["b"]
     mark = "True" if name == "csv" else "artial net"

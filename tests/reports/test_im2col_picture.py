@@ -159,7 +159,7 @@ def test_which_figures_a_layer_has(explain, text, names):
     assert forward.get_yticklabels()[0].get_text() == f"{facts.layer.engine} total"
 
 
-def test_a_saved_explanation_gives_the_same_picture(cli, write, tmp_path):
+def test_a_saved_explanation_gives_the_same_picture(no_charts, cli, write, tmp_path):
     line = "explain -layer y -iterations 1 -output e.json -output a.html -plot a.svg -model"
     assert cli(line, write(LOPSIDED)).status == 0
     page = (tmp_path / "a.html").read_text(encoding="utf-8")

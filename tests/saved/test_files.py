@@ -52,6 +52,7 @@ def changed(**values):
         ('{"benchmarks": []}', "not a layertime result"),
         (b"\x89PNG\r\n\x1a\n\x00\x00", "neither a layertime result nor a Caffe log"),
         (changed(version=2), "version 2, newer than this layertime reads"),
+        (changed(version="1"), 'not "1"'),
         (changed(layers=None), "layers is missing"),
         (changed(net={"name": "n", "batch": "many"}), "net.batch should be a whole number"),
         (changed(totals={"forward_samples_ms": [float("nan")]}), "it holds NaN"),

@@ -150,7 +150,7 @@ def test_other_forms(write, form):
     ("name", "encoding"),
     [
         ("卷积 一", "utf-16"),
-        ("größe", "utf-8"),
+        ("conv→", "utf-8"),
         ("größe", "latin-1"),
         ("卷积", "gbk"),
         ("entrée", "latin-1"),
