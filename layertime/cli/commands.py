@@ -28,8 +28,7 @@ from layertime.readers.files import bundled_files, bundled_nets
 from layertime.readers.prototxt.printer import to_prototxt
 from layertime.readers.prototxt.reader import spec_from_text
 from layertime.reports.document import remarks_of
-from layertime.reports.formats.csv_table import rows_of
-from layertime.reports.kinds import FORMATS, RIVAL_FORMATS
+from layertime.reports.kinds import FORMATS, RIVAL_FORMATS, rows_of
 from layertime.reports.pages.overviews import device_document, inspection_document, models_document
 from layertime.results.gate import Gate
 from layertime.saved.files import load_comparison, load_every_and_last

@@ -7,7 +7,7 @@ import pytest
 
 import layertime
 from layertime.reports.kinds import plot_named
-from layertime.reports.pages.comparison_tables import speedup_cells
+from layertime.reports.pages.verdicts import speedup_cells
 from layertime.results.statistics import Speedup
 from tests.helpers import conv, inputs
 
