@@ -18,62 +18,6 @@ from layertime.saved.migration import migrate_explanation, migrate_run
 
 LARGEST = 1e30
 SMALLEST = 1e-30
-_NAMES = {str: "text", bool: "true or false", list: "a list", dict: "an object"}
-
-
-class DamageError(Exception):
-    """Says which value is wrong, and how."""
-
-
-@cache
-def _hints(kind: Any) -> dict[str, Any]:
-    return typing.get_type_hints(kind)
-
-
-def decode(kind: Any, value: Any, path: str = "") -> Any:
-    """Keys that `kind` does not have are skipped: they hold derived figures."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
-        return value
-    if origin is types.UnionType:
-        return None if value is None else decode(arguments[0], value, path)
-    if kind in (int, float):
-        return _number(kind, value, path)
-    container: Any = dict if dataclasses.is_dataclass(kind) else origin or kind
-    if not isinstance(value, container):
-        raise DamageError(f"{path or 'the file'} should be {_NAMES[container]}")
-    if origin is list:
-        return [decode(arguments[0], item, f"{path}[{i}]") for i, item in enumerate(value)]
-    if origin is dict:
-        return {key: decode(arguments[1], item, f"{path}.{key}") for key, item in value.items()}
-    return _record(kind, value, path) if dataclasses.is_dataclass(kind) else value
-
-
-def _number(kind: Any, value: Any, path: str) -> float:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if not is_number or not (value == 0 or SMALLEST < value < LARGEST) or kind(value) != value:
-        noun = "a whole number" if kind is int else "a finite number"
-        raise DamageError(f"{path} should be {noun} from 0, not {str(value)[:40]}")
-    number: float = kind(value)
-    return number
-
-
-def _record(kind: Any, value: dict[str, Any], path: str) -> Any:
-    values = {}
-    for field in dataclasses.fields(kind):
-        place = f"{path}.{field.name}".lstrip(".")
-        optional = not (field.default is field.default_factory is dataclasses.MISSING)
-        hint = _hints(kind)[field.name]
-        may_be_null = field.name in value and type(None) in typing.get_args(hint)
-        if may_be_null or value.get(field.name) is not None:
-            values[field.name] = decode(hint, value[field.name], place)
-        elif not optional:
-            raise DamageError(f"{place} is missing")
-    return kind(**values)
-
-
-Record = Result | Comparison | Sweep | Explanation | NetExplanation
-
 VERSION = 1
 FORMATS: dict[type, str] = {
     Result: "layertime-result",
@@ -82,6 +26,12 @@ FORMATS: dict[type, str] = {
     Explanation: "layertime-explanation",
     NetExplanation: "layertime-net-explanation",
 }
+_NAMES = {str: "text", bool: "true or false", list: "a list", dict: "an object"}
+Record = Result | Comparison | Sweep | Explanation | NetExplanation
+
+
+class DamageError(Exception):
+    """Says which value is wrong, and how."""
 
 
 def to_text(content: dict[str, Any]) -> str:
@@ -89,25 +39,25 @@ def to_text(content: dict[str, Any]) -> str:
 
 
 def to_json(record: Record) -> dict[str, Any]:
+    """Its fields, and the figures that are derived from them."""
     content = {"format": FORMATS[type(record)], "version": VERSION} | asdict(record)
     if isinstance(record, Result):
         _add_derived(content, record)
         return content
     content["runs"] = [to_json(run) for run in record.runs]
-    if isinstance(record, Comparison):
-        content["comparisons"] = [_comparison(pair) for pair in record.comparisons]
-    if isinstance(record, Sweep):
-        content["leads"] = [asdict(lead) for lead in record.leads()]
-        content["crossover"] = record.crossover()
-    if isinstance(record, Explanation | NetExplanation):
-        content["limit"] = record.limit
-    return content
+    match record:
+        case Comparison():
+            return content | {"comparisons": [_comparison(pair) for pair in record.comparisons]}
+        case Sweep():
+            leads = [asdict(lead) for lead in record.leads()]
+            return content | {"leads": leads, "crossover": record.crossover()}
+    return content | {"limit": record.limit}
 
 
 def _add_derived(content: dict[str, Any], result: Result) -> None:
     for written, layer in zip(content["layers"], result.layers, strict=True):
         ceilings = result.ceilings and result.ceilings.for_layer(layer)
-        for direction, timing in zip(("forward", "backward"), layer.timings, strict=False):
+        for direction, timing in layer.passes:
             written[direction] |= _timing_figures(timing, ceilings)
     content["totals"] = {name: getattr(result, name) for name in TOTAL_FIGURES} | content["totals"]
     content["ceiling_drift"] = result.ceiling_drift
@@ -147,22 +97,20 @@ def _layer_comparison(layer: LayerComparison) -> dict[str, Any]:
 
 
 def from_json(kind: type, content: dict[str, Any]) -> Record:
+    """Checked, and brought up to date."""
     record: Record = decode(kind, content)
     for run in [record] if isinstance(record, Result) else record.runs:
         _check_run(run)
         migrate_run(run)
-    if isinstance(record, Comparison):
-        counts = {
-            len(record.runs),
-            len(record.labels),
-            len(record.output_differences or record.runs),
-        }
-        _require(len(counts) == 1 and len(record.runs) > 1, "runs and labels do not match")
-    elif isinstance(record, Sweep):
-        used = [point.run for point in record.points if point.run is not None]
-        _require(used == list(range(len(record.runs))), "points and runs do not match")
-    elif not isinstance(record, Result):
-        _require(bool(record.runs) and all(run.ceilings for run in record.runs), "runs are missing")
+    match record:
+        case Comparison(runs=runs):
+            counts = {len(runs), len(record.labels), len(record.output_differences or runs)}
+            _require(len(counts) == 1 and len(runs) > 1, "runs and labels do not match")
+        case Sweep(runs=runs):
+            used = [point.run for point in record.points if point.run is not None]
+            _require(used == list(range(len(runs))), "points and runs do not match")
+        case Explanation(runs=runs) | NetExplanation(runs=runs):
+            _require(bool(runs) and all(run.ceilings for run in runs), "runs are missing")
     if isinstance(record, Explanation):
         _check_convolution(record)
         migrate_explanation(record)
@@ -194,12 +142,58 @@ def _check_run(run: Result) -> None:
     if run.is_repeated:
         counts = [process.iterations for process in run.processes]
         series = [totals.forward_samples_ms, *(layer.forward.samples_ms for layer in run.layers)]
-        matched = min(counts) > 0 and {len(each) for each in (*series, run.samples_ms)} == {
-            sum(counts)
-        }
+        lengths = {len(each) for each in (*series, run.samples_ms)}
+        matched = min(counts) > 0 and lengths == {sum(counts)}
         _require(matched, "processes and samples do not match")
 
 
 def _require(condition: bool, damage: str) -> None:
     if not condition:
         raise DamageError(damage)
+
+
+def decode(kind: Any, value: Any, path: str = "") -> Any:
+    """A JSON value as a `kind`. Keys that `kind` lacks hold derived figures, and are skipped."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return value
+    if origin is types.UnionType:
+        return None if value is None else decode(arguments[0], value, path)
+    if kind in (int, float):
+        return _number(kind, value, path)
+    container: Any = dict if dataclasses.is_dataclass(kind) else origin or kind
+    if not isinstance(value, container):
+        raise DamageError(f"{path or 'the file'} should be {_NAMES[container]}")
+    if origin is list:
+        return [decode(arguments[0], item, f"{path}[{i}]") for i, item in enumerate(value)]
+    if origin is dict:
+        return {key: decode(arguments[1], item, f"{path}.{key}") for key, item in value.items()}
+    return _record(kind, value, path) if dataclasses.is_dataclass(kind) else value
+
+
+def _number(kind: Any, value: Any, path: str) -> float:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not is_number or not (value == 0 or SMALLEST < value < LARGEST) or kind(value) != value:
+        noun = "a whole number" if kind is int else "a finite number"
+        raise DamageError(f"{path} should be {noun} from 0, not {json.dumps(value)[:40]}")
+    number: float = kind(value)
+    return number
+
+
+def _record(kind: Any, value: dict[str, Any], path: str) -> Any:
+    values = {}
+    for field in dataclasses.fields(kind):
+        place = f"{path}.{field.name}".lstrip(".")
+        optional = not (field.default is field.default_factory is dataclasses.MISSING)
+        hint = _hints(kind)[field.name]
+        may_be_null = field.name in value and type(None) in typing.get_args(hint)
+        if may_be_null or value.get(field.name) is not None:
+            values[field.name] = decode(hint, value[field.name], place)
+        elif not optional:
+            raise DamageError(f"{place} is missing")
+    return kind(**values)
+
+
+@cache
+def _hints(kind: Any) -> dict[str, Any]:
+    return typing.get_type_hints(kind)

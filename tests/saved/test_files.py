@@ -52,6 +52,7 @@ def changed(**values):
         ('{"benchmarks": []}', "not a layertime result"),
         (b"\x89PNG\r\n\x1a\n\x00\x00", "neither a layertime result nor a Caffe log"),
         (changed(version=2), "version 2, newer than this layertime reads"),
+        (changed(version="1"), 'not "1"'),
         (changed(layers=None), "layers is missing"),
         (changed(net={"name": "n", "batch": "many"}), "net.batch should be a whole number"),
         (changed(totals={"forward_samples_ms": [float("nan")]}), "it holds NaN"),
@@ -161,3 +162,19 @@ def test_a_small_file_is_read_in_little_memory(name):
     finally:
         tracemalloc.stop()
     assert peak < 2**25
+
+
+@pytest.mark.parametrize("pad", range(3))
+def test_a_long_report_is_replaced_wherever_its_head_ends(write, pad):
+    table = kinds.render(result_of({"a": [1.0]}), "table")
+    file = write("x" * pad + table + "█▏–" * 2**14, "run1")
+    layertime.save_result(result_of({"b": [1.0]}), file)
+    assert layertime.load_result(file).layers[0].name == "b"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "gbk"])
+def test_a_result_may_be_saved_again_in_another_encoding(write, encoding):
+    result = layertime.load_result(
+        write(changed(label="X").replace('"X"', '"卷积"').encode(encoding))
+    )
+    assert result.label == "卷积"
