@@ -1,23 +1,21 @@
-"""Parses an ONNX file, and checks that its graph holds together."""
+"""Parses an ONNX file, reads its tensors, and checks that its graph holds together."""
 
 from __future__ import annotations
 
-import heapq
 import math
 import os
-from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError, Message
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, inliner, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from layertime.errors import InputError, Place
-from layertime.readers.files import LFS_REMEDY, decode_name, is_lfs_pointer
+from layertime.readers.files import LFS_REMEDY, is_lfs_pointer
 from layertime.readers.onnx.drafts import Value, describe
 from layertime.support.units import shape_text
 
@@ -159,8 +157,8 @@ def parse_model(raw: bytes, name: str, path: Path | None) -> Model:
             place,
             remedy="Copy or export it again. For TensorFlow's formats, use tf2onnx.",
         )
-    if proto.functions:
-        proto = _inlined(proto, place)
+    if proto.functions or not _is_sorted(proto.graph):
+        proto = _inlined_and_sorted(proto, place)
     tensors = TensorReader(place, path)
     top = proto.graph
     graph = _read_graph(top, {info.name for info in top.input}, tensors)
@@ -175,21 +173,25 @@ def parse_model(raw: bytes, name: str, path: Path | None) -> Model:
 
 def _decode_names(message: Any) -> None:
     """Protobuf hands over as bytes any text that is not UTF-8."""
-    for declared in message.DESCRIPTOR.fields:
-        if declared.type not in (declared.TYPE_STRING, declared.TYPE_MESSAGE):
-            continue
-        value = getattr(message, declared.name)
+    for name in _fields_with_text(message.DESCRIPTOR):
+        value = getattr(message, name)
         if isinstance(value, bytes):
-            setattr(message, declared.name, decode_name(value))
+            setattr(message, name, value.decode(errors="backslashreplace"))
         elif isinstance(value, Message):
-            if message.HasField(declared.name):
+            if message.HasField(name):
                 _decode_names(value)
         elif not isinstance(value, str):
             for index, item in enumerate(value):
                 if isinstance(item, bytes):
-                    value[index] = decode_name(item)
+                    value[index] = item.decode(errors="backslashreplace")
                 elif isinstance(item, Message):
                     _decode_names(item)
+
+
+@cache
+def _fields_with_text(descriptor: Any) -> list[str]:
+    fields = descriptor.fields
+    return [each.name for each in fields if each.type in (each.TYPE_STRING, each.TYPE_MESSAGE)]
 
 
 def declared_by(type: TypeProto) -> Declared:
@@ -219,41 +221,64 @@ def _domain(written: str) -> str:
     return "" if written == "ai.onnx" else written
 
 
-def _inlined(proto: ModelProto, place: Place) -> ModelProto:
+def _is_sorted(graph: GraphProto) -> bool:
+    to_come = {name for node in graph.node for name in node.output}
+    to_come -= {info.name for info in graph.input}
+    for node in graph.node:
+        if not to_come.isdisjoint(names_read(node)):
+            return False
+        if node.op_type == "If" and not all(_is_sorted(branch.g) for branch in node.attribute):
+            return False
+        to_come.difference_update(node.output)
+    return True
+
+
+def _inlined_and_sorted(proto: ModelProto, place: Place) -> ModelProto:
+    # Few files need this, and the import alone takes longer than reading most models.
+    import onnx_ir
+    from onnx_ir.passes.common import InlinePass, TopologicalSortPass
+
     try:
-        return inliner.inline_local_functions(proto)
-    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-        cause = f"its functions cannot be inlined: {error}."
-        raise InputError(cause, place, remedy=EXPORT_AGAIN) from None
+        passes = onnx_ir.passes.Sequential(TopologicalSortPass(), InlinePass())
+        return onnx_ir.to_proto(passes(onnx_ir.from_proto(proto)).model)
+    except (RuntimeError, ValueError) as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        reason = str(cause).partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"its nodes cannot be put in one order: {reason}.", place, remedy=EXPORT_AGAIN
+        ) from None
 
 
 def _read_graph(proto: GraphProto, given: set[str], tensors: TensorReader) -> Graph:
+    def invalid(cause: str) -> InputError:
+        return InputError(cause, tensors.place, remedy=EXPORT_AGAIN)
+
     stored = {tensor.name: tensors.read(tensor.name, tensor) for tensor in proto.initializer}
-    known, nodes = given | stored.keys(), []
-    made: set[str] = set()
+    graph = Graph([], stored, [output.name for output in proto.output])
+    known = given | stored.keys()
     for original in proto.node:
-        node = NodeProto()  # a copy, so that the file's bytes can be freed
+        for name in names_read(original):
+            if name not in known:
+                raise invalid(f"{describe(original)} reads {name}, which nothing makes.")
         for name in filter(None, original.output):
-            if name in known or name in made:
-                cause = f"{describe(original)} writes {name}, which already has a value."
-                raise InputError(cause, tensors.place, remedy=EXPORT_AGAIN)
-            made.add(name)
+            if name in known:
+                raise invalid(f"{describe(original)} writes {name}, which already has a value.")
+            known.add(name)
         if constant := _constant(original, tensors):
             stored[constant.name] = constant
-        else:
-            node.CopyFrom(original)
-            node.domain = _domain(node.domain)
-            nodes.append(node)
-    known |= stored.keys()
-    graph = Graph(_in_order(nodes, known, tensors.place), stored, [o.name for o in proto.output])
-    for name in graph.outputs:
-        if name not in known and name not in made:
-            cause = f"no node makes the output {name}."
-            raise InputError(cause, tensors.place, remedy=EXPORT_AGAIN)
-    for node in nodes:
+            continue
+        node = NodeProto()  # a copy, so that the file's bytes can be freed
+        node.CopyFrom(original)
+        node.domain = _domain(node.domain)
+        graph.nodes.append(node)
         for attribute in node.attribute if node.op_type == "If" and node.output else ():
             branch = _read_graph(attribute.g, set(names_read(node)), tensors)
             graph.branches[node.output[0], attribute.name] = branch
+    for name in graph.outputs:
+        if name not in known:
+            raise invalid(f"no node makes the output {name}.")
     return graph
 
 
@@ -265,37 +290,7 @@ def _constant(node: NodeProto, tensors: TensorReader) -> Value | None:
         return tensors.read(name, attribute.t)
     if attribute.name in ("value_float", "value_floats", "value_int", "value_ints"):
         is_float = "float" in attribute.name
-        data = np.array(
-            onnx.helper.get_attribute_value(attribute), np.float32 if is_float else np.int64
-        )
+        data = np.array(helper.get_attribute_value(attribute), np.float32 if is_float else np.int64)
         element = TensorProto.FLOAT if is_float else TensorProto.INT64
         return Value(name, data.shape, element, True, data, is_float and data.size > 1)
     return None
-
-
-def _in_order(nodes: list[NodeProto], known: Container[str], place: Place) -> list[NodeProto]:
-    """The file's order, except that a node waits for those that it reads."""
-    made = {name for node in nodes for name in node.output}
-    readers: dict[str, list[int]] = defaultdict(list)
-    waits = []
-    for index, node in enumerate(nodes):
-        awaited = [name for name in dict.fromkeys(names_read(node)) if name not in known]
-        for name in awaited:
-            if name not in made:
-                cause = f"{describe(node)} reads {name}, which nothing makes."
-                raise InputError(cause, place, remedy=EXPORT_AGAIN)
-            readers[name].append(index)
-        waits.append(len(awaited))
-    ready, ordered = [index for index, count in enumerate(waits) if not count], []
-    while ready:
-        ordered.append(nodes[heapq.heappop(ready)])
-        for name in ordered[-1].output:
-            for index in readers[name]:
-                waits[index] -= 1
-                if not waits[index]:
-                    heapq.heappush(ready, index)
-    if len(ordered) < len(nodes):
-        stuck = next(node for node, count in zip(nodes, waits, strict=True) if count)
-        cause = f"{describe(stuck)} waits for a cycle of nodes that read each other."
-        raise InputError(cause, place, remedy=EXPORT_AGAIN)
-    return ordered

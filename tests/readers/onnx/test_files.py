@@ -139,7 +139,7 @@ def test_a_prototxt_may_end_in_pt(small, write):
     ("build", "cause"),
     [
         (lambda g: g.Relu("nowhere"), "reads nowhere, which nothing makes"),
-        (lambda g: g.Relu(g.Add("x", "z"), out="z"), "a cycle of nodes"),
+        (lambda g: g.Relu(g.Add("x", "z"), out="z"), "contains a cycle"),
         (lambda g: g.Relu("x", out="x"), "writes x, which already has a value"),
         (lambda g: g.Conv("x", g.weights(2, 5, 1, 1)), "its weights take 5 channels, not 3"),
         (lambda g: g.Add("x", g.weights(7)), "Its inputs are 1×3×4×4 and 7"),
@@ -233,3 +233,20 @@ def test_a_result_names_a_model_and_its_absent_data_without_folders(cli, tmp_pat
     assert any(
         n.startswith("model.onnx: its weights are in weights.bin") for n in done.json["notes"]
     )
+
+
+def test_functions_are_inlined_and_nodes_may_come_in_any_order():
+    inner = Graph()
+    inner.Add(inner.Tanh("a"), "b", out="c")
+    g = Graph(x=(1, 3, 4, 4))
+    y = g.Block(g.Conv("x", g.weights(3, 3, 1, 1)), "x", domain="local")
+    model = g.model(g.Relu(g.Block(y, "x", domain="local")))
+    opsets = model.opset_import[:1]
+    model.functions.append(
+        onnx.helper.make_function("local", "Block", ["a", "b"], ["c"], inner.nodes, opsets)
+    )
+    model.graph.node.reverse()
+    onnx.save(model, "model.onnx", **EXTERNAL)
+    assert types_of(agreeing_net("model.onnx")) == "Convolution TanH Eltwise TanH Eltwise ReLU"
+    os.remove("w.data")
+    assert len(layertime.Net("model.onnx").params) == 1
