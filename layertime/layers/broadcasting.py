@@ -1,4 +1,4 @@
-"""Layers that broadcast as NumPy does: shapes align at their last axes, and a size of 1 repeats."""
+"""Layers that broadcast as NumPy does, and Reduce, which undoes a broadcast."""
 
 from __future__ import annotations
 

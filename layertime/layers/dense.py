@@ -1,4 +1,4 @@
-"""Layers built on one weight matrix."""
+"""Matrix products: with one weight matrix, or of two bottoms."""
 
 from __future__ import annotations
 

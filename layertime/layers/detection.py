@@ -1,4 +1,4 @@
-"""SSD's default boxes, and the decoding and pruning of its detections."""
+"""Detectors' layers: SSD's default boxes and detections, and pooling over regions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Normalisation within one image: LRN, MVN, L2 and softmax."""
+"""Normalisation within one image: softmax, LRN, MVN, L2, and layer and group normalisation."""
 
 from __future__ import annotations
 

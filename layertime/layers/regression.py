@@ -1,4 +1,4 @@
-"""The forks' losses on the size of a difference, for boxes, optical flow and pixels."""
+"""The forks' losses on the size of a difference, and the layers that judge scores."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Nearest and linear resizing of any axes, as in ONNX. `resize.py` has the coordinates."""
+"""Nearest and linear resizing of any axes: ONNX's coordinates, and the layers that use them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Layers that pick some of a blob's values, at places that the settings fix."""
+"""Layers that pick some of a blob's values, or pad it, at places that the settings fix."""
 
 from __future__ import annotations
 

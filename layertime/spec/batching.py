@@ -1,8 +1,8 @@
 """Decides which axis of a net's first input counts its images, from what the layers do to each.
 
 A batch's images stay apart, so an axis along which a layer works is no batch: not a convolution's
-channels, and not a recurrent layer's time steps. `onnx/batch.py` follows an axis
-through an ONNX graph, and `graph/batch.py` through a prototxt's layers.
+channels, and not a recurrent layer's time steps. `readers/onnx/batch.py` follows an axis through an
+ONNX graph, and `graph/batch.py` through a prototxt's layers.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Follows the batch through a graph, even where a Reshape multiplies it into another axis.
+"""Follows the batch through a graph and changes it, even where a Reshape has merged its axis.
 
 At batch 1 a Reshape may leave several places open, since a factor of 1 can sit anywhere. Any choice
 is right after which every layer still treats the images one by one, so we search for such.
@@ -43,7 +43,7 @@ def inner_factor(value: Value, place: BatchPlace, batch: int) -> int:
     return value.shape[place.axis] // (place.outer * batch)
 
 
-def locate_batch(sketch: DraftNet, batch: int) -> Trail:
+def locate_batch(net: DraftNet, batch: int) -> Trail:
     """Set `batch` in every value that grows with it, given that it is set in the inputs.
 
     If the images do not stay apart, it is set in no value, and the trail says why.
@@ -51,36 +51,36 @@ def locate_batch(sketch: DraftNet, batch: int) -> Trail:
     for may_join in (False, True):
         follower = _Follower(batch, may_join)
         try:
-            _search(sketch, follower)
+            _search(net, follower)
         except AcrossBatchError as reason:
             follower.trail.mixed = str(reason)
         else:
             return follower.trail
-    for value in sketch.inputs:
+    for value in net.inputs:
         value.batch = None
     return follower.trail
 
 
-def _search(sketch: DraftNet, follower: _Follower) -> None:
+def _search(net: DraftNet, follower: _Follower) -> None:
     untried: list[tuple[int, list[Places]]] = []
     index, furthest, retries, cause = 0, -1, 0, ""
-    while index < len(sketch.drafts):
+    while index < len(net.drafts):
         try:
-            choices = follower.choices(sketch.drafts[index])
+            choices = follower.choices(net.drafts[index])
         except AcrossBatchError as error:
             if index > furthest:
                 furthest, retries = index, 0
-                draft = sketch.drafts[index]
+                draft = net.drafts[index]
                 cause = f"{describe(draft.node)} {error}"
                 follower.trail.sees_one_image = draft.type in _ON_IMAGES and draft.x.shape[0] == 1
             retries += 1
             if not untried or retries > MOST_RETRIES:
-                _forget(sketch.drafts)
+                _forget(net.drafts)
                 raise AcrossBatchError(cause) from None
             index, choices = untried.pop()
         if len(choices) > 1:
             untried.append((index, choices[1:]))
-        for top, place in zip(sketch.drafts[index].tops, choices[0], strict=True):
+        for top, place in zip(net.drafts[index].tops, choices[0], strict=True):
             top.batch = place
         index += 1
 
@@ -265,19 +265,19 @@ def _axes_worked_along(draft: Draft) -> Iterable[int]:
     return [1] if draft.type == "PReLU" and draft.params[0].rank else []
 
 
-def rebatch(sketch: DraftNet, old: int, new: int) -> None:
+def rebatch(net: DraftNet, old: int, new: int) -> None:
     """Also of use with the same batch: it frees the weights that were repeated for each image."""
-    for value in (*sketch.inputs, *(top for draft in sketch.drafts for top in draft.tops)):
+    for value in (*net.inputs, *(top for draft in net.drafts for top in draft.tops)):
         if value.batch:
             axis = value.batch.axis
             value.shape = with_length(value.shape, axis, value.shape[axis] // old * new)
-    drafts, sketch.drafts = sketch.drafts, []
+    drafts, net.drafts = net.drafts, []
     for draft in drafts:
         if draft.type in (*BROADCASTING, "Concat", "MatMul") and draft.y.batch:
-            draft.bottoms = [_refitted(sketch, draft, value, old, new) for value in draft.bottoms]
+            draft.bottoms = [_refitted(net, draft, value, old, new) for value in draft.bottoms]
         elif draft.type == "StridedSlice" and draft.y.batch:
             _move_cut(draft, draft.y.batch.axis, old, new)
-        sketch.drafts.append(draft)
+        net.drafts.append(draft)
 
 
 def _move_cut(draft: Draft, axis: int, old: int, new: int) -> None:
@@ -287,8 +287,8 @@ def _move_cut(draft: Draft, axis: int, old: int, new: int) -> None:
             draft.settings[name][index] = draft.settings[name][index] // old * new
 
 
-def _refitted(sketch: DraftNet, reader: Draft, value: Value, old: int, new: int) -> Value:
-    """A constant operand for the new batch. Any drafts that this takes are added to the sketch."""
+def _refitted(net: DraftNet, reader: Draft, value: Value, old: int, new: int) -> Value:
+    """A constant operand for the new batch. Any drafts that this takes are added to the net."""
     y = reader.y
     assert y.batch
     axis, outer = y.batch.axis - y.rank + value.rank, y.batch.outer
@@ -307,7 +307,7 @@ def _refitted(sketch: DraftNet, reader: Draft, value: Value, old: int, new: int)
     shape = with_length(value.shape, axis, outer * new * inner)
     if outer == inner == 1:
         one = one.reshaped(with_length(shape, axis, 1))
-        return one if broadcasts else _expanded(sketch, reader, one, shape, axis)
+        return one if broadcasts else _expanded(net, reader, one, shape, axis)
     if new == 1:
         return one.reshaped(shape)
     spread = with_length(one.shape, axis + 1, new)
@@ -316,7 +316,7 @@ def _refitted(sketch: DraftNet, reader: Draft, value: Value, old: int, new: int)
         return replace(one, shape=shape, data=data)
     copies = Value(f"{value.name}/copies", spread, batch=BatchPlace(axis + 1))
     merged = Value(f"{value.name}/merged", shape, batch=BatchPlace(axis, outer))
-    sketch.drafts += [
+    net.drafts += [
         Draft("Expand", reader.node, [one], [copies], {"shape": {"dim": list(spread)}}),
         Draft("Reshape", reader.node, [copies], [merged]),
     ]
@@ -328,13 +328,11 @@ def _for_one_image(value: Value, axis: int) -> Value:
     return replace(value, shape=with_length(value.shape, axis, 1), data=data)
 
 
-def _expanded(sketch: DraftNet, reader: Draft, one: Value, shape: Shape, axis: int) -> Value:
+def _expanded(net: DraftNet, reader: Draft, one: Value, shape: Shape, axis: int) -> Value:
     """As a class token is. A second bottom lends the batch, so that a prototxt can change it."""
-    lenders = (*sketch.inputs, *reader.bottoms)
+    lenders = (*net.inputs, *reader.bottoms)
     lender = next(value for value in lenders if value.batch == BatchPlace(axis))
     top = Value(f"{one.name}/copies", shape, batch=BatchPlace(axis))
     dims = with_length((1,) * len(shape), axis, 0)
-    sketch.drafts.append(
-        Draft("Expand", reader.node, [one, lender], [top], {"shape": {"dim": dims}})
-    )
+    net.drafts.append(Draft("Expand", reader.node, [one, lender], [top], {"shape": {"dim": dims}}))
     return top

@@ -1,4 +1,4 @@
-"""Finds the batch's axis in a graph's inputs, and sketches the graph at -batch.
+"""Finds the batch's axis in a graph's inputs, and drafts the graph at -batch.
 
 The graph's own shape arithmetic is trusted only where it was made for any batch. Otherwise it is
 traced at the batch that it was made for, and `batch.py` changes that.
@@ -40,9 +40,9 @@ class Batcher:
         self.presumed = inputs.presumed_batch_axis(model, options)
         self.shapes = {name: tuple(shape) for name, shape in options.shape.items()}
         self.shapes |= inputs.input_shapes(model, options.shape, self.presumed)
-        self._sketches: dict[tuple[Shape, ...], DraftNet] = {}
+        self._nets: dict[tuple[Shape, ...], DraftNet] = {}
 
-    def sketch(self) -> tuple[DraftNet, Batching]:
+    def draft(self) -> tuple[DraftNet, Batching]:
         survey, shape = self._survey(), self.shapes[self.first]
         fate_of = partial(self._first_fate, survey)
         found = find_batch(
@@ -51,9 +51,9 @@ class Batcher:
         if found.axis != self.presumed and (found.size or self.presumed):
             self._require_shape()
         if found.size is None or found.axis is None:
-            sketch = self._traced(self.shapes)
-            _follow(sketch, {})
-            return sketch, found
+            net = self._traced(self.shapes)
+            _follow(net, {})
+            return net, found
         axes, batch = self._axes(found.axis, survey), self.options.batch or found.size
         return _first_that_works(
             partial(self._rebatched, axes, start, batch) for start in self._starts(found.axis)
@@ -82,21 +82,21 @@ class Batcher:
         if self.first not in self.options.shape and self._is_dynamic(self.presumed):
             raise inputs.needs_shape(self.model, self.first)
 
-    def _first_fate(self, sketch: DraftNet, axis: int) -> Fate:
-        fate = _follow(sketch, self._axes(axis, sketch))
+    def _first_fate(self, net: DraftNet, axis: int) -> Fate:
+        fate = _follow(net, self._axes(axis, net))
         if fate.baked and self._is_dynamic(axis):
             with contextlib.suppress(InputError):
-                axes = self._axes(axis, sketch)
+                axes = self._axes(axis, net)
                 return _follow(self._traced(self._at(axes, fate.baked)), axes)
         return fate
 
-    def _axes(self, axis: int, sketch: DraftNet | None = None) -> dict[str, int]:
+    def _axes(self, axis: int, net: DraftNet | None = None) -> dict[str, int]:
         """Of every input that has the batch, if the first has it on this axis."""
         axes, batch = {self.first: axis}, self.shapes[self.first][axis]
         for name in list(self.model.inputs)[1:]:
 
             def fate_of(other: int, name: str = name) -> Fate:
-                return _follow(sketch, {name: other}) if sketch and axis else Fate()
+                return _follow(net, {name: other}) if net and axis else Fate()
 
             own = axis_in_other_input(self.shapes[name], batch, axis, fate_of)
             if own is not None and (self._is_dynamic(own, name) or not self._is_dynamic(axis)):
@@ -119,33 +119,33 @@ class Batcher:
 
     def _traced(self, shapes: Shapes) -> DraftNet:
         key = tuple(shapes.values())
-        if key not in self._sketches:
-            self._sketches[key] = self._trace(shapes)
-        return self._sketches[key]
+        if key not in self._nets:
+            self._nets[key] = self._trace(shapes)
+        return self._nets[key]
 
     def _rebatched(self, axes: Axes, old: int, new: int) -> DraftNet:
-        sketch = self._traced(self._at(axes, old))
-        fate = _follow(sketch, axes)
+        net = self._traced(self._at(axes, old))
+        fate = _follow(net, axes)
         if fate.baked and self._is_dynamic(axes[self.first]):
-            old, sketch = fate.baked, self._traced(self._at(axes, fate.baked))
-            fate = _follow(sketch, axes)
+            old, net = fate.baked, self._traced(self._at(axes, fate.baked))
+            fate = _follow(net, axes)
         if fate.mixed and old != new:
             raise self.model.error(
                 f"its batch cannot change from {old} to {new}: {fate.mixed}.",
                 "Export the model at that batch, or with a dynamic one.",
             )
-        rebatch(sketch, old, new)
-        return sketch
+        rebatch(net, old, new)
+        return net
 
 
-def _follow(sketch: DraftNet, axes: Axes) -> Trail:
+def _follow(net: DraftNet, axes: Axes) -> Trail:
     """An input whose size at this tracing is not the first's cannot share its axis."""
-    values = [value for value in sketch.inputs if value.name in axes]
+    values = [value for value in net.inputs if value.name in axes]
     length = values[0].shape[axes[values[0].name]] if values else 1
-    for value in sketch.inputs:
+    for value in net.inputs:
         has_it = value.name in axes and value.shape[axes[value.name]] == length
         value.batch = BatchPlace(axes[value.name]) if has_it else None
-    return locate_batch(sketch, length)
+    return locate_batch(net, length)
 
 
 def _first_that_works(attempts: Iterable[Callable[[], DraftNet]]) -> DraftNet:

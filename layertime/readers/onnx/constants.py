@@ -21,8 +21,7 @@ from layertime.readers.onnx.drafts import (
     Value,
 )
 
-# Limits in values. A model's own tensors are never too large: `ConstantEvaluator` raises the limits
-# to them.
+# Limits in values. They rise to the sizes of a model's own tensors, which are never too large.
 MOST_REPEATED = 2**28  # by ConstantOfShape or Expand, which take no memory until they are used
 MOST_IN_ONE = 2**25
 MOST_IN_ALL = 2**28

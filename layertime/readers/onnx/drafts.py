@@ -1,4 +1,4 @@
-"""A node of the graph, and the draft layers that it becomes."""
+"""What the reader works on: values, nodes, draft layers, and an index for rewriting drafts."""
 
 from __future__ import annotations
 
@@ -232,24 +232,24 @@ Rule = Callable[["DraftIndex", Draft], Draft | None]
 
 
 class DraftIndex:
-    def __init__(self, sketch: DraftNet) -> None:
-        self.sketch, self.outputs = sketch, set(sketch.outputs)
+    def __init__(self, net: DraftNet) -> None:
+        self.net, self.outputs = net, set(net.outputs)
         self.order: dict[Draft, int] = {}
         # Each with the places among its bottoms, so that a wide Concat is never searched.
         self.readers: dict[Value, dict[Draft, list[int]]] = defaultdict(dict)
         self.examined: set[object] = set()  # by rules that look at all of a value's readers
         self._makers: dict[Value, Draft] = {}
         self._places_among_tops: dict[Value, int] = {}
-        for index, draft in enumerate(sketch.drafts):
-            self.add(draft, index)
+        for position, draft in enumerate(net.drafts):
+            self.add(draft, position)
 
     def rewrite(self, rules: Sequence[Rule]) -> None:
         """One pass from the inputs on, so a rule finds all that lies behind it rewritten."""
-        for first in self.sketch.drafts:
+        for first in self.net.drafts:
             draft = first if first in self.order else None
             while draft in self.order:
                 draft = next((new for rule in rules if (new := rule(self, draft))), None)
-        self.sketch.drafts = sorted(self.order, key=self.order.__getitem__)
+        self.net.drafts = sorted(self.order, key=self.order.__getitem__)
 
     def maker(self, value: Value, *types: str) -> Draft | None:
         """The draft that makes a value, if it has one of these types."""
@@ -267,14 +267,14 @@ class DraftIndex:
         """Put `new` in the place of the group's last draft, if the group is closed."""
         if not self.is_closed(group):
             return None
-        index = self.order[group[-1]]
+        position = self.order[group[-1]]
         for draft in dict.fromkeys(group):
             self.remove(draft)
-        self.add(new, index)
+        self.add(new, position)
         return new
 
-    def add(self, draft: Draft, index: int) -> None:
-        self.order[draft] = index
+    def add(self, draft: Draft, position: int) -> None:
+        self.order[draft] = position
         draft.bottoms = list(draft.bottoms)  # its own, since `redirect` writes into it
         self._makers.update(dict.fromkeys(draft.tops, draft))
         self._places_among_tops.update((value, place) for place, value in enumerate(draft.tops))

@@ -58,35 +58,35 @@ class OnnxReader:
     @collector_paused()
     def _read(self, options: NetOptions) -> NetSpec:
         model = self.model
-        sketch, batching = Batcher(model, options, partial(self._sketch, options=options)).sketch()
-        notes = self._notes(sketch, batching, options) + unsupported.stand_in(sketch, model.place)
-        lower(sketch)
-        layers, stored = emit(sketch)
+        net, batching = Batcher(model, options, partial(self._trace, options=options)).draft()
+        notes = self._notes(net, batching, options) + unsupported.stand_in(net, model.place)
+        lower(net)
+        layers, stored = emit(net)
         fields = build_message("net", {"name": model.name, "layer": layers}, model.place)
         if model.tensors.absent or self._unstored:  # the few that remain would not suit the others
             stored = {}
         weights = (Weights(model.place.file, stored, is_own=True),) if stored else ()
-        warnings = self._warnings(sketch.dropped)
+        warnings = self._warnings(net.dropped)
         return NetSpec(
             model.name, fields, warnings, tuple(notes), weights, self, batching, self.origin
         )
 
-    def _sketch(self, shapes: Mapping[str, Shape], options: NetOptions) -> DraftNet:
+    def _trace(self, shapes: Mapping[str, Shape], options: NetOptions) -> DraftNet:
         tracer = Tracer(self.model, shapes, assume=True)
         try:
-            sketch = tracer.trace()
+            net = tracer.trace()
         except InputError as error:
             if not tracer.has_assumed:
                 raise self._with_advice(error, shapes) from None
             tracer = Tracer(self.model, shapes, assume=False)
-            sketch = tracer.trace()
-        unknown = {top.name for d in sketch.drafts if d.type == LEFT_OUT for top in d.tops}
+            net = tracer.trace()
+        unknown = {top.name for d in net.drafts if d.type == LEFT_OUT for top in d.tops}
         for name in sorted(options.shape.keys() - self.model.inputs.keys() - unknown):
             raise inputs.not_an_input(self.model, name)
-        unsupported.check_supported(sketch, self.model, options.skip_unsupported)
-        restore_layers(sketch)
-        unsupported.mark_needed(sketch)
-        return sketch
+        unsupported.check_supported(net, self.model, options.skip_unsupported)
+        restore_layers(net)
+        unsupported.mark_needed(net)
+        return net
 
     def _with_advice(self, error: InputError, shapes: Mapping[str, Shape]) -> InputError:
         if error.problems[0].kind is not Kind.BAD_SETTING:
@@ -102,7 +102,7 @@ class OnnxReader:
                 remedy = f"{now}: try another -shape."
         return InputError(error.problems[0].cause, self.model.place, remedy=remedy)
 
-    def _notes(self, sketch: DraftNet, batching: Batching, options: NetOptions) -> list[Problem]:
+    def _notes(self, net: DraftNet, batching: Batching, options: NetOptions) -> list[Problem]:
         model, notes = self.model, []
         name, declared = next(iter(model.inputs.items()))
         is_chosen = options.batch or not options.shape.keys().isdisjoint(model.inputs)
@@ -116,7 +116,7 @@ class OnnxReader:
         elif self._unstored:
             cause = f"it lists weights as inputs ({listing(self._unstored, 3)})"
             notes.append((f"{cause}, so all weights are synthetic.", ""))
-        if options.phase == "TRAIN" and not self.keeps_batch_norm and (cause := _folding(sketch)):
+        if options.phase == "TRAIN" and not self.keeps_batch_norm and (cause := _folding(net)):
             remedy = "Use an export in training mode, or layertime.from_torch."
             notes.append((cause, remedy))
         return [Problem(Kind.NOTE, cause, remedy, model.place) for cause, remedy in notes]
@@ -130,11 +130,11 @@ class OnnxReader:
         return tuple(Problem(Kind.NOTE, cause, "", self.model.place) for cause in causes)
 
 
-def _folding(sketch: DraftNet) -> str:
+def _folding(net: DraftNet) -> str:
     """What to say if BatchNorm may have been folded away, which leaves a bias."""
-    convolutions = [draft for draft in sketch.drafts if draft.type == "Convolution"]
+    convolutions = [draft for draft in net.drafts if draft.type == "Convolution"]
     biases = [draft.params[1].name for draft in convolutions if len(draft.params) > 1]
-    if biases and not any(draft.type == "BatchNorm" for draft in sketch.drafts):
+    if biases and not any(draft.type == "BatchNorm" for draft in net.drafts):
         found = "it has no BatchNormalization, which exporters often fold into convolutions"
     elif any(map(_FOLDED_NAME.fullmatch, biases)):
         found = "by their names, some convolutions have a BatchNormalization folded into them"

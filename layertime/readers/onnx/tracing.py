@@ -1,4 +1,4 @@
-"""Walks the graph at given input shapes: folds what is constant, and drafts the rest."""
+"""Walks the graph at given input shapes: infers shapes, folds constants, and drafts the rest."""
 
 from __future__ import annotations
 
@@ -110,21 +110,21 @@ class Tracer:
             name: Value(name, shapes[name], declared.element)
             for name, declared in model.inputs.items()
         }
-        self.sketch = DraftNet(list(self.values.values()), [], [])
+        self.net = DraftNet(list(self.values.values()), [], [])
         self.shapeless: set[Value] = set()  # what follows a node whose shapes are unknown
         self.has_assumed = False
         self._read: set[str] = set()
-        self._folder = ConstantEvaluator(list(model.graph.stored.values()))
+        self._constants = ConstantEvaluator(list(model.graph.stored.values()))
 
     def trace(self) -> DraftNet:
         self._walk(self.model.graph)
         for name in dict.fromkeys(self.model.graph.outputs):
             if name in self.values and not self.values[name].is_constant:
-                self.sketch.outputs.append(self.values[name])
+                self.net.outputs.append(self.values[name])
             else:
-                self.sketch.dropped.append(name)
-        self.sketch.prune()
-        return self.sketch
+                self.net.dropped.append(name)
+        self.net.prune()
+        return self.net
 
     def _walk(self, graph: Graph) -> None:
         self.values |= graph.stored
@@ -186,7 +186,7 @@ class Tracer:
             proto = helper.make_node("Cast", proto.input[:1], proto.output, to=node.y.element)
             node = Node(proto, self.opset, read, node.outputs)
         if op in ("Shape", "Size") or (is_constant and (has_shapes or op in SELECTING)):
-            folded = {value.name: value for value in self._folder.fold(node)}
+            folded = {value.name: value for value in self._constants.fold(node)}
             if any(name in self._read and name not in folded for name in proto.output):
                 raise UnsupportedNodeError(f"on a tensor {IN_ABSENT_FILE}, or with extra outputs")
             self.values |= folded
@@ -209,7 +209,7 @@ class Tracer:
                 self.values[value.name] = value
         if any(name in self._read and name not in self.values for name in node.proto.output):
             raise UnsupportedNodeError("whose extra outputs are used")
-        self.sketch.drafts += node.drafts
+        self.net.drafts += node.drafts
 
     def _leave_out(self, proto: NodeProto, inferred: list[Value | None], why: str | None) -> None:
         """`why` is None for a node whose only fault is that it follows an unsupported one."""
@@ -221,7 +221,7 @@ class Tracer:
             for name in filter(None, proto.output)
         ]
         self.values |= {top.name: top for top in tops}
-        self.sketch.drafts.append(Draft(LEFT_OUT, proto, bottoms, tops, {"why": why}))
+        self.net.drafts.append(Draft(LEFT_OUT, proto, bottoms, tops, {"why": why}))
 
     def _guess(self, name: str, proto: NodeProto, bottoms: list[Value], is_cause: bool) -> Value:
         element, dims = self.model.declared.get(name, (0, None))

@@ -8,10 +8,10 @@ from layertime.readers.onnx.model import Model
 from layertime.support.units import listing, shape_text
 
 
-def mark_needed(sketch: DraftNet) -> None:
+def mark_needed(net: DraftNet) -> None:
     """Note in each draft that is left out which of its tops lead to layers that run."""
     needed = set()
-    for draft in reversed(sketch.drafts):
+    for draft in reversed(net.drafts):
         if draft.type == LEFT_OUT:
             draft.settings["needed"] = [top for top in draft.tops if top in needed]
         if draft.type != LEFT_OUT or _bridged(draft):
@@ -24,14 +24,14 @@ def _bridged(draft: Draft) -> bool:
     return len(needed) == len(draft.bottoms) == 1 and needed[0].shape == draft.x.shape
 
 
-def check_supported(sketch: DraftNet, model: Model, skip: bool) -> None:
+def check_supported(net: DraftNet, model: Model, skip: bool) -> None:
     place = model.place
     by_cause: dict[str, list[Draft]] = {}
-    for draft in sketch.drafts:
+    for draft in net.drafts:
         if draft.type == LEFT_OUT and (why := draft.settings["why"]) is not None:
             by_cause.setdefault(f"{draft.node.op_type} {why}".rstrip(), []).append(draft)
-    some_remain = any(draft.type != LEFT_OUT for draft in sketch.drafts)
-    if not sketch.drafts:
+    some_remain = any(draft.type != LEFT_OUT for draft in net.drafts)
+    if not net.drafts:
         cause = "no output of the graph is computed from an input, so there is nothing to time."
         raise InputError(cause, place, remedy="Export the model again.")
     if not by_cause or (skip and some_remain):
@@ -43,29 +43,29 @@ def check_supported(sketch: DraftNet, model: Model, skip: bool) -> None:
     advice = "Add -skip-unsupported to time the rest of the net."
     if not some_remain:
         advice = "No layer that layertime runs remains."
-        if any(draft.settings["why"] is None for draft in sketch.drafts):
-            flag = f"-shape {sketch.drafts[0].y.name}=N,C,H,W"
+        if any(draft.settings["why"] is None for draft in net.drafts):
+            flag = f"-shape {net.drafts[0].y.name}=N,C,H,W"
             advice = f"To time what follows, add -skip-unsupported and {flag} with its real sizes."
     if model.tensors.absent and any(IN_ABSENT_FILE in cause for cause in by_cause):
         advice = f"Put {listing(model.tensors.absent)} beside the model. {advice}"
     raise all_at_once([*problems, Problem(Kind.NOTE, advice)])
 
 
-def stand_in(sketch: DraftNet, place: Place) -> list[Problem]:
+def stand_in(net: DraftNet, place: Place) -> list[Problem]:
     """Turn what is left out into layers of unknown types, and inputs that stand for their tops."""
-    drafts, sketch.drafts = sketch.drafts, []
-    made, synthetic = set(sketch.inputs), []
+    drafts, net.drafts = net.drafts, []
+    made, synthetic = set(net.inputs), []
     for draft in drafts:
-        sketch.drafts.append(draft)
+        net.drafts.append(draft)
         if draft.type == LEFT_OUT:
             needed, is_bridged = draft.settings["needed"], _bridged(draft)
             draft.type, draft.settings = f"onnx::{draft.node.op_type}", {}
             draft.bottoms = [value for value in draft.bottoms if value in made]
             draft.tops = needed if is_bridged else []
             if needed and not is_bridged:
-                sketch.drafts.append(Draft("Input", draft.node, [], needed))
+                net.drafts.append(Draft("Input", draft.node, [], needed))
                 synthetic += [f"{top.name} ({shape_text(top.shape)})" for top in needed]
-        made.update(sketch.drafts[-1].tops)
+        made.update(net.drafts[-1].tops)
     if not synthetic:
         return []
     cause = f"synthetic data stands for what unsupported nodes make: {listing(synthetic)}."

@@ -47,7 +47,7 @@ def test_restoring_layers_takes_steps_in_proportion_to_the_nodes(build):
     def steps(count):
         g = Graph(x=(1, 999))
         model = OnnxReader(g.model(*build(g, count)).SerializeToString(), "model").model
-        sketch = Tracer(model, g.shapes, assume=False).trace()
-        return lines_run(lambda: restore_layers(sketch))
+        net = Tracer(model, g.shapes, assume=False).trace()
+        return lines_run(lambda: restore_layers(net))
 
     assert steps(200) < 1.2 * 8 * steps(25)

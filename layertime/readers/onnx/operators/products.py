@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products, and the operators that slide a window: convolutions and pooling."""
 
 from __future__ import annotations
 

@@ -6,6 +6,6 @@ from layertime.readers.onnx.drafts import DraftIndex, DraftNet
 from layertime.readers.onnx.patterns import activations, moves, norms
 
 
-def restore_layers(sketch: DraftNet) -> None:
-    DraftIndex(sketch).rewrite([moves.drop_identity])
-    DraftIndex(sketch).rewrite([*activations.RULES, *norms.RULES, *moves.RULES])
+def restore_layers(net: DraftNet) -> None:
+    DraftIndex(net).rewrite([moves.drop_identity])
+    DraftIndex(net).rewrite([*activations.RULES, *norms.RULES, *moves.RULES])

@@ -60,11 +60,11 @@ _SMOOTH_STEPS = ("Erf", "TanH", "Sigmoid")
 _ENDINGS = ("Mul", "Div", "Power", "Clip", "ReLU")
 
 
-def _activation(web: DraftIndex, draft: Draft) -> Draft | None:
+def _activation(index: DraftIndex, draft: Draft) -> Draft | None:
     if draft.type not in _ENDINGS:
         return None
-    for x, group in reversed(list(_runs(web, draft))):  # the longest first
-        if not (_may_spell_one(group) and web.is_closed(group)):
+    for x, group in reversed(list(_runs(index, draft))):  # the longest first
+        if not (_may_spell_one(group) and index.is_closed(group)):
             continue
         tolerance = HALF_TOLERANCE if x.element in HALF_TYPES else TOLERANCE
         with np.errstate(all="ignore"):
@@ -72,7 +72,7 @@ def _activation(web: DraftIndex, draft: Draft) -> Draft | None:
             for type, settings in _suspects({member.type for member in group}, y):
                 known = _FUNCTIONS[type](PROBES, **settings)
                 if np.allclose(y, known, rtol=tolerance, atol=tolerance):
-                    return web.swap(group, Draft(type, draft.node, [x], draft.tops, settings))
+                    return index.swap(group, Draft(type, draft.node, [x], draft.tops, settings))
     return None
 
 
@@ -83,14 +83,14 @@ def _may_spell_one(group: Sequence[Draft]) -> bool:
     return is_gated or not types.isdisjoint(_CLIPPING)
 
 
-def _runs(web: DraftIndex, last: Draft) -> Iterator[tuple[Value, list[Draft]]]:
+def _runs(index: DraftIndex, last: Draft) -> Iterator[tuple[Value, list[Draft]]]:
     """Ever longer groups of two or more drafts that end in this one and read one value."""
     group, unexplained = [last], set(last.bottoms)
     while len(group) < MOST_DRAFTS:
-        makers = [maker for value in unexplained if (maker := web.maker(value, *_FUNCTIONS))]
+        makers = [maker for value in unexplained if (maker := index.maker(value, *_FUNCTIONS))]
         if not makers:
             return
-        group = [max(makers, key=web.order.__getitem__), *group]
+        group = [max(makers, key=index.order.__getitem__), *group]
         unexplained = unexplained - {group[0].y} | set(group[0].bottoms)
         if len(unexplained) == 1 and not group[0].x.is_constant:
             yield group[0].x, group
@@ -122,9 +122,9 @@ def _suspects(types: set[str], y: Array) -> Iterator[tuple[str, dict[str, Any]]]
             yield "HardSigmoid", {"alpha": alpha, "beta": beta}
 
 
-def _two_powers(web: DraftIndex, draft: Draft) -> Draft | None:
+def _two_powers(index: DraftIndex, draft: Draft) -> Draft | None:
     """Power is (scale · x + shift) ^ power, so it can take in a scale or a shift before it."""
-    if draft.type != "Power" or not (first := web.maker(draft.x, "Power")):
+    if draft.type != "Power" or not (first := index.maker(draft.x, "Power")):
         return None
     inner, outer = first.settings, draft.settings
     if inner["power"] == 1:
@@ -139,7 +139,7 @@ def _two_powers(web: DraftIndex, draft: Draft) -> Draft | None:
         return None
     if not all(number == 0 or 1e-30 < abs(number) < 1e30 for number in settings.values()):
         return None
-    return web.swap([first, draft], replace(draft, bottoms=[first.x], settings=settings))
+    return index.swap([first, draft], replace(draft, bottoms=[first.x], settings=settings))
 
 
 RULES: list[Rule] = [_activation, _two_powers]

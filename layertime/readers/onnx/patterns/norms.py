@@ -24,44 +24,44 @@ class Spread(NamedTuple):
         return Draft("LayerNorm", last.node, [self.x], last.tops, settings)
 
 
-def _mean(web: DraftIndex, value: Value) -> Draft | None:
+def _mean(index: DraftIndex, value: Value) -> Draft | None:
     """The draft that makes it, if it is a mean over neighbouring axes, which it keeps."""
-    draft = web.maker(value, "Reduce")
+    draft = index.maker(value, "Reduce")
     if not draft or draft.settings["operation"] != "MEAN" or not draft.settings["keep_dims"]:
         return None
     axes = draft.settings["axis"]
     return draft if axes == list(range(axes[0], axes[-1] + 1)) else None
 
 
-def _centring(web: DraftIndex, value: Value) -> list[Draft]:
+def _centring(index: DraftIndex, value: Value) -> list[Draft]:
     """The mean and the subtraction, if it is x - mean(x)."""
-    if not (difference := web.maker(value, "Sub")):
+    if not (difference := index.maker(value, "Sub")):
         return []
-    mean = _mean(web, difference.bottoms[1])
+    mean = _mean(index, difference.bottoms[1])
     return [mean, difference] if mean and mean.x is difference.x else []
 
 
-def _spread(web: DraftIndex, value: Value, power: float) -> Spread | None:
-    root = web.maker(value, "Power")
+def _spread(index: DraftIndex, value: Value, power: float) -> Spread | None:
+    root = index.maker(value, "Power")
     if not root or (root.settings["power"], root.settings["scale"]) != (power, 1):
         return None
-    variance = _plain_variance(web, root.x) or _variance_by_moments(web, root.x)
+    variance = _plain_variance(index, root.x) or _variance_by_moments(index, root.x)
     if root.settings["shift"] < 0 or not variance:
         return None
     return variance._replace(eps=root.settings["shift"], drafts=[*variance.drafts, root])
 
 
-def _mean_square(web: DraftIndex, value: Value) -> list[Draft]:
+def _mean_square(index: DraftIndex, value: Value) -> list[Draft]:
     """The square and the mean, if it is mean(x²)."""
-    mean = _mean(web, value)
-    square = mean and web.maker(mean.x, "Power", "Mul")
+    mean = _mean(index, value)
+    square = mean and index.maker(mean.x, "Power", "Mul")
     return [square, mean] if mean and square and _is_square(square) else []
 
 
-def _plain_variance(web: DraftIndex, value: Value) -> Spread | None:
+def _plain_variance(index: DraftIndex, value: Value) -> Spread | None:
     """mean((x - mean(x))²)"""
-    moment = _mean_square(web, value)
-    if not moment or not (centring := _centring(web, moment[0].x)):
+    moment = _mean_square(index, value)
+    if not moment or not (centring := _centring(index, moment[0].x)):
         return None
     mean, axes = centring[0], moment[1].settings["axis"]
     if mean.settings["axis"] != axes:
@@ -69,24 +69,24 @@ def _plain_variance(web: DraftIndex, value: Value) -> Spread | None:
     return Spread(mean.x, mean.y, axes, 0, [*centring, *moment])
 
 
-def _variance_by_moments(web: DraftIndex, value: Value) -> Spread | None:
+def _variance_by_moments(index: DraftIndex, value: Value) -> Spread | None:
     """mean(x²) - mean(x)², perhaps kept from falling below 0. Keras 3 centres x first."""
-    floor = web.maker(value, "ReLU")
+    floor = index.maker(value, "ReLU")
     if floor and floor.settings:
         return None
-    if not (difference := web.maker(floor.x if floor else value, "Sub")):
+    if not (difference := index.maker(floor.x if floor else value, "Sub")):
         return None
     moment, square = (
-        _mean_square(web, difference.x),
-        web.maker(difference.bottoms[1], "Power", "Mul"),
+        _mean_square(index, difference.x),
+        index.maker(difference.bottoms[1], "Power", "Mul"),
     )
-    if not (moment and square and _is_square(square) and (mean := _mean(web, square.x))):
+    if not (moment and square and _is_square(square) and (mean := _mean(index, square.x))):
         return None
     axes = mean.settings["axis"]
     if (moment[0].x, moment[1].settings["axis"]) != (mean.x, axes):
         return None
     drafts = [*moment, mean, square, difference, *filter(None, [floor])]
-    centring = _centring(web, mean.x)
+    centring = _centring(index, mean.x)
     if centring and centring[0].settings["axis"] == axes:
         mean, drafts = centring[0], [*centring, *drafts]
     return Spread(mean.x, mean.y, axes, 0, drafts)
@@ -98,7 +98,7 @@ def _is_square(draft: Draft) -> bool:
     return draft.settings == {"power": 2, "scale": 1, "shift": 0}
 
 
-def _centred_then_scaled(web: DraftIndex, draft: Draft) -> Draft | None:
+def _centred_then_scaled(index: DraftIndex, draft: Draft) -> Draft | None:
     """(x - mean) / √(variance + eps), as PyTorch and Paddle write it.
 
     Keras 3 multiplies the scale into the factor first.
@@ -107,53 +107,53 @@ def _centred_then_scaled(web: DraftIndex, draft: Draft) -> Draft | None:
         return None
     orders = [draft.bottoms] if draft.type == "Div" else [draft.bottoms, draft.bottoms[::-1]]
     for centred, factor in orders:
-        weighing = web.maker(factor, "Mul") if draft.type == "Mul" else None
+        weighing = index.maker(factor, "Mul") if draft.type == "Mul" else None
         root, scale = weighing.bottoms if weighing else (factor, None)
-        spread = _spread(web, root, 0.5 if draft.type == "Div" else -0.5)
-        centring = _centring(web, centred)
+        spread = _spread(index, root, 0.5 if draft.type == "Div" else -0.5)
+        centring = _centring(index, centred)
         if not (spread and centring):
             continue
         is_alike = (centring[0].x, centring[0].settings["axis"]) == (spread.x, spread.axes)
         norm = spread.layer_norm(draft)
         if is_alike and draft.y.shape == spread.x.shape and _take(norm, "Mul", scale):
-            return web.swap([*spread.drafts, *centring, *filter(None, [weighing]), draft], norm)
+            return index.swap([*spread.drafts, *centring, *filter(None, [weighing]), draft], norm)
     return None
 
 
-def _scaled_then_centred(web: DraftIndex, draft: Draft) -> Draft | None:
+def _scaled_then_centred(index: DraftIndex, draft: Draft) -> Draft | None:
     """x · gain + (bias - mean · gain), with gain = scale / √(variance + eps), as in Keras."""
     if draft.type != "Add":
         return None
     for left, right in (draft.bottoms, draft.bottoms[::-1]):
-        scaled = web.maker(left, "Mul")
+        scaled = index.maker(left, "Mul")
         for x, gain in (scaled.bottoms, scaled.bottoms[::-1]) if scaled else ():
-            weighing = web.maker(gain, "Mul")
+            weighing = index.maker(gain, "Mul")
             inverse, scale = weighing.bottoms if weighing else (gain, None)
-            spread = _spread(web, inverse, -0.5)
+            spread = _spread(index, inverse, -0.5)
             if not scaled or not spread or spread.x is not x:
                 continue
-            offsetting, bias = _offset(web, right, spread.mean, gain)
+            offsetting, bias = _offset(index, right, spread.mean, gain)
             norm = spread.layer_norm(draft)
             if offsetting and _take(norm, "Mul", scale) and _take(norm, "Add", bias):
                 group = [*spread.drafts, *filter(None, [weighing]), scaled, *offsetting, draft]
-                return web.swap(group, norm)
+                return index.swap(group, norm)
     return None
 
 
 def _offset(
-    web: DraftIndex, value: Value, mean: Value, gain: Value
+    index: DraftIndex, value: Value, mean: Value, gain: Value
 ) -> tuple[list[Draft], Value | None]:
     """The drafts and the bias, if it is bias - mean · gain or -mean · gain + bias."""
     drafts, bias, sign = [], None, 1
-    if outer := web.maker(value, "Sub"):
+    if outer := index.maker(value, "Sub"):
         (bias, value), sign = outer.bottoms, -1
-    elif outer := web.maker(value, "Add"):
+    elif outer := index.maker(value, "Add"):
         value, bias = outer.bottoms
-    product = web.maker(value, "Mul")
+    product = index.maker(value, "Mul")
     if not product or gain not in product.bottoms:
         return [], None
     factor = product.bottoms[1] if product.x is gain else product.x
-    negation = web.maker(factor, "Power")
+    negation = index.maker(factor, "Power")
     if negation and negation.settings == {"power": 1, "scale": -1, "shift": 0}:
         drafts, factor, sign = [negation], negation.x, -sign
     if factor is not mean or sign != -1:
@@ -161,11 +161,11 @@ def _offset(
     return [*drafts, product, *filter(None, [outer])], bias
 
 
-def _group_norm(web: DraftIndex, draft: Draft) -> Draft | None:
+def _group_norm(index: DraftIndex, draft: Draft) -> Draft | None:
     """PyTorch reshapes so that each group is one channel, and normalises those."""
-    if draft.type != "Reshape" or not (norm := web.maker(draft.x, "InstanceNorm")):
+    if draft.type != "Reshape" or not (norm := index.maker(draft.x, "InstanceNorm")):
         return None
-    if not (split := web.maker(norm.x, "Reshape")) or split.x.shape != draft.y.shape:
+    if not (split := index.maker(norm.x, "Reshape")) or split.x.shape != draft.y.shape:
         return None
     (batch, groups), shape = norm.x.shape[:2], draft.y.shape
     if len(shape) < 2 or shape[0] != batch or shape[1] % groups:
@@ -175,17 +175,17 @@ def _group_norm(web: DraftIndex, draft: Draft) -> Draft | None:
         return None
     settings = norm.settings | {"group": groups, "scale_term": False, "bias_term": False}
     whole = Draft("GroupNorm", norm.node, [split.x], draft.tops, settings)
-    return web.swap([split, norm, draft], whole)
+    return index.swap([split, norm, draft], whole)
 
 
-def _scale_or_bias(web: DraftIndex, draft: Draft) -> Draft | None:
+def _scale_or_bias(index: DraftIndex, draft: Draft) -> Draft | None:
     if draft.type not in ("Mul", "Add") or not (
-        norm := web.maker(draft.x, "LayerNorm", "GroupNorm")
+        norm := index.maker(draft.x, "LayerNorm", "GroupNorm")
     ):
         return None
     whole = replace(norm, tops=draft.tops)
     if draft.x.shape == draft.y.shape and _take(whole, draft.type, draft.bottoms[1]):
-        return web.swap([norm, draft], whole)
+        return index.swap([norm, draft], whole)
     return None
 
 
