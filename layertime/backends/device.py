@@ -92,9 +92,8 @@ class Device(ABC):
     label: str  # "cpu" or "gpu 0"
     threads = 1  # of the host, that share a tuned kernel's work
     tuned: ClassVar[dict[type[Layer], list[type[AnyKernel]]]]  # the kernels that are not engines
-    folded: ClassVar[type[FusedConvolutionKernel[Any]]] = (
-        FusedConvolutionKernel  # the kernel of a fused convolution
-    )
+    fused_kernel: ClassVar[type[FusedConvolutionKernel[Any]]]  # wraps an engine's kernel
+    bias_kernel: ClassVar[type[AnyKernel]]  # adds a convolution's bias for a plug-in
     # Whether timers change a pass, so that stages, layers and throughput each need their own.
     profiling_disturbs: ClassVar[bool] = False
     # Whether its libraries can fail silently, so that each net's convolutions are tested first,
@@ -113,7 +112,7 @@ class Device(ABC):
         if step.is_view:
             return Idle(step, self)
         if isinstance(step.layer, FusedConvolution):
-            return self.folded(step, self, self.kernel(folded_step(step), engine))
+            return self.fused_kernel(step, self, self.kernel(folded_step(step), engine))
         int8_refusals: dict[str, str] = {}
         if self.options.precision == INT8:
             candidates = self.int8_candidates(step.layer, engine)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -34,12 +33,13 @@ def printing_to_stderr() -> Iterator[None]:
 
 
 class UserFunction:
-    may_give_none = False  # for some of its results
-
-    def __init__(self, function: Callable[..., Any], owner: str, role: str) -> None:
+    def __init__(
+        self, function: Callable[..., Any], owner: str, role: str, may_give_none: bool = False
+    ) -> None:
         """`owner` is such as "engine mine", and `role` such as "forward"."""
         self.function, self.title = function, f"the {role} of {owner}"
-        self._code = code = _code_of(function)
+        self.may_give_none = may_give_none  # for a bottom that takes no gradient, such as a label
+        code = _code_of(function)
         self._start = Line(code.co_filename, code.co_firstlineno) if code else None
 
     def call(self, layer: str, *arguments: Any) -> Any:
@@ -65,16 +65,14 @@ class UserFunction:
         said = self.call(layer, *arguments)
         if not isinstance(said, bool | np.bool_):
             cause = f"{self.title} returned {type(said).__name__}. It must return True or False."
-            raise self.error(layer, cause, self._return_line(arguments))
+            raise self.error(layer, cause)
         return bool(said)
 
     @property
     def place(self) -> Place | None:
         return self._start.place if self._start else None
 
-    def arrays(
-        self, layer: str, returned: Any, expected: Results, xp: Any, arguments: Sequence[Any]
-    ) -> Arrays:
+    def arrays(self, layer: str, returned: Any, expected: Results, xp: Any) -> Arrays:
         """What a call returned, as a list, if it is what was expected."""
         # Where one array is due, a list is more likely its rows than several results.
         is_list_of_results = isinstance(returned, list) and (
@@ -82,7 +80,7 @@ class UserFunction:
         )
         found = list(returned) if isinstance(returned, tuple) or is_list_of_results else [returned]
         if fault := _fault_in(found, expected, xp, self.may_give_none):
-            raise self.error(layer, f"{self.title} {fault}", self._return_line(arguments))
+            raise self.error(layer, f"{self.title} {fault}")
         return found
 
     def changed_input(
@@ -116,33 +114,6 @@ class UserFunction:
     def _line_of(self, error: BaseException) -> Line | None:
         return innermost_line(error, self._start.file if self._start else "")
 
-    def _return_line(self, arguments: Sequence[Any]) -> Line | None:
-        """Found by running it once more, under a tracer."""
-        lines: list[Line | None] = [None]
-        visited: dict[FrameType, list[int]] = {}
-
-        def note(frame: FrameType, event: str, _: object) -> Any:
-            if frame.f_code is not self._code:
-                return None
-            if event == "line":
-                visited.setdefault(frame, []).append(frame.f_lineno)
-            elif event == "return":
-                lines.append(_last_statement(frame, visited.pop(frame, [])))
-            return note
-
-        before = sys.gettrace()
-        sys.settrace(note)
-        try:
-            with contextlib.suppress(Exception):
-                self._run(arguments)
-        finally:
-            sys.settrace(before)
-        return lines[-1]
-
-
-class LayerBackward(UserFunction):
-    may_give_none = True  # for a bottom that takes no gradient, such as a label
-
 
 def describe(error: BaseException) -> str:
     text = str(error)
@@ -152,12 +123,6 @@ def describe(error: BaseException) -> str:
                 text = text.replace(repr(file), repr(shown_name(file)))
     text = " ".join(text.split())
     return f"{type(error).__name__}: {text.rstrip('.')}." if text else f"{type(error).__name__}."
-
-
-def _last_statement(frame: FrameType, visited: list[int]) -> Line:
-    """Python leaves a `with` or a `finally` after the `return` inside it, and so ends there."""
-    lines = [Line(frame.f_code.co_filename, number) for number in [*visited, frame.f_lineno]]
-    return next((line for line in lines[::-1] if re.match(r"return\b", line.text)), lines[-1])
 
 
 def _code_of(function: Any) -> CodeType | None:

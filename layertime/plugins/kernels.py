@@ -7,7 +7,6 @@ and storing the results is our work and not its own, so that time is billed to n
 from __future__ import annotations
 
 import contextlib
-import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -20,7 +19,8 @@ from layertime.backends.kernel import AnyKernel, Kernel, LayerT, Stages, Unsuppo
 from layertime.errors import InputError
 from layertime.graph.plan import Step
 from layertime.layers.base import MANY, Array, Arrays, Layer, Shape, Tensors, count_values
-from layertime.layers.convolution import Convolution, ConvShape, Deconvolution
+from layertime.layers.convolution import Convolution, Deconvolution
+from layertime.layers.window import ConvShape
 from layertime.layers.work import WHOLE, Work
 from layertime.options.engines import DEFAULT_ENGINE
 from layertime.plugins.calling import Results, UserFunction
@@ -66,13 +66,6 @@ def timing_stages(lap: Callable[[str], None], whole: str) -> Iterator[None]:
     finally:
         _current.reset(token)
     lap(REST if timed.has_stages else whole)
-
-
-# By name, so that a CPU run never loads CuPy.
-_BIAS_KERNELS = {
-    "cpu": "layertime.backends.cpu.convolution.base:ConvolutionBias",
-    "gpu": "layertime.backends.cuda.convolution.base:ConvolutionBias",
-}
 
 
 @dataclass(frozen=True)
@@ -136,7 +129,7 @@ class Calling(Kernel[Device, LayerT]):
                     again = [*fresh.values(), *settings]
                     raise function.changed_input(name, label, fresh[label], again)
         expected: Results = {label: shape for label, (shape, _) in targets.items()}
-        results = function.arrays(name, returned, expected, xp, arguments)
+        results = function.arrays(name, returned, expected, xp)
         for (_, target), result in zip(targets.values(), results, strict=True):
             if target is not None:
                 target[...] = 0 if result is None else result
@@ -172,8 +165,7 @@ class PluginConvolution(Calling[Convolution]):
         self.conv, wanted = Conv.of(self.layer.conv), self.step.wanted
         self.knows_its_flops = self.user.flops is not None
         self.product_flops = self._product_flops()
-        bias_kernel = pkgutil.resolve_name(_BIAS_KERNELS[self.device.options.kind])
-        self.bias: AnyKernel = bias_kernel(self.step, self.device)
+        self.bias = self.device.bias_kernel(self.step, self.device)
         self.buffers += self.bias.buffers
         self.stand_in: AnyKernel | None = None
         if self.step.runs_backward and self.user.backward is None:
@@ -310,7 +302,7 @@ class PluginLayer(Layer):
         self, function: UserFunction, arrays: Arrays, expected: Results, xp: object
     ) -> Arrays:
         copies, name = [array.copy("C") for array in arrays], self.spec.name
-        return function.arrays(name, function.call(name, *copies), expected, xp, copies)
+        return function.arrays(name, function.call(name, *copies), expected, xp)
 
 
 def _names(letter: str, count: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""`register_engine` and `register_layer`."""
+"""Makes an engine or a layer type of a user's functions, once their names and arguments fit."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 from layertime.errors import InputError
 from layertime.layers.base import Layer, find_type
 from layertime.options.engines import AUTO, ENGINES, WIDE_TOLERANCES, Engine, register
-from layertime.plugins.calling import LayerBackward, UserFunction
+from layertime.plugins.calling import UserFunction
 from layertime.plugins.kernels import (
     EngineFunctions,
     PluginConvolution,
@@ -72,7 +72,7 @@ def register_layer(name: str, forward: Function, backward: Function | None = Non
     owner = f"layer type {name}"
     user_forward, user_backward = _function(forward, owner, "forward"), None
     if backward is not None:
-        user_backward = _function(backward, owner, "backward", kind=LayerBackward)
+        user_backward = _function(backward, owner, "backward", may_give_none=True)
     members = {
         "types": (name,),  # which registers it
         "own_kernel": PluginLayerKernel,
@@ -116,7 +116,7 @@ def _function(
     owner: str,
     role: str,
     takes: str = "",
-    kind: type[UserFunction] = UserFunction,
+    may_give_none: bool = False,
 ) -> UserFunction:
     if not callable(function):
         raise arguments.wrong_type(role, f"a function of ({takes or 'arrays'})", function)
@@ -125,7 +125,7 @@ def _function(
             f"The {role} of {owner} takes {inspect.signature(function)}.",
             remedy=f"It must take ({takes}).",
         )
-    return kind(function, owner, role)
+    return UserFunction(function, owner, role, may_give_none)
 
 
 def _accepts(function: Function, count: int) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from layertime.backends.cpu import blas_threads, host
 from layertime.backends.cpu.blas_threads import wait_for_other_threads
 from layertime.backends.cpu.ceilings import measure_ceilings
-from layertime.backends.cpu.convolution.base import CpuFusedConvolutionKernel
+from layertime.backends.cpu.convolution.base import ConvolutionBias, CpuFusedConvolutionKernel
 from layertime.backends.cpu.convolution.frames import frame_convolution
 from layertime.backends.cpu.kernel_table import KERNELS
 from layertime.backends.cpu.threads import ThreadPool, numpy_settings
@@ -44,7 +44,7 @@ class Cpu(Device):
     xp = np
     label = "cpu"
     tuned = KERNELS
-    folded = CpuFusedConvolutionKernel
+    fused_kernel, bias_kernel = CpuFusedConvolutionKernel, ConvolutionBias
 
     def __init__(self, options: DeviceOptions) -> None:
         super().__init__(options)

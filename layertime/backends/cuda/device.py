@@ -18,6 +18,7 @@ from layertime.backends.cuda.blas import Blas
 from layertime.backends.cuda.ceilings import measure_ceilings
 from layertime.backends.cuda.compiling import compile_ahead
 from layertime.backends.cuda.convolution import cudnn_library
+from layertime.backends.cuda.convolution.base import ConvolutionBias
 from layertime.backends.cuda.convolution.cudnn import Descriptors, handle_for
 from layertime.backends.cuda.convolution.fused import GpuFusedConvolutionKernel
 from layertime.backends.cuda.convolution.int8 import Survey
@@ -41,8 +42,9 @@ from layertime.backends.kernel import AnyKernel
 from layertime.errors import LayertimeError, OutOfMemoryError, RunError
 from layertime.graph.plan import Slot
 from layertime.layers.base import Array, Layer, Shape, Tensors
-from layertime.layers.convolution import Convolution, ConvShape
+from layertime.layers.convolution import Convolution
 from layertime.layers.dense import InnerProduct
+from layertime.layers.window import ConvShape
 from layertime.options.engines import DEFAULT_ENGINE, ENGINES, INT8
 from layertime.options.records import GRAPH, DeviceOptions
 
@@ -57,7 +59,7 @@ _MULTIPROCESSOR_COUNT = 16
 class Gpu(Device):
     xp = cupy
     tuned = KERNELS
-    folded = GpuFusedConvolutionKernel
+    fused_kernel, bias_kernel = GpuFusedConvolutionKernel, ConvolutionBias
     profiling_disturbs = needs_verifying = True
 
     def __init__(self, options: DeviceOptions) -> None:
