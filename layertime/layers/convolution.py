@@ -18,10 +18,9 @@ from layertime.layers.base import (
     count_values,
     weights,
 )
-from layertime.layers.im2col import ConvShape as ConvShape  # engines import it from here
 from layertime.layers.im2col import convolve, data_gradient, weight_gradient
 from layertime.layers.sliding import OUTPUT_PADDING, Sliding
-from layertime.layers.window import Window, im2col_elements
+from layertime.layers.window import ConvShape, Window, im2col_elements
 from layertime.layers.work import (
     DATA_GRADIENT,
     FORWARD,
@@ -31,6 +30,8 @@ from layertime.layers.work import (
     Wanted,
 )
 from layertime.support.units import shape_text
+
+MOST_COLUMN_VALUES = 2**24  # that the plain version makes at once, unless one image has more
 
 
 class Convolution(Sliding):
@@ -174,13 +175,32 @@ class Convolution(Sliding):
         return read
 
     def product(self, xp: Any, x: Array, w: Array) -> Array:
-        return convolve(xp, self.conv, x, w)
+        conv, x = self.conv, x.reshape(self.conv.input_shape)
+        y = xp.empty(conv.output_shape, x.dtype)
+        for images in self._parts_of_the_batch():
+            y[images] = convolve(xp, conv, x[images], w)
+        return y
 
     def bottom_gradient(self, xp: Any, dy: Array, w: Array) -> Array:
-        return data_gradient(xp, self.conv, dy, w)
+        conv, dy = self.conv, dy.reshape(self.conv.output_shape)
+        dx = xp.empty(conv.input_shape, dy.dtype)
+        for images in self._parts_of_the_batch():
+            dx[images] = data_gradient(xp, conv, dy[images], w)
+        return dx
 
     def filter_gradient(self, xp: Any, x: Array, dy: Array) -> Array:
-        return weight_gradient(xp, self.conv, x, dy)
+        conv, parts = self.conv, self._parts_of_the_batch()
+        x, dy = x.reshape(conv.input_shape), dy.reshape(conv.output_shape)
+        return sum(weight_gradient(xp, conv, x[images], dy[images]) for images in parts)
+
+    def _images_at_once(self) -> int:
+        """The columns of a whole batch of clips would take gigabytes."""
+        fitting = MOST_COLUMN_VALUES * self.conv.batch // self.conv.column_values
+        return min(max(fitting, 1), self.conv.batch)
+
+    def _parts_of_the_batch(self) -> list[slice]:
+        step = self._images_at_once()
+        return [slice(first, first + step) for first in range(0, self.conv.batch, step)]
 
     def forward(self, t: Tensors) -> Arrays:
         tops = [self.product(t.xp, x, t.w).reshape(self._by_channel) for x in t.bottoms]
@@ -201,10 +221,9 @@ class Convolution(Sliding):
 
     def temporary_elements(self) -> int:
         conv = self.conv
-        columns = im2col_elements(conv.window, (conv.images_at_once, *conv.input_shape[1:]))
-        if conv.images_at_once < conv.batch:
-            columns *= 2  # one part's are still there while the next part's are made
-        return super().temporary_elements() + columns + 3 * conv.weight_values
+        columns = im2col_elements(conv.window, (self._images_at_once(), *conv.input_shape[1:]))
+        sums = 3 if self._images_at_once() == conv.batch else 4  # that make the weight gradient
+        return super().temporary_elements() + columns + sums * conv.weight_values
 
 
 class Deconvolution(Convolution):
@@ -251,13 +270,13 @@ class Deconvolution(Convolution):
         return purpose == FORWARD
 
     def product(self, xp: Any, x: Array, w: Array) -> Array:
-        return data_gradient(xp, self.conv, x, w)
+        return super().bottom_gradient(xp, x, w)
 
     def bottom_gradient(self, xp: Any, dy: Array, w: Array) -> Array:
-        return convolve(xp, self.conv, dy, w)
+        return super().product(xp, dy, w)
 
     def filter_gradient(self, xp: Any, x: Array, dy: Array) -> Array:
-        return weight_gradient(xp, self.conv, dy, x)
+        return super().filter_gradient(xp, dy, x)
 
 
 class Convolution3D(Convolution, Disputed):

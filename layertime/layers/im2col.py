@@ -1,150 +1,100 @@
-"""A convolution's sizes, and its three matrix products in their plainest form."""
+"""Convolution as a matrix product: im2col, col2im and the three products, in their plainest form.
+
+    x   the input     images × channels × rows × columns
+    w   the weights   filters × channels × kernel rows × kernel columns
+    y   the output    images × filters × output rows × output columns
+
+A "tap" is one place in the kernel, so a 3×3 kernel has nine. Each output pixel has a window on the
+input, and is the sum of input · weight over that window's `depth` = channels × taps values.
+im2col copies each window into one column of a matrix X, and then, for one image:
+
+    forward           Y = W X      (filters × depth) (depth × pixels)
+    weight gradient   dW = dY Xᵀ   (filters × pixels) (pixels × depth)
+    data gradient     dX = Wᵀ dY   (depth × filters) (filters × pixels), and col2im makes dx of it
+
+dy is the loss's gradient with respect to y, and so on. With groups, the channels and the filters
+are dealt into equal shares, and each share has products of its own. Maps may have more or fewer
+axes than two. `xp` is NumPy or CuPy; `conv` and `window` only hold sizes.
+"""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-from functools import cached_property
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from layertime.layers.base import Array, Shape
-from layertime.layers.window import Window, col2im, im2col
-
-MOST_COLUMN_VALUES = 2**24  # that the plain version makes at once, unless one image has more
-
-
-@dataclass(frozen=True)
-class ConvShape:
-    """Everything that a convolution's cost depends on."""
-
-    batch: int
-    channels: int
-    size: Shape
-    filters: int
-    groups: int
-    window: Window
-
-    @cached_property
-    def output_size(self) -> Shape:
-        return self.window.output_size(self.size)
-
-    @property
-    def pixels(self) -> int:
-        """Output positions in one image."""
-        return math.prod(self.output_size)
-
-    @property
-    def group_channels(self) -> int:
-        return self.channels // self.groups
-
-    @property
-    def group_filters(self) -> int:
-        return self.filters // self.groups
-
-    @property
-    def depth(self) -> int:
-        """The inputs that one output depends on: the length of a column."""
-        return self.group_channels * self.window.taps
-
-    @property
-    def macs(self) -> int:
-        return self.batch * self.pixels * self.filters * self.depth
-
-    @property
-    def input_values(self) -> int:
-        return math.prod(self.input_shape)
-
-    @property
-    def covered_values(self) -> int:
-        """The inputs that some window reads."""
-        return self.batch * self.channels * self.window.covered(self.size)
-
-    @property
-    def column_values(self) -> int:
-        return self.batch * self.groups * self.depth * self.pixels
-
-    @property
-    def images_at_once(self) -> int:
-        """For the plain version. The columns of a whole batch of clips would take gigabytes."""
-        fitting = MOST_COLUMN_VALUES * self.batch // self.column_values
-        return min(max(fitting, 1), self.batch)
-
-    @property
-    def weight_values(self) -> int:
-        return self.filters * self.depth
-
-    @property
-    def output_values(self) -> int:
-        return math.prod(self.output_shape)
-
-    @property
-    def is_depthwise(self) -> bool:
-        return self.groups == self.channels > 1
-
-    @property
-    def is_pointwise(self) -> bool:
-        """Whether the input is its own im2col matrix."""
-        window = self.window
-        return window.taps == 1 and max(window.stride, default=1) == 1 and not window.is_padded
-
-    @property
-    def input_shape(self) -> Shape:
-        return (self.batch, self.channels, *self.size)
-
-    @property
-    def output_shape(self) -> Shape:
-        return (self.batch, self.filters, *self.output_size)
-
-    @property
-    def weight_shape(self) -> Shape:
-        return (self.filters, self.group_channels, *self.window.kernel)
-
-
-# The three products of a convolution. For each image and group, the weights W are
-# filters × depth, the columns X are depth × pixels, and the output Y is filters × pixels.
+from layertime.layers.window import ConvShape, Window
+from layertime.support.units import ceil_div
 
 
 def convolve(xp: Any, conv: ConvShape, x: Array, w: Array) -> Array:
     """Y = W X"""
-    y = xp.empty(conv.output_shape, x.dtype)
-    for images in _parts_of_the_batch(conv):
-        columns = _columns(xp, conv, x, images)
-        _output_matrix(conv, y)[images] = xp.matmul(_weight_matrix(conv, w), columns)
-    return y
+    columns = im2col(xp, x, conv.window).reshape(-1, conv.groups, conv.depth, conv.pixels)
+    weights = w.reshape(conv.groups, -1, conv.depth)
+    y = weights @ columns  # one product for each image and group
+    return y.reshape(-1, conv.filters, *conv.output_size)
 
 
 def weight_gradient(xp: Any, conv: ConvShape, x: Array, dy: Array) -> Array:
-    """dW = dY Xᵀ, summed over the images"""
-    dw, dy = 0, _output_matrix(conv, dy)
-    for images in _parts_of_the_batch(conv):
-        for dy_image, columns in zip(dy[images], _columns(xp, conv, x, images), strict=True):
-            dw = dw + xp.matmul(dy_image, columns.swapaxes(1, 2))
-    return dw
+    """dW = dY Xᵀ, summed over the images, which all used the same weights."""
+    columns = im2col(xp, x, conv.window).reshape(-1, conv.groups, conv.depth, conv.pixels)
+    dy = dy.reshape(len(dy), conv.groups, -1, conv.pixels)
+    dw: Array = sum(dy[image] @ columns[image].swapaxes(1, 2) for image in range(len(x)))
+    return dw.reshape(conv.weight_shape)
 
 
 def data_gradient(xp: Any, conv: ConvShape, dy: Array, w: Array) -> Array:
-    """dX = Wᵀ dY, then col2im"""
-    dx, dy = xp.empty(conv.input_shape, dy.dtype), _output_matrix(conv, dy)
-    for images in _parts_of_the_batch(conv):
-        columns = xp.matmul(_weight_matrix(conv, w).swapaxes(1, 2), dy[images])
-        columns = columns.reshape(-1, conv.channels, conv.window.taps, *conv.output_size)
-        dx[images] = col2im(xp, columns, conv.window, conv.size)
-    return dx
+    """dX = Wᵀ dY gives a gradient for each copy of a pixel, and col2im adds those up."""
+    weights = w.reshape(conv.groups, -1, conv.depth)
+    dy = dy.reshape(len(dy), conv.groups, -1, conv.pixels)
+    columns = weights.swapaxes(1, 2) @ dy
+    columns = columns.reshape(-1, conv.channels, conv.window.taps, *conv.output_size)
+    return col2im(xp, columns, conv.window, conv.size)
 
 
-def _parts_of_the_batch(conv: ConvShape) -> list[slice]:
-    step = conv.images_at_once
-    return [slice(first, first + step) for first in range(0, conv.batch, step)]
+def im2col(xp: Any, x: Array, window: Window, fill: float = 0) -> Array:
+    """Copy out every window, as images × channels × taps × output rows × output columns.
+
+    One copy serves a tap in all the windows. Where it lies in the padding, `fill` stays.
+    """
+    images, channels, *size = x.shape
+    columns = xp.full((images, channels, window.taps, *window.output_size(size)), fill, x.dtype)
+    for tap, (outputs, pixels) in enumerate(_taps(window, size)):
+        columns[:, :, tap][outputs] = x[pixels]
+    return columns
 
 
-def _columns(xp: Any, conv: ConvShape, x: Array, images: slice) -> Array:
-    columns = im2col(xp, x.reshape(conv.input_shape)[images], conv.window)
-    return columns.reshape(-1, conv.groups, conv.depth, conv.pixels)
+def col2im(xp: Any, columns: Array, window: Window, size: Shape) -> Array:
+    """The transpose of `im2col`: add every window back where it came from."""
+    images, channels, *_ = columns.shape
+    x = xp.zeros((images, channels, *size), columns.dtype)
+    for tap, (outputs, pixels) in enumerate(_taps(window, size)):
+        x[pixels] += columns[:, :, tap][outputs]
+    return x
 
 
-def _weight_matrix(conv: ConvShape, w: Array) -> Array:
-    return w.reshape(conv.groups, conv.group_filters, conv.depth)
+def _taps(window: Window, size: Shape) -> Iterator[tuple[Any, Any]]:
+    """For each tap: the outputs at which it lies on the map, and the pixels that it meets."""
+    by_axis = [taps_along(window, size, axis) for axis in range(len(size))]
+    for tap in itertools.product(*by_axis):
+        yield (..., *(outputs for outputs, _ in tap)), (..., *(pixels for _, pixels in tap))
 
 
-def _output_matrix(conv: ConvShape, y: Array) -> Array:
-    return y.reshape(conv.batch, conv.groups, conv.group_filters, conv.pixels)
+def taps_along(window: Window, size: Shape, axis: int) -> list[tuple[slice, slice]]:
+    """The same along one axis, where  pixel = output · stride + tap · dilation − pad.
+
+    Outputs whose pixel would be off the map are left out, so the padding is never made.
+    """
+    stride, outputs = window.stride[axis], window.output_size(size)[axis]
+    taps = []
+    for tap in range(window.kernel[axis]):
+        shift = tap * window.dilation[axis] - window.pad[axis]  # the pixel of output 0
+        first = max(ceil_div(-shift, stride), 0)
+        stop = min(ceil_div(size[axis] - shift, stride), outputs)
+        if first < stop:
+            pixels = slice(shift + first * stride, shift + (stop - 1) * stride + 1, stride)
+            taps.append((slice(first, stop), pixels))
+        else:
+            taps.append((slice(0, 0), slice(0, 0)))
+    return taps

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from layertime.layers.base import Array, Arrays, Disputed, Shape, Tensors
+from layertime.layers.im2col import col2im, im2col
 from layertime.layers.sliding import DILATION, KERNEL, PAD, STRIDE, Sliding
-from layertime.layers.window import Window, col2im, im2col, im2col_elements
+from layertime.layers.window import Window, im2col_elements
 from layertime.layers.work import Wanted
 from layertime.support.units import ceil_div
 

@@ -6,7 +6,8 @@ import math
 from typing import ClassVar, NamedTuple
 
 from layertime.layers.base import Arrays, Layer, Shape, Tensors
-from layertime.layers.window import Window, col2im, im2col, im2col_elements
+from layertime.layers.im2col import col2im, im2col
+from layertime.layers.window import Window, im2col_elements
 from layertime.spec.netspec import Message
 from layertime.support.units import plural, shape_text
 

@@ -1,17 +1,13 @@
-"""A window sliding over a map: its geometry, and im2col and col2im in their plainest form."""
+"""The geometry of a window that slides over a map, and the sizes of a convolution."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
-from layertime.layers.base import Array, Shape
+from layertime.layers.base import Shape
 from layertime.support.units import ceil_div, shape_text
-
-Index = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -107,21 +103,85 @@ class Window:
         return tuple(max(n + pad, (out - 1) * step + span) for n, out, span, step, pad in axes)
 
 
-def im2col(xp: Any, x: Array, window: Window, fill: float = 0) -> Array:
-    """Copy out every window: (N, C, *size) becomes (N, C, taps, *output size)."""
-    size = x.shape[2:]
-    columns = xp.full((*x.shape[:2], window.taps, *window.output_size(size)), fill, x.dtype)
-    for tap, outputs, pixels in _taps_on_the_map(window, size):
-        columns[:, :, tap][outputs] = x[pixels]
-    return columns
+@dataclass(frozen=True)
+class ConvShape:
+    """Everything that a convolution's cost depends on."""
 
+    batch: int
+    channels: int
+    size: Shape
+    filters: int
+    groups: int
+    window: Window
 
-def col2im(xp: Any, columns: Array, window: Window, size: Shape) -> Array:
-    """The transpose of `im2col`: add every window back where it came from."""
-    x = xp.zeros((*columns.shape[:2], *size), columns.dtype)
-    for tap, outputs, pixels in _taps_on_the_map(window, size):
-        x[pixels] += columns[:, :, tap][outputs]
-    return x
+    @cached_property
+    def output_size(self) -> Shape:
+        return self.window.output_size(self.size)
+
+    @property
+    def pixels(self) -> int:
+        """Output positions in one image."""
+        return math.prod(self.output_size)
+
+    @property
+    def group_channels(self) -> int:
+        return self.channels // self.groups
+
+    @property
+    def group_filters(self) -> int:
+        return self.filters // self.groups
+
+    @property
+    def depth(self) -> int:
+        """The inputs that one output depends on: the length of a column."""
+        return self.group_channels * self.window.taps
+
+    @property
+    def macs(self) -> int:
+        return self.batch * self.pixels * self.filters * self.depth
+
+    @property
+    def input_values(self) -> int:
+        return math.prod(self.input_shape)
+
+    @property
+    def covered_values(self) -> int:
+        """The inputs that some window reads."""
+        return self.batch * self.channels * self.window.covered(self.size)
+
+    @property
+    def column_values(self) -> int:
+        return self.batch * self.groups * self.depth * self.pixels
+
+    @property
+    def weight_values(self) -> int:
+        return self.filters * self.depth
+
+    @property
+    def output_values(self) -> int:
+        return math.prod(self.output_shape)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.channels > 1
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether the input is its own im2col matrix."""
+        window = self.window
+        return window.taps == 1 and max(window.stride, default=1) == 1 and not window.is_padded
+
+    @property
+    def input_shape(self) -> Shape:
+        return (self.batch, self.channels, *self.size)
+
+    @property
+    def output_shape(self) -> Shape:
+        return (self.batch, self.filters, *self.output_size)
+
+    @property
+    def weight_shape(self) -> Shape:
+        return (self.filters, self.group_channels, *self.window.kernel)
 
 
 def im2col_elements(window: Window, shape: Shape) -> int:
@@ -129,31 +189,3 @@ def im2col_elements(window: Window, shape: Shape) -> int:
     size = shape[2:]
     columns = window.taps * math.prod(window.output_size(size))
     return shape[0] * shape[1] * (columns + math.prod(size))
-
-
-def _taps_on_the_map(window: Window, size: Shape) -> Iterator[tuple[int, Index, Index]]:
-    """Each tap's number, the windows in which it lies on the map, and the pixels it meets there.
-
-    So the padding is never made, however far a stride or a dilation reaches into it.
-    """
-    by_axis = [offsets_along(window, size, axis) for axis in range(len(size))]
-    for tap, parts in enumerate(itertools.product(*by_axis)):
-        outputs = [outputs for outputs, _ in parts]
-        pixels = [pixels for _, pixels in parts]
-        yield tap, (..., *outputs), (..., *pixels)
-
-
-def offsets_along(window: Window, size: Shape, axis: int) -> list[tuple[slice, slice]]:
-    """The same along one axis, for each offset in the kernel."""
-    stride, count = window.stride[axis], window.output_size(size)[axis]
-    parts = []
-    for offset in range(window.kernel[axis]):
-        shift = offset * window.dilation[axis] - window.pad[axis]  # its pixel in window 0
-        first = max(ceil_div(-shift, stride), 0)
-        stop = min(ceil_div(size[axis] - shift, stride), count)
-        if first < stop:
-            pixels = slice(shift + first * stride, shift + (stop - 1) * stride + 1, stride)
-            parts.append((slice(first, stop), pixels))
-        else:
-            parts.append((slice(0, 0), slice(0, 0)))
-    return parts

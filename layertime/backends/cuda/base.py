@@ -22,7 +22,7 @@ from layertime.backends.cuda.views import (
 from layertime.backends.kernel import Kernel, LayerT, UnsupportedError
 from layertime.graph.plan import Edge, Slot
 from layertime.layers.base import Array, Shape, around
-from layertime.layers.convolution import ConvShape
+from layertime.layers.window import ConvShape
 from layertime.support.units import ceil_div
 
 BLOCKS_TO_FILL_A_MULTIPROCESSOR = 8

@@ -35,8 +35,9 @@ from layertime.backends.stages import bias_stage, merged, unlowered_work
 from layertime.graph.plan import Step
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Shape
-from layertime.layers.convolution import Convolution, ConvShape
-from layertime.layers.window import Window, offsets_along
+from layertime.layers.convolution import Convolution
+from layertime.layers.im2col import taps_along
+from layertime.layers.window import ConvShape, Window
 from layertime.layers.work import Work
 from layertime.support.units import ceil_div
 
@@ -70,7 +71,7 @@ class InputRows:
             written = conv.batch * conv.channels * padded_windows.padded_height * width
             self.copied_values = conv.input_values + written
         if self.copies_taps:
-            self.columns = offsets_along(window, conv.size, axis=1)
+            self.columns = taps_along(window, conv.size, axis=1)
             room = padded_windows.most_elements // padded_windows.padded_width * width
             self.copies = kernel.per_worker(room, pieces=pieces.count)
 

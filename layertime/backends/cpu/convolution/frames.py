@@ -33,7 +33,7 @@ from layertime.graph.plan import Step
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Tensors
 from layertime.layers.convolution import Convolution, Deconvolution
-from layertime.layers.window import offsets_along
+from layertime.layers.im2col import taps_along
 from layertime.layers.work import Work
 from layertime.options.engines import DEFAULT_ENGINE
 from layertime.options.records import DeviceOptions
@@ -141,7 +141,7 @@ class Stacked(PlanarConvolution):
             self.copy_stage, self.sum_stage = "im2col", "col2im"
         self.rounds = conv.batch // self.clips
         # For each tap in time: the stacks in which it lies on the clip, and the frames it meets.
-        self.taps = offsets_along(conv.window, conv.size, 0)
+        self.taps = taps_along(conv.window, conv.size, 0)
         channels = (self.groups, len(self.taps), conv.channels // self.groups)
         self.stack_shape = (self.clips, conv.output_size[0], height, width, *channels)
         self.values = self.scratch(*self.stack_shape)

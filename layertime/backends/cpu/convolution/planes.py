@@ -14,7 +14,7 @@ from layertime.backends.cpu.threads import Worker
 from layertime.backends.cpu.windows import Piece, Pieces
 from layertime.backends.kernel import Buffer
 from layertime.layers.base import Array
-from layertime.layers.convolution import ConvShape
+from layertime.layers.window import ConvShape
 
 BLOCK = 2**24  # elements of V and M that pass from one stage to the next
 LARGEST_BLOCK = 2**25

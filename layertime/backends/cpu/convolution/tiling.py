@@ -13,8 +13,7 @@ import numpy as np
 
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array
-from layertime.layers.convolution import ConvShape
-from layertime.layers.window import Window
+from layertime.layers.window import ConvShape, Window
 from layertime.support.units import ceil_div
 
 # Rough costs in units of one GEMM FLOP. They only rank tilings; -conv auto measures engines.

@@ -37,7 +37,8 @@ from layertime.backends.stages import bias_stage, merged
 from layertime.graph.plan import Step
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Shape, Tensors
-from layertime.layers.convolution import Convolution, ConvShape
+from layertime.layers.convolution import Convolution
+from layertime.layers.window import ConvShape
 from layertime.layers.work import DATA_GRADIENT, FORWARD, WEIGHT_GRADIENT, Gemm, Work, multiplying
 from layertime.support.units import ceil_div, round_up
 

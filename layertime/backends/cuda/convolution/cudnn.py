@@ -30,7 +30,8 @@ from layertime.backends.stages import bias_stage, unlowered_work
 from layertime.errors import RunError
 from layertime.graph.plan import Step
 from layertime.layers.base import Array, Tensors
-from layertime.layers.convolution import Convolution, ConvShape
+from layertime.layers.convolution import Convolution
+from layertime.layers.window import ConvShape
 from layertime.layers.work import Work
 from layertime.support.units import bytes_text
 

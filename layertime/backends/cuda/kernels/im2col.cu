@@ -1,5 +1,5 @@
 // im2col for a chunk of images, so that each product is one large GEMM. The plain forms are
-// `im2col` and `col2im` in layers/window.py.
+// `im2col` and `col2im` in layers/im2col.py.
 
 struct Groups {
   int count, channels;  // of each group
