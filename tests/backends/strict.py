@@ -1,4 +1,4 @@
-"""CheckResult with the plain version in any layout, with NaN wherever a kernel must not look."""
+"""Agreement with the plain version in any layout, with NaN wherever a kernel must not look."""
 
 from contextlib import contextmanager
 

@@ -100,7 +100,7 @@ def test_its_bias_is_added_in_pieces_with_no_wait_billed(make_net, monkeypatch, 
 def clock(monkeypatch):
     """It moves only when told to, and by 1,000 s whenever a plug-in's results are examined."""
     now = [0.0]
-    for module in ("thread_pool", "device"):
+    for module in ("threads", "device"):
         monkeypatch.setattr(f"layertime.backends.cpu.{module}.perf_counter", lambda: now[0])
     monkeypatch.setattr("layertime.backends.cpu.device.LEAST_WATCHED_S", np.inf)
 
@@ -251,7 +251,7 @@ def test_check_blames_the_plug_in_and_no_driver(plugin, cli):
     plugin("== conv.stride ", "")
     done = cli("check -plugin mine.py -conv mine -fuse off -precision fp32")
     assert done.status == 1 and 'Fix mine for "1×1, stride 2"' in done.err
-    assert "driver" not in done.err and "mine.py:6" in done.out
+    assert "driver" not in done.err and "mine.py:4" in done.out
 
 
 @pytest.mark.parametrize("im2col_is_wrong", [False, True])

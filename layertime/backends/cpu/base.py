@@ -1,11 +1,11 @@
-"""What the CPU's kernels have in common."""
+"""The base class of the CPU's kernels, their scratch, and the views and sums that they share."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -32,16 +32,41 @@ class Threaded(Protocol):
     seeds: np.random.SeedSequence
 
 
+class Spare:
+    """Scratch of which each worker borrows the start of its own row, in any shape."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self._lent: dict[tuple[int, Shape], Array] = {}  # to make a view again costs two calls
+
+    def take(self, worker: Worker, *shape: int) -> Array:
+        key = (worker.index, shape)
+        if key not in self._lent:
+            self._lent[key] = self.buffer.array[worker.index, : math.prod(shape)].reshape(shape)
+        return self._lent[key]
+
+    def like(self, worker: Worker, piece: Array) -> Array:
+        return self.take(worker, *piece.shape)
+
+
+class Temporaries(NamedTuple):
+    """Spare arrays of one piece's shape, for a formula."""
+
+    a: Array
+    b: Array
+    c: Array
+    mask: Array  # of booleans
+
+
 class CpuKernel(Kernel[Threaded, LayerT]):
     @property
     def thread_pool(self) -> ThreadPool:
         return self.device.thread_pool
 
-    def per_worker(self, elements: int, dtype: Any = None, pieces: int = 2**62) -> Buffer:
+    def per_worker(self, elements: int, dtype: Any = None, pieces: int = 2**62) -> Spare:
         """Scratch with one row for each worker that can take part."""
-        return self.scratch(
-            min(self.thread_pool.size, pieces), round_up(elements, ROW_MULTIPLE), dtype=dtype
-        )
+        workers = min(self.thread_pool.size, pieces)
+        return Spare(self.scratch(workers, round_up(elements, ROW_MULTIPLE), dtype=dtype))
 
     def multiply(self, a: Array, b: Array, out: Array, stage: str = "") -> None:
         """out = a @ b, with the longer side of `out` shared among the threads."""
@@ -116,11 +141,6 @@ def _short_runs(
     return (*shape[:axes], run // itemsize), np.dtype((np.void, run))
 
 
-def take(buffer: Buffer, worker: Worker, *shape: int) -> Array:
-    """The start of a worker's own row of scratch, in the given shape."""
-    return buffer.array[worker.index, : math.prod(shape)].reshape(shape)
-
-
 class PartialSums:
     """A sum to which all workers add, each in a total of its own, so that none has to wait.
 
@@ -139,19 +159,21 @@ class PartialSums:
 
     def term(self, worker: Worker) -> Array:
         """Flat space for a worker's next term. Fill it, then call `add`."""
-        buffer = self._terms if worker.index in self._started else self._totals
-        return take(buffer, worker, self._elements)
+        spare = self._terms if worker.index in self._started else self._totals
+        return spare.take(worker, self._elements)
 
     def add(self, worker: Worker) -> None:
         if worker.index in self._started:
-            total = take(self._totals, worker, self._elements)
-            total += take(self._terms, worker, self._elements)
+            total = self._totals.take(worker, self._elements)
+            total += self._terms.take(worker, self._elements)
         self._started.add(worker.index)
 
     def finish(self, out: Array = None, stage: str = "") -> Array:
         """The flat sum of every term."""
-        out = np.empty(self._elements, self._totals.dtype) if out is None else out
-        totals = [self._totals.array[index, : self._elements] for index in sorted(self._started)]
+        out = np.empty(self._elements, self._totals.buffer.dtype) if out is None else out
+        totals = [
+            self._totals.take(Worker(index), self._elements) for index in sorted(self._started)
+        ]
 
         def task(worker: Worker, part: slice) -> None:
             reduce_into([total[part] for total in totals], out[part])

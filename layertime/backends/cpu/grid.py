@@ -1,8 +1,9 @@
-"""Blobs that broadcast against each other, cut into matching pieces; and sums over such pieces.
+"""Cuts blobs into matching pieces for the threads, and adds up what the pieces give.
 
-The axes are put in the order in which the largest blob lies in memory, and neighbours are joined
-wherever all the blobs allow it. A squeeze-and-excite product of N, C, H, W by N, C, 1, 1 thus
-becomes images × pixels × channels by images × 1 × channels.
+`Boxes` cuts any shape. A `Grid` first finds the shape for blobs that broadcast against each other.
+It puts their axes in the order in which the largest lies in memory, and joins neighbours wherever
+all the blobs allow it. A squeeze-and-excite product of N, C, H, W by N, C, 1, 1 thus becomes
+images × pixels × channels by images × 1 × channels.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, take
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, Spare
 from layertime.backends.cpu.threads import ThreadPool, Worker
 from layertime.graph.plan import Edge
 from layertime.layers.axes import restored
@@ -23,6 +24,7 @@ from layertime.support.units import ceil_div
 
 Index = tuple[slice, ...]
 ALL = slice(None)
+LONGEST_ROW = 2048  # values, to which `combine` widens short rows
 
 
 class Box(NamedTuple):
@@ -40,13 +42,14 @@ class Boxes:
     def __init__(
         self, thread_pool: ThreadPool, shape: Shape, axes: Iterable[int], ideal: int, least: int
     ) -> None:
-        self.shape, self.counts = shape, [1] * len(shape)
+        self.thread_pool, self.shape, self.counts = thread_pool, shape, [1] * len(shape)
         wanted = thread_pool.parts(math.prod(shape), ideal, least)
         for axis in axes:
             self.counts[axis] = min(wanted, shape[axis])
             wanted = ceil_div(wanted, self.counts[axis])
         self.count = math.prod(self.counts)
         self.largest = tuple(map(ceil_div, shape, self.counts))
+        self._known_indices: dict[Shape, list[Index]] = {}
 
     @cached_property
     def all(self) -> list[Box]:
@@ -56,6 +59,34 @@ class Boxes:
             index = tuple(slice(n * i // parts, n * (i + 1) // parts) for n, parts, i in axes)
             boxes.append(Box(index, place))
         return boxes
+
+    def spare(self, kernel: CpuKernel[Any], dtype: Any = None) -> Spare:
+        """For each worker, room for a piece."""
+        return kernel.per_worker(math.prod(self.largest), dtype, self.count)
+
+    def run(self, task: Callable[..., object], *views: Array, reverse: bool = False) -> None:
+        """Call `task(worker, box, *pieces)` on matching pieces of the views. None stays None.
+
+        `reverse` starts where the previous pass ended, which is still in cache.
+        """
+        if self.count == 1:
+            task(self.thread_pool.caller(), self.all[0], *views)
+            return
+
+        pairs = [(view, self._indices(view)) for view in views]
+
+        def on_pieces(worker: Worker, number: int) -> None:
+            pieces = [view[index[number]] if index else None for view, index in pairs]
+            task(worker, self.all[number], *pieces)
+
+        self.thread_pool.run(on_pieces, range(self.count)[:: -1 if reverse else 1])
+
+    def _indices(self, view: Array) -> list[Index]:
+        if view is None:
+            return []
+        if view.shape not in self._known_indices:
+            self._known_indices[view.shape] = [box.within(view.shape) for box in self.all]
+        return self._known_indices[view.shape]
 
 
 class Placed(NamedTuple):
@@ -98,7 +129,7 @@ def padded(values: Shape, rank: int, filler: int = 1) -> Shape:
     return (filler,) * (rank - len(values)) + values
 
 
-class Grid:
+class Grid(Boxes):
     """The first blob is the largest. No piece ends partway along one of the `whole` axes."""
 
     def __init__(
@@ -119,14 +150,12 @@ class Grid:
                 self.groups.append([])
             self.groups[-1].append(axis)
         self._shapes: dict[Shape, tuple[Shape, Shape]] = {}
-        self._known_indices: dict[Shape, list[Index]] = {}
-        self.shape = self.joined(listed)
         in_turn = [axis for group in self.groups for axis in group]
         self._is_in_order = in_turn == sorted(in_turn)
-        axes = range(len(self.shape))
+        axes = range(len(self.groups))
         self.whole = tuple(i for i in axes if any(axis in whole for axis in self.groups[i]))
         cut = [axis for axis in axes if axis not in self.whole]
-        self.boxes = Boxes(kernel.thread_pool, self.shape, cut, PIECE, LEAST_SHARED)
+        super().__init__(kernel.thread_pool, self.joined(listed), cut, PIECE, LEAST_SHARED)
 
     def joined(self, shape: Shape) -> Shape:
         """A blob's shape on the grid."""
@@ -155,32 +184,9 @@ class Grid:
         stored = view.reshape([sizes[axis] for axis in self.order])
         return restored(stored, self.order).reshape(shape)
 
-    def run(self, task: Callable[..., object], *views: Array) -> None:
-        """Call `task(worker, box, *pieces)` on matching pieces of the views."""
-        if self.boxes.count == 1:
-            task(Worker(0), self.boxes.all[0], *views)
-            return
-
-        boxes, indices = self.boxes.all, [self._indices(view) for view in views]
-
-        def on_pieces(worker: Worker, number: int) -> None:
-            pairs = zip(views, indices, strict=True)
-            task(
-                worker, boxes[number], *[a[index[number]] if index else None for a, index in pairs]
-            )
-
-        self.kernel.thread_pool.run(on_pieces, range(len(boxes)))
-
-    def _indices(self, view: Array) -> list[Index]:
-        if view is None:
-            return []
-        if view.shape not in self._known_indices:
-            self._known_indices[view.shape] = [box.within(view.shape) for box in self.boxes.all]
-        return self._known_indices[view.shape]
-
     @cached_property
     def _ones(self) -> Array:
-        return np.ones(max(self.boxes.largest), self.kernel.dtype)
+        return np.ones(max(self.largest), self.kernel.dtype)
 
     def summed(self, piece: Array, axes: Sequence[int] | None = None) -> Array:
         """Along the whole axes, or these. A product with ones is the fastest sum that NumPy has."""
@@ -197,17 +203,6 @@ class Grid:
         return piece
 
 
-class Spare:
-    """For each worker, room for a piece."""
-
-    def __init__(self, grid: Grid) -> None:
-        boxes = grid.boxes
-        self._buffer = grid.kernel.per_worker(math.prod(boxes.largest), pieces=boxes.count)
-
-    def like(self, worker: Worker, piece: Array) -> Array:
-        return take(self._buffer, worker, *piece.shape)
-
-
 class Totals:
     """Reduces pieces to a smaller shape: the transpose of broadcasting.
 
@@ -219,7 +214,7 @@ class Totals:
         sizes = list(grid.joined(shape))
         self.axes = tuple(axis for axis, n in enumerate(sizes) if n < grid.shape[axis])
         for axis in self.axes:
-            sizes[axis] = grid.boxes.counts[axis]
+            sizes[axis] = grid.counts[axis]
         self._cut_axes = tuple(axis for axis in self.axes if sizes[axis] > 1)
         self._by_piece = grid.kernel.scratch(*sizes)
 
@@ -228,7 +223,7 @@ class Totals:
             total = self.grid.summed(piece, self.axes)
         else:
             total = self.combine.reduce(piece, self.axes, keepdims=True)
-        if self.grid.boxes.count == 1:
+        if self.grid.count == 1:
             self._by_piece.array[...] = total
             return
         index = list(box.slices)
@@ -245,9 +240,6 @@ class Totals:
 
     def store(self, target: Array) -> None:
         target[...] = self.result().reshape(target.shape)
-
-
-LONGEST_ROW = 2048
 
 
 def combine(operation: Any, a: Array, b: Array, out: Array) -> Array:

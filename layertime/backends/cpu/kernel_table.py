@@ -8,15 +8,13 @@ from layertime.backends.cpu.kernels.broadcast import ReduceKernel
 from layertime.backends.cpu.kernels.channelwise import (
     BatchNormKernel,
     FusedNormalizationKernel,
-    PReLUKernel,
     ScaleKernel,
 )
 from layertime.backends.cpu.kernels.elementwise import (
     ActivationKernel,
     DropoutKernel,
     EltwiseKernel,
-    FusedSumKernel,
-    RowMajorPReLUKernel,
+    PReLUKernel,
     SplitKernel,
 )
 from layertime.backends.cpu.kernels.formulas import Formula
@@ -71,9 +69,9 @@ KERNELS: dict[type[Layer], list[type[AnyKernel]]] = {
     Pooling3D: [FramePooling],
     LRN: [LrnKernel, LrnWithinKernel],
     **{kind: [ActivationKernel] for kind in Formula.by_layer if kind is not activation.PReLU},
-    activation.PReLU: [PReLUKernel, RowMajorPReLUKernel],
+    activation.PReLU: [PReLUKernel],
     fused.FusedNormalization: [FusedNormalizationKernel],
-    fused.FusedSum: [FusedSumKernel, PReLUKernel, RowMajorPReLUKernel],
+    fused.FusedSum: [ActivationKernel, PReLUKernel],
     activation.Dropout: [DropoutKernel],
     arithmetic.Eltwise: [EltwiseKernel],
     arithmetic.Scale: [ScaleKernel, broadcast.AnyScaleKernel],

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layertime.backends.cpu.base import CpuKernel, copy_runs, take
+from layertime.backends.cpu.base import CpuKernel, copy_runs
 from layertime.backends.cpu.threads import Worker
 from layertime.layers.base import Array, Shape
 from layertime.layers.window import Window
@@ -123,7 +123,7 @@ class PaddedWindows:
 
     def _scratch(self, worker: Worker, piece: Piece) -> Array:
         shape = (piece.shape[0], self.place(piece).height, self.padded_width, self.channels)
-        return take(self._padded, worker, *shape)
+        return self._padded.take(worker, *shape)
 
     def load(self, worker: Worker, x: Array, piece: Piece, fill: float = 0) -> Array:
         inside, rows, columns, _ = self.place(piece)

@@ -37,7 +37,7 @@ def test_threads_share_no_iterator():
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
-def test_an_error_stops_the_job_and_leaves_the_team_usable(error):
+def test_an_error_stops_the_job_and_leaves_the_pool_usable(error):
     crew, done = ThreadPool(2), []
 
     def task(worker, piece):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -17,7 +18,6 @@ from layertime.backends.cpu.base import (
     nhwc,
     repeated,
 )
-from layertime.backends.cpu.kernels.elementwise import Spares
 from layertime.backends.cpu.kernels.formulas import formula_of, has_formula
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.device import UNBILLED
@@ -181,10 +181,10 @@ class CpuFusedConvolutionKernel(FusedConvolutionKernel[Threaded], CpuKernel[Fuse
         self.rows, self.row_length = batch * height, width * filters
         self.most_rows = min(max(PIECE // self.row_length, 1), self.rows)
         self.is_tuned = has_formula(layer.activation) and self.epilogue_work().values > 0
-        self.formula = formula_of(layer.activation) if self.is_tuned else None
+        borrow = partial(self.per_worker, self.most_rows * self.row_length)
+        self.formula = formula_of(layer.activation, borrow) if self.is_tuned else None
         if self.formula:
             self.functions = self.formula.functions
-            self.spares = Spares(self, self.most_rows * self.row_length)
         self.is_inside = isinstance(self.head, ConvolutionKernel) and self.head.finishes_pieces
 
     def prepare(self, t: Tensors) -> None:
@@ -215,9 +215,7 @@ class CpuFusedConvolutionKernel(FusedConvolutionKernel[Threaded], CpuKernel[Fuse
             for term in self.terms:
                 values += term[part]
             if self.formula:
-                self.formula.on_channels(filters).value(
-                    values, values, self.spares.like(worker, values)
-                )
+                self.formula.on_channels(filters).apply(worker, values, values)
         worker.lap("epilogue")
 
     def load_weights(self, t: Tensors) -> None:

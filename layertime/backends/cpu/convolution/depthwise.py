@@ -25,7 +25,6 @@ from layertime.backends.cpu.base import (
     PartialSums,
     copy_runs,
     repeated,
-    take,
 )
 from layertime.backends.cpu.convolution.base import ConvolutionKernel, add_bias
 from layertime.backends.cpu.threads import Worker
@@ -94,7 +93,7 @@ class InputRows:
     def _copy_for_each_tap(self, worker: Worker, x: Array, piece: Piece) -> Array:
         place, (images, _, width) = self.padded_windows.place(piece), piece.shape
         shape = (len(self.columns), images, place.height, width, x.shape[3])
-        copies = take(self.copies, worker, *shape)
+        copies = self.copies.take(worker, *shape)
         for copy, (outputs, pixels) in zip(copies, self.columns, strict=True):
             fill_around(copy, place.rows, outputs)
             copy_runs(copy[:, place.rows, outputs], x[piece.images, place.map_rows, pixels])
@@ -149,7 +148,7 @@ class GradientRows:
         source = self.dy.load(worker, dy, piece)
         n, h, w, c = source.shape
         if self.repeats > 1:
-            copies = take(self.copies, worker, n, h, w, self.repeats, c)
+            copies = self.copies.take(worker, n, h, w, self.repeats, c)
             copy_runs(copies, np.broadcast_to(source[:, :, :, None], copies.shape))
             source = copies
         if self.copied_values:

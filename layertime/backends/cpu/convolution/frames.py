@@ -202,7 +202,7 @@ class Stacked(PlanarConvolution):
                     total += bias.reshape(total.shape[-2:])
                     worker.lap("bias")
 
-        self.thread_pool.run(task, self.boxes.all)
+        self.boxes.run(task)
 
     def add_gradients(self, inner: Tensors, first: bool) -> None:
         """Run the head backward. After the first round, parameters' gradients add up."""

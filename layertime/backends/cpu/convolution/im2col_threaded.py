@@ -16,7 +16,6 @@ from layertime.backends.cpu.base import (
     PartialSums,
     copy_runs,
     repeated,
-    take,
 )
 from layertime.backends.cpu.convolution.base import ConvolutionKernel, add_bias
 from layertime.backends.cpu.threads import Worker
@@ -110,8 +109,8 @@ class Im2col(ConvolutionKernel):
         if self.conv.is_pointwise:
             return as_matrix(maps)[piece.windows]
         if self.lies_by_tap:
-            return take(self.copies, worker, self.row_length, piece.size).T
-        return take(self.copies, worker, piece.size, self.row_length)
+            return self.copies.take(worker, self.row_length, piece.size).T
+        return self.copies.take(worker, piece.size, self.row_length)
 
     def by_group(self, matrix: Array) -> Array:
         """A matrix as a stack of one for each group, which all lie side by side in it."""
@@ -125,7 +124,7 @@ class Im2col(ConvolutionKernel):
 
     def _by_tap(self, worker: Worker, values: Array) -> Array:
         n, h, w, kh, kw, groups, channels = values.shape
-        by_tap = take(self.joined, worker, kh, kw, n, h, w, groups, channels)
+        by_tap = self.joined.take(worker, kh, kw, n, h, w, groups, channels)
         copy_runs(by_tap, rearranged(values, "n h w kh kw group c -> kh kw n h w group c"))
         joined = by_tap.reshape(kh, kw, n, h, w, groups * channels)
         return rearranged(joined, "kh kw n h w c -> n h w kh kw c")
@@ -214,7 +213,7 @@ class WholeBatchIm2col(Im2col):
         windows = self.conv.batch * self.conv.pixels
         self.cut(ideal=PIECE // self.row_length, least=LEAST_SHARED // self.row_length)
         self.ones = self.scratch(windows, kept=True)
-        self.copies = self.scratch(windows, self.row_length)
+        self.all_copies = self.scratch(windows, self.row_length)
         conv = self.conv
         unit = 1 if conv.groups == 1 else conv.group_filters
         least = conv.filters * LEAST_SHARED_MACS // conv.macs
@@ -259,7 +258,7 @@ class WholeBatchIm2col(Im2col):
         return self._whole(maps)[piece.windows]
 
     def _whole(self, maps: Array) -> Array:
-        return as_matrix(maps) if self.conv.is_pointwise else self.copies.array
+        return as_matrix(maps) if self.conv.is_pointwise else self.all_copies.array
 
     def _all_columns(self, x: Array) -> Array:
         if not self.conv.is_pointwise:

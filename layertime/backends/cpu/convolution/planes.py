@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, copy_runs, take
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, copy_runs
 from layertime.backends.cpu.convolution.tiling import Tiling, Transform, pair_taps
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.cpu.windows import Piece, Pieces
@@ -161,9 +161,9 @@ class TileTransformer:
         """From tile rows × tile columns × the rest, to planes × tiles × channels."""
         height, width, *others = source.shape
         rest = math.prod(others)
-        tiles = take(self._tiles, worker, *source.shape)
+        tiles = self._tiles.like(worker, source)
         copy_runs(tiles, source)
-        halfway = take(self._halfway, worker, len(transform.down), width * rest)
+        halfway = self._halfway.take(worker, len(transform.down), width * rest)
         np.matmul(transform.down, tiles.reshape(height, width * rest), out=halfway)
         _, plane_columns, depth = transform.across.shape
         out = planes.reshape(-1, plane_columns, rest)
@@ -175,9 +175,9 @@ class TileTransformer:
         _, plane_columns, depth = transform.across.shape
         halfway_rows, height = transform.down.shape
         source = planes.reshape(-1, plane_columns, count * channels)
-        halfway = take(self._halfway, worker, len(source), depth, count * channels)
+        halfway = self._halfway.take(worker, len(source), depth, count * channels)
         np.matmul(transform.across.mT, source, out=halfway)
         halfway = halfway.reshape(halfway_rows, -1)
-        tiles = take(self._tiles, worker, height, halfway.shape[1])
+        tiles = self._tiles.take(worker, height, halfway.shape[1])
         np.matmul(transform.down.T, halfway, out=tiles)
         return tiles.reshape(height, -1, *piece.shape, channels)

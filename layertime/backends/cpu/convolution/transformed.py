@@ -19,7 +19,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, PartialSums, copy_runs, take
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, PartialSums, copy_runs
 from layertime.backends.cpu.convolution.base import ConvolutionKernel, taps_first
 from layertime.backends.cpu.convolution.depthwise import Depthwise
 from layertime.backends.cpu.convolution.planes import (
@@ -170,7 +170,7 @@ class TransformedConvolution(ConvolutionKernel):
         if block is self.planes.blocks[0]:
             self.summed_over_tiles(v, dm, du)
         else:
-            term = take(self.du_term, worker, *du.shape)
+            term = self.du_term.like(worker, du)
             self.summed_over_tiles(v, dm, term)
             du += term
 

@@ -26,13 +26,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, PartialSums, copy_runs, take
+from layertime.backends.cpu.base import (
+    LEAST_SHARED,
+    PIECE,
+    CpuKernel,
+    PartialSums,
+    Spare,
+    copy_runs,
+)
 from layertime.backends.cpu.convolution.base import ConvolutionKernel, taps_first
 from layertime.backends.cpu.convolution.tiling import Axis
 from layertime.backends.cpu.convolution.winograd import LONGEST, one_axis
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.cpu.windows import Piece, Pieces
-from layertime.backends.kernel import Buffer, Stages
+from layertime.backends.kernel import Stages
 from layertime.backends.stages import bias_stage, merged
 from layertime.graph.plan import Step
 from layertime.layers.axes import rearranged
@@ -89,7 +96,7 @@ class RowTiles:
         """Step 1. Gives groups × planes × phases × every third window × its values."""
         v = self._to_planes(worker, self.b, x, self.conv.window.pad, piece, self.v)
         groups, planes, pixels, channels = v.shape
-        memory = take(self.v, worker, v.size + self.across * channels)
+        memory = self.v.take(worker, v.size + self.across * channels)
         memory[v.size :] = 0  # the last windows overhang
         group, plane, pixel, value = v.strides
         shape = (groups, planes, self.across, pixels // self.across, self.across * channels)
@@ -117,18 +124,18 @@ class RowTiles:
         return self._by_phase(self._to_planes(worker, self.a, dy, (0, 0), piece, self.m))
 
     def _to_planes(
-        self, worker: Worker, matrix: Array, maps: Array, pad: Shape, piece: Piece, buffer: Buffer
+        self, worker: Worker, matrix: Array, maps: Array, pad: Shape, piece: Piece, spare: Spare
     ) -> Array:
         """Gives groups × planes × pixels × channels."""
         (top, left), (_, _, width, channels) = pad, maps.shape
-        lines = self._lines(buffer, worker, piece, channels)
+        lines = self._lines(spare, worker, piece, channels)
         lines.reshape(len(matrix), -1, channels)[:, piece.size :] = 0
         bands = self._as_bands(lines, piece)
         inside = slice(left * channels, (left + width) * channels)
         bands[..., : inside.start] = bands[..., inside.stop :] = 0
         for stretch, rows in self._rows_of(maps, piece, matrix.shape[1], top):
             np.matmul(matrix[:, stretch.rows], rows, out=bands[:, stretch.bands, :, inside])
-        planes = self._by_group(buffer, worker, piece, channels)
+        planes = self._by_group(spare, worker, piece, channels)
         if self.conv.groups > 1:
             copy_runs(planes, _groups_first(lines, len(planes)))
         return planes
@@ -146,14 +153,14 @@ class RowTiles:
             strides = (image, self.band_height * row, row, value)
             yield stretch, np.ndarray(shape, part.dtype, part, stretch.first_row * row, strides)
 
-    def _lines(self, buffer: Buffer, worker: Worker, piece: Piece, channels: int) -> Array:
+    def _lines(self, spare: Spare, worker: Worker, piece: Piece, channels: int) -> Array:
         """Planes × pixels × channels. With one group, that is `_by_group` already."""
-        buffer = self.joined if self.conv.groups > 1 else buffer
-        return take(buffer, worker, self.planes, self._pixels_in(piece), channels)
+        spare = self.joined if self.conv.groups > 1 else spare
+        return spare.take(worker, self.planes, self._pixels_in(piece), channels)
 
-    def _by_group(self, buffer: Buffer, worker: Worker, piece: Piece, channels: int) -> Array:
+    def _by_group(self, spare: Spare, worker: Worker, piece: Piece, channels: int) -> Array:
         groups = self.conv.groups
-        return take(buffer, worker, groups, self.planes, self._pixels_in(piece), channels // groups)
+        return spare.take(worker, groups, self.planes, self._pixels_in(piece), channels // groups)
 
     def _pixels_in(self, piece: Piece) -> int:
         return BAND * round_up(piece.size, self.across)

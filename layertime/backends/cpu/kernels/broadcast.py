@@ -11,7 +11,6 @@ from layertime.backends.cpu.base import CpuKernel
 from layertime.backends.cpu.grid import (
     Box,
     Grid,
-    Spare,
     Totals,
     can_view,
     combine,
@@ -59,7 +58,7 @@ class Broadcast(CpuKernel[LayerT]):
         }
         # Those of the top's size. The first goes last, because in place its gradient overwrites dy.
         self.full = [operand for operand in reversed(wanted) if operand not in self.totals]
-        self.spare = Spare(self.grid) if self.totals else None
+        self.spare = self.grid.spare(self) if self.totals else None
         self.functions = step.layer.functions
         if self.forward_passes > 1 or len(wanted) > 1 or self.totals:
             self.traits = ("several_passes",)
@@ -241,7 +240,7 @@ class ReduceKernel(CpuKernel[Reduce | Reduction]):
         self.grid = Grid(self, [placed(bottom), row_major(self.kept)])
         self.totals = Totals(self.grid, self.kept, EXTREMES.get(self.operation, np.add))
         if self.operation in TERMS:
-            self.spare = Spare(self.grid)
+            self.spare = self.grid.spare(self)
         if self.operation in EXTREMES:
             self.winners = Totals(self.grid, self.kept)
         if self.operation not in ("SUM", "MEAN"):

@@ -1,10 +1,10 @@
-"""BatchNorm and Scale: one factor, one offset and a few sums for each channel."""
+"""BatchNorm and Scale, alone or fused: a factor, an offset and a few sums for each channel."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -14,19 +14,16 @@ from layertime.backends.cpu.base import (
     CpuKernel,
     flat,
     lies_channels_last,
-    reduce_into,
-    take,
 )
-from layertime.backends.cpu.kernels.elementwise import Spares
+from layertime.backends.cpu.grid import Box, Boxes
 from layertime.backends.cpu.kernels.formulas import formula_of, has_formula
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.kernel import LayerT
 from layertime.graph.plan import Step
-from layertime.layers.activation import PReLU
 from layertime.layers.arithmetic import Scale
 from layertime.layers.base import Array, Arrays, Tensors, nth
 from layertime.layers.batch_norm import Normalizing
-from layertime.layers.fused import FusedNormalization, FusedSum
+from layertime.layers.fused import FusedNormalization
 
 LONGEST_ROW = 8192
 MOST_CANCELLATION = 64
@@ -48,41 +45,32 @@ class Channelwise(CpuKernel[LayerT]):
         most = max(min(LONGEST_ROW // self.channels, self.pixels // 16), 1)
         self.repeats = next(n for n in range(most, 0, -1) if self.pixels % n == 0)
         self.width = self.repeats * self.channels
-        self.piece_rows = max(2 * PIECE // self.width, 1)
-        self.spare = self.per_worker(min(self.piece_rows * self.width, math.prod(shape)))
+        rows = (self.pixels // self.repeats, self.width)
+        self.boxes = Boxes(self.thread_pool, rows, [0], 2 * PIECE, LEAST_SHARED)
+        self.spare = self.boxes.spare(self)
         self.row_sums = self.per_worker(2 * self.width)
-        self.piece_sums = self.scratch(
-            self.thread_pool.parts(*self._cut()), self.sums, self.channels
-        )
-
-    def _cut(self) -> tuple[int, int, int]:
-        return self.pixels // self.repeats, self.piece_rows, LEAST_SHARED // self.width
-
-    @cached_property
-    def parts(self) -> list[slice]:
-        return self.thread_pool.split(*self._cut())
+        self.piece_sums = self.scratch(self.boxes.count, self.sums, self.channels)
 
     @cached_property
     def ones(self) -> Array:
-        return np.ones(max(min(self.piece_rows, self.pixels), self.repeats), self.dtype)
+        return np.ones(max(self.boxes.largest[0], self.repeats), self.dtype)
 
     def row(self, per_channel: Array) -> Array:
         values = per_channel.astype(self.dtype, copy=False).reshape(1, -1)
         return values.repeat(self.repeats, axis=0).reshape(-1)
 
     def each_piece(self, task: Callable[..., object], *blobs: Array, reverse: bool = False) -> None:
-        """`reverse` starts where the previous pass ended, which is still in cache."""
-        rows = [flat(blob).reshape(-1, self.width) for blob in blobs]
-        parts = self.parts[::-1] if reverse else self.parts
-        self.thread_pool.run(lambda worker, part: task(worker, *(r[part] for r in rows)), parts)
+        rows = [None if blob is None else flat(blob).reshape(-1, self.width) for blob in blobs]
+        self.boxes.run(task, *rows, reverse=reverse)
 
-    def sum_piece(self, worker: Worker, out: Array, a: Array, b: Array) -> None:
+    def sum_piece(self, worker: Worker, box: Box, a: Array, b: Array) -> None:
         """For each channel of a piece, Σ a and Σ a · b."""
-        sums = take(self.row_sums, worker, 2, self.width)
+        sums = self.row_sums.take(worker, 2, self.width)
         np.matmul(self.ones[: len(a)], a, out=sums[0])
         np.einsum("ij,ij->j", a, b, out=sums[1])
+        by_channel = sums.reshape(2, self.repeats, self.channels)
         np.matmul(
-            self.ones[: self.repeats], sums.reshape(2, self.repeats, self.channels), out=out[:2]
+            self.ones[: self.repeats], by_channel, out=self.piece_sums.array[box.place[0], :2]
         )
 
     def summing(self, task: Callable[..., object], *blobs: Array) -> Array:
@@ -90,20 +78,15 @@ class Channelwise(CpuKernel[LayerT]):
 
         They add up in the pieces' order, so it does not matter which thread took which.
         """
-        rows, sums = [flat(blob).reshape(-1, self.width) for blob in blobs], self.piece_sums.array
-
-        def numbered(worker: Worker, index: int) -> None:
-            task(worker, sums[index], *(r[self.parts[index]] for r in rows))
-
-        self.thread_pool.run(numbered, range(len(self.parts)))
-        return np.add.reduce(sums, dtype=np.float64)
+        self.each_piece(task, *blobs)
+        return np.add.reduce(self.piece_sums.array, dtype=np.float64)
 
     def affine(
         self, x: Array, y: Array, factor: Array, offset: Array, reverse: bool = False
     ) -> None:
         factors, offsets = self.row(factor), None if offset is None else self.row(offset)
 
-        def task(worker: Worker, x: Array, y: Array) -> None:
+        def task(worker: Worker, box: Box, x: Array, y: Array) -> None:
             np.multiply(x, factors, out=y)
             if offsets is not None:
                 y += offsets
@@ -112,6 +95,8 @@ class Channelwise(CpuKernel[LayerT]):
 
 
 class ScaleKernel(Channelwise[Scale]):
+    """Beside `AnyScaleKernel` it has fewer calls, and sums dy · x without writing it down."""
+
     @classmethod
     def supports(cls, step: Step) -> bool:
         assert isinstance(step.layer, Scale)
@@ -131,20 +116,14 @@ class ScaleKernel(Channelwise[Scale]):
             return
         factors = self.row(t.w)
 
-        def task(worker: Worker, out: Array, x: Array, dy: Array, dx: Array = None) -> None:
-            self.sum_piece(worker, out, dy, x)
+        def task(worker: Worker, box: Box, x: Array, dy: Array, dx: Array) -> None:
+            self.sum_piece(worker, box, dy, x)
             if dx is not None:
                 np.multiply(dy, factors, out=dx)
 
-        blobs = (t.x, t.dy) if t.dx is None else (t.x, t.dy, t.dx)
-        dbias, dscale = self.summing(task, *blobs)
+        dbias, dscale = self.summing(task, t.x, t.dy, t.dx)
         store(t.dw, dscale)
         store(t.db, dbias)
-
-
-def store(gradient: Array, total: Array) -> None:
-    if gradient is not None:
-        gradient[...] = total.reshape(gradient.shape)
 
 
 class Normalizer(Channelwise[LayerT]):
@@ -166,8 +145,8 @@ class Normalizer(Channelwise[LayerT]):
         """Every input also moved the statistics: dx = (dy − slope · source − offset) · gain."""
         slopes, offsets, gains = self.row(slope), self.row(offset), self.row(gain)
 
-        def task(worker: Worker, source: Array, dy: Array, dx: Array) -> None:
-            explained = np.multiply(source, slopes, out=take(self.spare, worker, *dy.shape))
+        def task(worker: Worker, box: Box, source: Array, dy: Array, dx: Array) -> None:
+            explained = np.multiply(source, slopes, out=self.spare.like(worker, dy))
             explained += offsets
             np.subtract(dy, explained, out=dx)
             dx *= gains
@@ -182,9 +161,9 @@ class Normalizer(Channelwise[LayerT]):
         # E[x²] − E[x]² has lost too many digits, so sum again about the mean.
         centres = self.row(mean)
 
-        def task(worker: Worker, out: Array, x: Array) -> None:
-            centred = np.subtract(x, centres, out=take(self.spare, worker, *x.shape))
-            self.sum_piece(worker, out, centred, centred)
+        def task(worker: Worker, box: Box, x: Array) -> None:
+            centred = np.subtract(x, centres, out=self.spare.like(worker, x))
+            self.sum_piece(worker, box, centred, centred)
 
         error, square = self.summing(task, x)[:2] / self.pixels
         return centres[: self.channels] + error, np.maximum(square - error**2, 0)
@@ -224,41 +203,24 @@ class BatchNormKernel(Normalizer[Normalizing]):
         self.remove_explained(source, t.dy, t.dx, slope, offset, self.gain)
 
 
-# BatchNorm, Scale and an activation in one step, and PReLU alone or after a sum.
-#
-# BatchNorm and Scale together are z = gain · x + offset for each channel, and the activation
-# follows while a piece of z is in cache. So z never goes to memory. Backward computes it again if
-# the activation's slope needs it.
+class FusedNormalizationKernel(Normalizer[FusedNormalization]):
+    """BatchNorm and Scale together are z = gain · x + offset for each channel.
 
+    The activation follows while a piece of z is in cache, so z never goes to memory. Backward
+    computes it again if the activation's slope needs it.
+    """
 
-class Activating(Channelwise[LayerT]):
-    """A kernel that ends in an activation, which may have a leak for each channel."""
+    sums = 3  # the last is for a PReLU's leaks
 
-    sums = 3
-    traits = ("several_passes",)
-
-    def declare(self) -> None:
-        super().declare()
-        self.formula = formula_of(getattr(self.layer, "activation", self.layer))
-        self.functions = self.formula.functions if self.formula else ()
-        self.spares = Spares(self, self.spare.shape[1])
-
-    def sum_for_leak(self, worker: Worker, out: Array, z: Array, dy: Array) -> None:
-        row = take(self.row_sums, worker, self.width)
-        self.formula.leak_gradient(z, dy, row, self.spares.like(worker, z))
-        row.reshape(self.repeats, self.channels).sum(0, out=out[2])
-
-
-def _store_leak(gradient: Array, sums: Array) -> None:
-    if gradient is not None:
-        store(gradient, sums[2] if gradient.ndim else sums[2].sum())
-
-
-class FusedNormalizationKernel(Activating[FusedNormalization], Normalizer[FusedNormalization]):
     @classmethod
     def supports(cls, step: Step) -> bool:
         assert isinstance(step.layer, FusedNormalization)
         return super().supports(step) and has_formula(step.layer.activation)
+
+    def declare(self) -> None:
+        super().declare()
+        self.formula = formula_of(self.layer.activation, partial(self.boxes.spare, self))
+        self.functions = self.formula.functions if self.formula else ()
 
     def forward(self, t: Tensors) -> None:
         layer, norm = self.layer, self.layer.norm
@@ -275,11 +237,11 @@ class FusedNormalizationKernel(Activating[FusedNormalization], Normalizer[FusedN
         if self.formula:
             self.formula.load(layer.share_of(layer.activation, t.params), self.width)
 
-        def task(worker: Worker, x: Array, y: Array) -> None:
+        def task(worker: Worker, box: Box, x: Array, y: Array) -> None:
             np.multiply(x, gains, out=y)
             y += offsets
             if self.formula:
-                self.formula.value(y, y, self.spares.like(worker, y))
+                self.formula.apply(worker, y, y)
 
         self.each_piece(task, t.x, t.y, reverse=True)
 
@@ -287,7 +249,8 @@ class FusedNormalizationKernel(Activating[FusedNormalization], Normalizer[FusedN
         layer = self.layer
         dleak = nth(layer.share_of(layer.activation, t.param_diffs), 0)
         sums = self._through_the_activation(t, wants_leak=dleak is not None)
-        _store_leak(dleak, sums)
+        if dleak is not None:
+            store(dleak, sums[2] if dleak.ndim else sums[2].sum())
         plain_sum, along_x = sums[:2]
         along_normal = (along_x - self.mean * plain_sum) * self.inverse_std
         inner_scale, inner_shift, scale, _ = self.affines
@@ -318,56 +281,22 @@ class FusedNormalizationKernel(Activating[FusedNormalization], Normalizer[FusedN
         needs_z = self.formula.layer.reads_bottoms
         gains, offsets = self.rows
 
-        def task(
-            worker: Worker, out: Array, x: Array, y: Array, dy: Array, dx: Array = None
-        ) -> None:
-            z = take(self.spare, worker, *x.shape)
+        def task(worker: Worker, box: Box, x: Array, y: Array, dy: Array, dx: Array) -> None:
+            z = self.spare.like(worker, x)
             if needs_z:
                 np.multiply(x, gains, out=z)
                 z += offsets
             if wants_leak:
-                self.sum_for_leak(worker, out, z, dy)
+                row = self.row_sums.take(worker, self.width)
+                np.einsum("ij,ij->j", self.formula.leaked(worker, z), dy, out=row)
+                self.piece_sums.array[box.place[0], 2] = row.reshape(-1, self.channels).sum(0)
             dz = z if dx is None else dx
-            self.formula.gradient(z, y, dy, dz, self.spares.like(worker, x))
-            self.sum_piece(worker, out, dz, x)
+            self.formula.gradient(worker, z, y, dy, dz)
+            self.sum_piece(worker, box, dz, x)
 
-        return self.summing(task, t.x, t.y, t.dy, *([] if t.dx is None else [t.dx]))
+        return self.summing(task, t.x, t.y, t.dy, t.dx)
 
 
-class PReLUKernel(Activating[PReLU | FusedSum]):
-    """Its input is the sum of its bottoms, of which a PReLU alone has one."""
-
-    @classmethod
-    def supports(cls, step: Step) -> bool:
-        activation = getattr(step.layer, "activation", step.layer)
-        return super().supports(step) and isinstance(activation, PReLU)
-
-    def forward(self, t: Tensors) -> None:
-        self.formula.load(t.params, self.width)
-
-        def task(worker: Worker, y: Array, *xs: Array) -> None:
-            self.formula.value(self._sum(worker, xs), y, self.spares.like(worker, y))
-
-        self.each_piece(task, t.y, *t.bottoms)
-
-    def backward(self, t: Tensors) -> None:
-        count = len(t.bottoms)
-
-        def task(worker: Worker, out: Array, dy: Array, *arrays: Array) -> None:
-            z, dxs = self._sum(worker, arrays[:count]), arrays[count:]
-            if t.dw is not None:
-                self.sum_for_leak(worker, out, z, dy)
-            if dxs:
-                self.formula.gradient(z, None, dy, dxs[0], self.spares.like(worker, z))
-            for dx in dxs[1:]:
-                np.copyto(dx, dxs[0])
-
-        wanted = [dx for dx in t.bottom_diffs if dx is not None]
-        _store_leak(t.dw, self.summing(task, t.dy, *t.bottoms, *wanted))
-
-    def _sum(self, worker: Worker, xs: Arrays) -> Array:
-        if len(xs) == 1:
-            return xs[0]
-        total = take(self.spare, worker, *xs[0].shape)
-        reduce_into(list(xs), total)
-        return total
+def store(gradient: Array, total: Array) -> None:
+    if gradient is not None:
+        gradient[...] = total.reshape(gradient.shape)

@@ -10,22 +10,18 @@ from __future__ import annotations
 
 import copy
 import math
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import numpy as np
 
-from layertime.backends.cpu.base import repeated
+from layertime.backends.cpu.base import Spare, Temporaries, repeated
+from layertime.backends.cpu.grid import combine
+from layertime.backends.cpu.threads import Worker
 from layertime.layers import activation, gates
 from layertime.layers.base import Array, Arrays, Layer
 
 MISH_IS_IDENTITY = 20.0  # from here on, even in float64
-
-
-class Temporaries(NamedTuple):
-    a: Array
-    b: Array
-    c: Array
-    mask: Array  # of booleans
 
 
 class Formula:
@@ -37,9 +33,11 @@ class Formula:
         if of is not None:
             Formula.by_layer[of] = cls
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, borrow: Callable[[Any], Spare]) -> None:
+        """`borrow(dtype)` gives each worker room for a piece. None is the kernel's own type."""
         self.layer, self.config = layer, layer.config
         self.functions = self.functions or layer.functions
+        self.spares = [borrow(dtype) for dtype in (None, None, None, bool)]
 
     def load(self, params: Arrays, width: int) -> None:
         """Before a pass over pieces whose rows hold `width` values, with the channels last."""
@@ -54,13 +52,19 @@ class Formula:
     def slope(self, x: Array, y: Array, s: Temporaries) -> Array:
         raise NotImplementedError
 
-    def gradient(self, x: Array, y: Array, dy: Array, dx: Array, s: Temporaries) -> None:
-        np.multiply(dy, self.slope(x, y, s), out=dx)
+    def apply(self, worker: Worker, x: Array, y: Array) -> None:
+        self.value(x, y, self._temporaries(worker, y))
+
+    def gradient(self, worker: Worker, x: Array, y: Array, dy: Array, dx: Array) -> None:
+        np.multiply(dy, self.slope(x, y, self._temporaries(worker, dy)), out=dx)
+
+    def _temporaries(self, worker: Worker, piece: Array) -> Temporaries:
+        return Temporaries(*[spare.like(worker, piece) for spare in self.spares])
 
 
-def formula_of(layer: Any) -> Any:
+def formula_of(layer: Any, borrow: Callable[[Any], Spare]) -> Any:
     """None for None."""
-    return None if layer is None else Formula.by_layer[type(layer)](layer)
+    return None if layer is None else Formula.by_layer[type(layer)](layer, borrow)
 
 
 def has_formula(layer: Layer | None) -> bool:
@@ -83,8 +87,8 @@ def _denominator(x: Array, rate: float, out: Array) -> Array:
 
 
 class ReLU(Formula, of=activation.ReLU):
-    def __init__(self, layer: Any) -> None:
-        super().__init__(layer)
+    def __init__(self, layer: Any, borrow: Callable[[Any], Spare]) -> None:
+        super().__init__(layer, borrow)
         self.leak, self.ceiling = layer.leak, layer.ceiling
         self.is_one_pass = not self.leak
 
@@ -131,18 +135,18 @@ class PReLU(Formula, of=activation.PReLU):
         return part
 
     def value(self, x: Array, y: Array, s: Temporaries) -> None:
-        leaked = np.multiply(_negative(x, s.a), self.leaks, out=s.a)
+        leaked = combine(np.multiply, _negative(x, s.a), self.leaks, s.a)
         _positive(x, y)
         y += leaked
 
     def slope(self, x: Array, y: Array, s: Temporaries) -> Array:
-        slope = np.multiply(np.less_equal(x, 0, out=s.mask), self.leaks - 1, out=s.a)
+        slope = combine(np.multiply, np.less_equal(x, 0, out=s.mask), self.leaks - 1, s.a)
         slope += 1
         return slope
 
-    def leak_gradient(self, x: Array, dy: Array, out: Array, s: Temporaries) -> None:
-        """For each place in a row."""
-        np.einsum("ij,ij->j", _negative(x, s.a), dy, out=out)
+    def leaked(self, worker: Worker, x: Array) -> Array:
+        """What the leaks multiply, in a spare array. Their gradient is Σ dy times this."""
+        return _negative(x, self.spares[0].like(worker, x))
 
 
 class Sigmoid(Formula, of=activation.Sigmoid):

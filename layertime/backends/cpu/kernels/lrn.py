@@ -7,10 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, nhwc, reduce_into, take
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, Spare, nhwc, reduce_into
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.cpu.windows import PaddedWindows, Piece, Pieces
-from layertime.backends.kernel import Buffer
 from layertime.graph.plan import Step
 from layertime.layers.base import Array, Tensors
 from layertime.layers.normalization import LRN
@@ -20,11 +19,11 @@ class LrnBase(CpuKernel[LRN]):
     """What LRN across channels and LRN within one share."""
 
     traits = ("several_passes",)
-    spare: Buffer
+    spare: Spare
 
     def _power(self, worker: Worker, scale: Array) -> Array:
         """scale ^ beta. For the usual 0.75, two square roots are much faster than `power`."""
-        out = take(self.spare, worker, *scale.shape)
+        out = self.spare.like(worker, scale)
         if self.layer.beta != 0.75:
             return np.power(scale, self.layer.beta, out=out)
         np.sqrt(np.sqrt(scale, out=out), out=out)
@@ -56,11 +55,11 @@ class LrnKernel(LrnBase):
         """Σ a · b over each channel's window. Zeros between pixels let one flat shift serve all."""
         half, stride = self.half, self.channels + self.half
         length = len(a) * stride
-        padded = take(self.padded, worker, length + 2 * half)
+        padded = self.padded.take(worker, length + 2 * half)
         rows = padded[:length].reshape(-1, stride)
         rows[:, :half] = padded[length:] = 0
         np.multiply(a, b, out=rows[:, half:])
-        totals = take(self.totals, worker, length)
+        totals = self.totals.take(worker, length)
         reduce_into([padded[shift : shift + length] for shift in range(2 * half + 1)], totals)
         return totals.reshape(-1, stride)[:, : self.channels]
 
@@ -113,7 +112,7 @@ class LrnWithinKernel(LrnBase):
 
     def _window_sums(self, worker: Worker, padded: Array, out: Array) -> None:
         (images, height, width, _), offsets = out.shape, range(self.layer.size)
-        rows = take(self.rows, worker, images, height, *padded.shape[2:])
+        rows = self.rows.take(worker, images, height, *padded.shape[2:])
         reduce_into([padded[:, down : down + height] for down in offsets], rows)
         reduce_into([rows[:, :, across : across + width] for across in offsets], out)
 
@@ -143,7 +142,7 @@ class LrnWithinKernel(LrnBase):
 
         def through_scale(worker: Worker, piece: Piece) -> None:
             part = (piece.images, piece.rows)
-            sums = take(self.spare, worker, *x[part].shape)
+            sums = self.spare.like(worker, x[part])
             self._window_sums(worker, self.padded_windows.load(worker, ratios, piece), sums)
             sums *= x[part]
             sums *= 2 * self.layer.alpha * self.layer.beta

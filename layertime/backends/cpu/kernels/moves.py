@@ -224,7 +224,7 @@ class PartsKernel(Move[ConcatOrSlice]):
                 target[box.slices] = source[box.slices]
 
         if self.has_rows:
-            self.thread_pool.run(task, self.boxes.all)
+            self.boxes.run(task)
         else:
             self.copy(*pairs)
 

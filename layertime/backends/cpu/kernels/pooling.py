@@ -20,7 +20,6 @@ from layertime.backends.cpu.base import (
     inner_tensors,
     nhwc,
     reduce_into,
-    take,
 )
 from layertime.backends.cpu.grid import Box, Boxes
 from layertime.backends.cpu.kernels.moves import Copier, filled
@@ -62,7 +61,7 @@ class SeparablePooling(CpuKernel[Pooling]):
         ]
 
     def reduce(self, worker: Worker, padded: Array, piece: Piece, out: Array, combine: Any) -> None:
-        rows = take(self.rows, worker, *piece.shape[:2], *padded.shape[2:])
+        rows = self.rows.take(worker, *piece.shape[:2], *padded.shape[2:])
         reduce_into(self.taps(padded, 1, piece.shape[1]), rows, combine)
         reduce_into(self.taps(rows, 2, piece.shape[2]), out, combine)
 
@@ -115,7 +114,7 @@ class MaxPooling(SeparablePooling):
 
     def _winners(self, worker: Worker, windows: Array, y: Array) -> Array:
         """The first tap that equals the maximum: count the leading taps that differ from it."""
-        winner, searching, differs = take(self.counters, worker, 3, *y.shape)
+        winner, searching, differs = self.counters.take(worker, 3, *y.shape)
         winner[...], searching[...] = 0, 1
         for i, j in list(np.ndindex(self.window.kernel))[:-1]:
             np.not_equal(windows[:, :, :, i, j], y, out=differs.view(bool))
@@ -131,7 +130,7 @@ class MaxPooling(SeparablePooling):
                 self.padded_windows.load(worker, x, piece, -math.inf), piece
             )
             winners = self._winners(worker, windows, y[piece.images, piece.rows])
-            places = take(self.places, worker, len(winners))
+            places = self.places.take(worker, len(winners))
             np.take(self.tap_offsets, winners, out=places, mode="clip")
             places += self.corners.array[: len(places)]
             canvas = self.padded_windows.canvas(worker, dx, piece)
@@ -170,7 +169,7 @@ class DisjointMaxPooling(MaxPooling):
 
         def task(worker: Worker, piece: Piece) -> None:
             part = np.s_[piece.images, piece.rows]
-            values = take(self.by_tap, worker, *self.window.kernel, *y[part].shape)
+            values = self.by_tap.take(worker, *self.window.kernel, *y[part].shape)
             copy_runs(values, taps_of(self.padded_windows.load(worker, x, piece, -math.inf), piece))
             np.multiply(self._first_maxima(worker, values, y[part]), dy[part], out=values)
             canvas = self.padded_windows.canvas(worker, dx, piece)
@@ -182,7 +181,7 @@ class DisjointMaxPooling(MaxPooling):
         self.thread_pool.run(task, self.pieces.all)
 
     def _first_maxima(self, worker: Worker, values: Array, y: Array) -> Array:
-        masks = take(self.masks, worker, self.window.taps + 1, *y.shape)
+        masks = self.masks.take(worker, self.window.taps + 1, *y.shape)
         found, wins = masks[0], masks[1:]
         np.equal(values.reshape(wins.shape), y, out=wins)
         found[...] = wins[0]
@@ -222,9 +221,9 @@ class AveragePooling(SeparablePooling):
                 dy[piece.images, piece.rows],
                 self.padded_windows.canvas(worker, dx, piece),
             )
-            shares = take(self.shares, worker, *part.shape)
+            shares = self.shares.like(worker, part)
             np.multiply(part, self.inverse_areas[piece.rows], out=shares)
-            rows = take(self.rows, worker, *piece.shape[:2], *canvas.shape[2:])
+            rows = self.rows.take(worker, *piece.shape[:2], *canvas.shape[2:])
             for source, target, axis in ((shares, rows, 2), (rows, canvas, 1)):
                 target[...] = 0
                 for pixels in self.taps(target, axis, piece.shape[axis]):
@@ -267,7 +266,7 @@ class MaskedMaxPooling(MaxPooling):
             maxima, places = y[piece.images, piece.rows], mask[piece.images, piece.rows]
             self.reduce(worker, padded, piece, maxima, np.maximum)
             taps = self._winners(worker, self.padded_windows.windows(padded, piece), maxima)
-            rows = take(self.tap_rows, worker, len(taps))
+            rows = self.tap_rows.take(worker, len(taps))
             if self.window.kernel[0] > 1:
                 np.floor_divide(taps, kernel_width, out=rows)
             else:
@@ -313,7 +312,7 @@ class UnpoolingKernel(CpuKernel[Upsample]):
             first_pixel = np.arange(self.channels)[part] + image * self.top_pixels * self.channels
             for start in range(0, mask.shape[1], self.most_pixels):
                 index = (image, slice(start, start + self.most_pixels), part)
-                places = take(self.places, worker, *mask[index].shape)
+                places = self.places.like(worker, mask[index])
                 np.copyto(places, mask[index], casting="unsafe")
                 if places.min() < 0 or places.max() >= self.top_pixels:
                     places.clip(0, self.top_pixels - 1, out=places)
@@ -329,7 +328,7 @@ class UnpoolingKernel(CpuKernel[Upsample]):
                 y[places.ravel()] = x.ravel()
 
         self.copy(*filled([y]))
-        self.thread_pool.run(task, self.boxes.all)
+        self.boxes.run(task)
 
     def backward(self, t: Tensors) -> None:
         dy = flat(t.dy)
@@ -338,7 +337,7 @@ class UnpoolingKernel(CpuKernel[Upsample]):
             for dx, places in self._pieces(worker, box, t.dx, t.bottoms[1]):
                 dy.take(places, out=dx, mode="clip")
 
-        self.thread_pool.run(task, self.boxes.all)
+        self.boxes.run(task)
 
 
 # 1-D and 3-D pooling, by the 2-D kernels: first within each frame, and then along time.

@@ -100,7 +100,7 @@ class MatMulKernel(CpuKernel[MatMul]):
             rows_of_a, matrices_of_b = box.within(a.shape)[:-1], box.within(b.shape)[:-2]
             np.matmul(a[rows_of_a], b[matrices_of_b], out=out[box.slices])
 
-        self.thread_pool.run(task, self._boxes[out.shape].all)
+        self._boxes[out.shape].run(task)
 
     def forward(self, t: Tensors) -> None:
         a, b = t.bottoms

@@ -40,10 +40,10 @@ class Mixer:
     """Applies a table along the middle axis of outer × length × inner values."""
 
     def __init__(self, kernel: CpuKernel[Any], table: Table, outer: int, inner: int) -> None:
-        self.thread_pool, self.table = kernel.thread_pool, table
+        self.table = table
         terms, outputs = table.places.shape
         self.outer, self.inner = outer, inner
-        self.boxes = Boxes(self.thread_pool, (outer, outputs, inner), (0, 1), PIECE, LEAST_SHARED)
+        self.boxes = Boxes(kernel.thread_pool, (outer, outputs, inner), (0, 1), PIECE, LEAST_SHARED)
         unweighted = bool((table.shares == 1).all())
         self.copies = unweighted and terms == 1
         # The gradient of repeating each pixel is the sum of each run of pixels.
@@ -88,7 +88,7 @@ class Mixer:
                 for outputs, inputs, shares in self.blocks[part.start]:
                     np.matmul(shares, x[:, inputs], out=y[:, outputs])
 
-        self.thread_pool.run(task, self.boxes.all)
+        self.boxes.run(task)
 
 
 class ResamplingKernel(CpuKernel[Resize | Interp | Upsample | Gather]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from layertime.backends.cpu.base import CpuKernel, flat
-from layertime.backends.cpu.grid import Box, Grid, Spare, placed, row_major
+from layertime.backends.cpu.grid import Box, Grid, placed, row_major
 from layertime.backends.cpu.threads import Worker
 from layertime.graph.plan import Step
 from layertime.layers.base import Array, Tensors, around
@@ -41,7 +41,7 @@ class SoftmaxKernel(CpuKernel[Softmax | LogSoftmax]):
         self.functions = self.layer.functions
         blobs = [placed(self.step.tops[0]), placed(self.step.bottoms[0])]
         self.grid = Grid(self, blobs, whole=[self.layer.axis()])
-        self.spare = Spare(self.grid)
+        self.spare = self.grid.spare(self)
 
     def forward(self, t: Tensors) -> None:
         self.grid.run(self.value, *self.grid.views(t.x, t.y))
@@ -91,7 +91,7 @@ class SoftmaxLossKernel(CpuKernel[SoftmaxWithLoss]):
         self.firsts = self.scratch(*items, dtype=np.intp, kept=True)
         self.owns = self.scratch(*items, dtype=np.intp, kept=kept)
         self.counts = self.scratch(*items, dtype=bool, kept=kept)
-        self.losses = self.scratch(*self.grid.boxes.counts)
+        self.losses = self.scratch(*self.grid.counts)
 
     def prepare(self, t: Tensors) -> None:
         [axis] = self.grid.whole

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from layertime.backends.cpu.base import CpuKernel
-from layertime.backends.cpu.grid import Box, Grid, Spare, Totals, combine, placed, row_major
+from layertime.backends.cpu.grid import Box, Grid, Totals, combine, placed, row_major
 from layertime.backends.cpu.kernels.channelwise import store
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.kernel import LayerT
@@ -32,7 +32,7 @@ class LayerNormKernel(CpuKernel[LayerNorm]):
         blobs = [placed(step.tops[0]), placed(step.bottoms[0]), row_major(layer.spread)]
         self.grid = grid = Grid(self, blobs, whole=layer.axes)
         self.count = math.prod(layer.spread)
-        self.spare, self.units, self.inverses = Spare(grid), None, None
+        self.spare, self.units, self.inverses = grid.spare(self), None, None
         if step.runs_backward:
             sets = [1 if axis in grid.whole else n for axis, n in enumerate(grid.shape)]
             self.units = self.scratch(*grid.shape, kept=True)
@@ -103,7 +103,7 @@ class MapNorm(CpuKernel[LayerT]):
         self.maps: Shape = top.shape[:2] + (1,) * (len(top.shape) - 2)
         blobs = [placed(top), placed(bottom, top.shape), row_major(self.maps)]
         self.grid = grid = Grid(self, blobs)
-        self.spare = Spare(grid)
+        self.spare = grid.spare(self)
         self.sums, self.products = Totals(grid, self.maps), Totals(grid, self.maps)
         self.centred = self.scratch(*grid.shape, kept=True) if self.step.runs_backward else None
 
@@ -226,7 +226,11 @@ class NormalizeKernel(CpuKernel[Normalize]):
         self.grid = grid = Grid(self, blobs, whole)
         vectors = [1 if axis in grid.whole else n for axis, n in enumerate(grid.shape)]
         self.inverses = self.scratch(*vectors, kept=step.runs_backward)
-        self.spare, self.units, self.dscale = Spare(grid), Spare(grid), Totals(grid, self.spread)
+        self.spare, self.units, self.dscale = (
+            grid.spare(self),
+            grid.spare(self),
+            Totals(grid, self.spread),
+        )
 
     def _scale(self, t: Tensors) -> Array:
         return t.w.reshape(self.spread) if t.params else None
