@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from layertime.backends.kernel import AnyKernel, DeviceT, Kernel, Stages
+from layertime.backends.kernel import AnyKernel, DeviceT, Wrapping
 from layertime.graph.plan import Layout, Slot, Step, Weight
 from layertime.layers.base import Array, Arrays, Tensors, count_values
 from layertime.layers.fused import FusedConvolution
@@ -41,30 +41,16 @@ def folded_step(step: Step) -> Step:
     )
 
 
-class FusedConvolutionKernel(Kernel[DeviceT, FusedConvolution]):
+class FusedConvolutionKernel(Wrapping[DeviceT, FusedConvolution]):
     """`head` is the kernel of `folded_step`, and `head_tensors` are its arrays."""
 
     def __init__(self, step: Step, device: DeviceT, head: AnyKernel) -> None:
-        self.head = head
-        super().__init__(step, device)
-        self.buffers += head.buffers
-        self.engine, self.knows_its_flops = head.engine, head.knows_its_flops
-        self.is_plugin, self.note = head.is_plugin, head.note
-        self.details, self.algorithms = head.details, head.algorithms
-        self.faults, self.refusals = head.faults, head.refusals
-        self.traits, self.columns = head.traits, head.columns
-        self.why_not_int8 = head.why_not_int8
+        super().__init__(step, device, head)
         if head.in_fp32:  # its buffers are among the head's, and the two share the folded weights
             self.in_fp32 = type(self)(step, device, head.in_fp32)
-        self.temporary_bytes += head.temporary_bytes
-        self.saved_bytes += head.saved_bytes
         if self.layer.folds:
             folded = count_values(param.shape for param in head.layer.params)
             self.saved_bytes += folded * self.dtype.itemsize
-
-    @property
-    def precision(self) -> str:
-        return self.head.precision
 
     def bind(self, t: Tensors) -> None:
         # An int8 head quantizes what `load_weights` has folded.
@@ -137,9 +123,3 @@ class FusedConvolutionKernel(Kernel[DeviceT, FusedConvolution]):
         work, head = super().forward_work(), self.head
         fewer = head.step.forward_work().values - head.forward_work().values
         return replace(work, values=work.values - fewer)
-
-    def forward_stages(self) -> Stages:
-        return self.head.forward_stages()
-
-    def executes_declared_flops(self, stage: str) -> bool:
-        return self.head.executes_declared_flops(stage)

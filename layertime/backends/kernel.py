@@ -146,3 +146,29 @@ class Idle(Kernel[Any, Any]):
 
     def backward(self, t: Tensors) -> None:
         pass
+
+
+class Wrapping(Kernel[DeviceT, LayerT]):
+    """Another kernel, the `head`, does its products, and results report that one's choices."""
+
+    def __init__(self, step: Step, device: DeviceT, head: AnyKernel) -> None:
+        self.head, self.columns = head, head.columns
+        super().__init__(step, device)
+        self.buffers += head.buffers
+        self.temporary_bytes += head.temporary_bytes
+        self.saved_bytes += head.saved_bytes
+        self.engine, self.knows_its_flops = head.engine, head.knows_its_flops
+        self.is_plugin, self.note, self.traits = head.is_plugin, head.note, head.traits
+        self.details, self.algorithms = head.details, head.algorithms
+        self.faults, self.refusals = head.faults, head.refusals
+        self.why_not_int8 = head.why_not_int8
+
+    @property
+    def precision(self) -> str:
+        return self.head.precision
+
+    def forward_stages(self) -> Stages:
+        return self.head.forward_stages()
+
+    def executes_declared_flops(self, stage: str) -> bool:
+        return self.head.executes_declared_flops(stage)

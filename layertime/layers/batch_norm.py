@@ -17,9 +17,7 @@ from layertime.layers.base import (
     Values,
     around,
 )
-from layertime.layers.work import (
-    Wanted,
-)
+from layertime.layers.work import Wanted
 
 
 @dataclass(frozen=True)

@@ -21,14 +21,7 @@ from layertime.layers.base import (
 from layertime.layers.im2col import convolve, data_gradient, weight_gradient
 from layertime.layers.sliding import OUTPUT_PADDING, Sliding
 from layertime.layers.window import ConvShape, Window, im2col_elements
-from layertime.layers.work import (
-    DATA_GRADIENT,
-    FORWARD,
-    WEIGHT_GRADIENT,
-    Columns,
-    Gemm,
-    Wanted,
-)
+from layertime.layers.work import DATA_GRADIENT, FORWARD, WEIGHT_GRADIENT, Columns, Gemm, Wanted
 from layertime.support.units import shape_text
 
 MOST_COLUMN_VALUES = 2**24  # that the plain version makes at once, unless one image has more

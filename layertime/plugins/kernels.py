@@ -1,4 +1,4 @@
-"""The kernels that call plug-ins, on either device.
+"""The kernels and the layer that call plug-ins, on either device, and time their stages.
 
 A plug-in gets copies of its inputs in Caffe's order, and returns new arrays. Making those copies
 and storing the results is our work and not its own, so that time is billed to nobody.

@@ -57,6 +57,10 @@ class Temporaries(NamedTuple):
     c: Array
     mask: Array  # of booleans
 
+    @classmethod
+    def like(cls, spares: list[Spare], worker: Worker, piece: Array) -> Temporaries:
+        return cls(*[spare.like(worker, piece) for spare in spares])
+
 
 class CpuKernel(Kernel[Threaded, LayerT]):
     @property

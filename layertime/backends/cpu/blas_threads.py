@@ -2,8 +2,10 @@
 
 Most libraries have one count for the whole process. If each net restored what it had found, one
 that starts while another runs would find 1, and leave that behind. So such a count is saved when
-the first limit begins, and restored when the last ends. So is the time for which OpenBLAS's
-idle threads spin.
+the first limit begins, and restored when the last ends.
+
+So is the time for which OpenBLAS's idle threads spin. After a product they look for more work for
+2**28 clock cycles, a tenth of a second, and whatever runs meanwhile shares the cores with them.
 
 OpenMP's threads are limited too, since a plug-in may call a library such as PyTorch.
 """
@@ -12,100 +14,16 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import mmap
-import os
-import struct
 import sys
 import threading
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from time import perf_counter, process_time, thread_time
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from threadpoolctl import ThreadpoolController
 
-# Finds a variable that a loaded library does not export, as a debugger would.
-#
-# A library on Linux is an ELF file. Unless it was stripped, it has a table of all its symbols, each
-# with its distance from the place where the file is loaded.
-
-_MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian
-_SECTION = struct.Struct("<4xI16xQQI20x")
-_SYMBOL = np.dtype(
-    {
-        "names": ["name", "kind", "distance", "size"],
-        "formats": ["<u4", "u1", "<u8", "<u8"],
-        "offsets": [0, 4, 8, 16],
-    }
-)
-_SYMBOL_TABLE = 2  # a kind of section
-_PRIVATE_VARIABLE = 1  # a kind of symbol: in C, a static one
-
-
-class _Section(NamedTuple):
-    kind: int
-    start: int
-    size: int
-    link: int  # for a table of symbols, the section that has their names
-
-
-def private_uint32(library: str, name: str) -> ctypes.c_uint32 | None:
-    """The variable itself, or None if there is any doubt about where it lies."""
-    try:
-        regions = _regions_of(library)
-        distances = _distances(library, name, size=4) if regions else []
-    except (OSError, ValueError, IndexError, struct.error):  # not Linux, or not such a file
-        return None
-    if len(distances) != 1:
-        return None
-    address = min(span.start for span in regions) + distances[0]
-    if any(address in span and is_writable for span, is_writable in regions.items()):
-        return ctypes.c_uint32.from_address(address)
-    return None
-
-
-def _regions_of(library: str) -> dict[range, bool]:
-    """Its addresses, and whether they can be written. None if the file has since been replaced."""
-    regions = {}
-    with open("/proc/self/maps", "rb") as lines:
-        for line in lines:
-            span, permissions, *_, file = line.rstrip(b"\n").split(maxsplit=5)
-            if file == os.fsencode(library):
-                start, end = (int(each, 16) for each in span.split(b"-"))
-                regions[range(start, end)] = b"w" in permissions
-    return regions
-
-
-def _distances(library: str, name: str, size: int) -> list[int]:
-    with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as elf:
-        if elf[: len(_MAGIC)] != _MAGIC:
-            return []
-        first, count = struct.unpack_from("<40xQ12xH", elf)
-        headers = elf[first : first + count * _SECTION.size]
-        sections = [_Section(*fields) for fields in _SECTION.iter_unpack(headers)]
-        table = next((each for each in sections if each.kind == _SYMBOL_TABLE), None)
-        if table is None:
-            return []
-        symbols = np.frombuffer(elf[table.start : table.start + table.size], _SYMBOL)
-        variables = symbols[(symbols["kind"] == _PRIVATE_VARIABLE) & (symbols["size"] == size)]
-        names, wanted = sections[table.link].start, name.encode() + b"\0"
-        return [
-            distance
-            for at, _, distance, _ in variables.tolist()
-            if elf[names + at : names + at + len(wanted)] == wanted
-        ]
-
-
-# Stops the threads that a library leaves spinning, or else waits for them.
-#
-# After a product, OpenBLAS's threads look for more work for 2**28 clock cycles, a tenth of a
-# second. Whatever runs meanwhile shares the cores with them.
-#
-# It takes another limit only from its environment, as it loads. Its functions that would read that
-# again must stop all its threads, under the feet of whoever else is using them, and NumPy 2.5 hides
-# them. So we write the variable that holds the limit, which decides only when an idle thread
-# sleeps.
+from layertime.backends.cpu.symbols import private_uint32
 
 _POSSIBLE_CYCLES = [2**power for power in range(4, 31)]
 NO_SPIN = _POSSIBLE_CYCLES[0]
@@ -113,30 +31,6 @@ SHORT_SPIN = 2**20  # a third of a millisecond, which bridges the gap between tw
 WINDOW_S = 0.02  # systems count other threads' time in ticks of up to 16 ms
 LONGEST_WAIT_S = 0.3  # a host program's thread may never stop
 BUSY_SHARE = 0.25  # of one core
-
-
-@cache
-def spin_cycles(library: str) -> ctypes.c_uint32 | None:
-    """The limit in this OpenBLAS. Builds on OpenMP have none, and stripped ones do not show it."""
-    variable = private_uint32(library, "thread_timeout")
-    return variable if variable is not None and variable.value in _POSSIBLE_CYCLES else None
-
-
-def wait_for_other_threads() -> bool:
-    """Whether any was busy."""
-    deadline = perf_counter() + LONGEST_WAIT_S
-    was_busy = False
-    while perf_counter() < deadline and _share_of_other_threads() > BUSY_SHARE:
-        was_busy = True
-    return was_busy
-
-
-def _share_of_other_threads() -> float:
-    start, before = perf_counter(), process_time() - thread_time()
-    while (elapsed := perf_counter() - start) < WINDOW_S:
-        pass  # after a sleep, the next net would start on a core that had slowed down
-    return (process_time() - thread_time() - before) / elapsed
-
 
 _lock = threading.RLock()
 _limits: dict[int, list[int]] = {}  # each thread's nested limits, the innermost last
@@ -230,3 +124,31 @@ def _is_shared(library: Any) -> bool:
         return True
     trial.join()
     return bool(library.num_threads != before)
+
+
+@cache
+def spin_cycles(library: str) -> ctypes.c_uint32 | None:
+    """The limit in this OpenBLAS. Builds on OpenMP have none, and stripped ones do not show it.
+
+    OpenBLAS takes another limit only from its environment, as it loads. Its functions that would
+    read that again must stop all its threads, under the feet of whoever else is using them, and
+    NumPy 2.5 hides them. So we write the variable itself, which decides only when a thread sleeps.
+    """
+    variable = private_uint32(library, "thread_timeout")
+    return variable if variable is not None and variable.value in _POSSIBLE_CYCLES else None
+
+
+def wait_for_other_threads() -> bool:
+    """Whether any was busy."""
+    deadline = perf_counter() + LONGEST_WAIT_S
+    was_busy = False
+    while perf_counter() < deadline and _share_of_other_threads() > BUSY_SHARE:
+        was_busy = True
+    return was_busy
+
+
+def _share_of_other_threads() -> float:
+    start, before = perf_counter(), process_time() - thread_time()
+    while (elapsed := perf_counter() - start) < WINDOW_S:
+        pass  # after a sleep, the next net would start on a core that had slowed down
+    return (process_time() - thread_time() - before) / elapsed

@@ -8,13 +8,14 @@ from layertime.backends.cpu.kernels.broadcast import ReduceKernel
 from layertime.backends.cpu.kernels.channelwise import (
     BatchNormKernel,
     FusedNormalizationKernel,
+    PReLUKernel,
     ScaleKernel,
 )
 from layertime.backends.cpu.kernels.elementwise import (
     ActivationKernel,
+    AnyPReLUKernel,
     DropoutKernel,
     EltwiseKernel,
-    PReLUKernel,
     SplitKernel,
 )
 from layertime.backends.cpu.kernels.formulas import Formula
@@ -26,10 +27,9 @@ from layertime.backends.cpu.kernels.pooling import (
     MaskedDisjointMaxPooling,
     MaskedMaxPooling,
     MaxPooling,
-    UnpoolingKernel,
 )
 from layertime.backends.cpu.kernels.products import InnerProductKernel, MatMulKernel
-from layertime.backends.cpu.kernels.resampling import ResamplingKernel
+from layertime.backends.cpu.kernels.resampling import ResamplingKernel, UnpoolingKernel
 from layertime.backends.kernel import AnyKernel, Idle
 from layertime.layers import (
     activation,
@@ -69,9 +69,9 @@ KERNELS: dict[type[Layer], list[type[AnyKernel]]] = {
     Pooling3D: [FramePooling],
     LRN: [LrnKernel, LrnWithinKernel],
     **{kind: [ActivationKernel] for kind in Formula.by_layer if kind is not activation.PReLU},
-    activation.PReLU: [PReLUKernel],
+    activation.PReLU: [PReLUKernel, AnyPReLUKernel],
     fused.FusedNormalization: [FusedNormalizationKernel],
-    fused.FusedSum: [ActivationKernel, PReLUKernel],
+    fused.FusedSum: [ActivationKernel, PReLUKernel, AnyPReLUKernel],
     activation.Dropout: [DropoutKernel],
     arithmetic.Eltwise: [EltwiseKernel],
     arithmetic.Scale: [ScaleKernel, broadcast.AnyScaleKernel],

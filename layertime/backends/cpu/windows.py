@@ -97,15 +97,15 @@ class PaddedWindows:
         self._padded = kernel.per_worker(self.most_elements, pieces=pieces.count)
         self._written: dict[int, int] = {}
         self._lock = threading.Lock()
-        self._places: dict[tuple[int, int], Overlap] = {}
+        self._overlaps: dict[tuple[int, int], Overlap] = {}
 
-    def place(self, piece: Piece) -> Overlap:
+    def overlap(self, piece: Piece) -> Overlap:
         key = (piece.rows.start, piece.rows.stop)
-        if key not in self._places:
-            self._places[key] = self._find_place(piece.rows)
-        return self._places[key]
+        if key not in self._overlaps:
+            self._overlaps[key] = self._find_overlap(piece.rows)
+        return self._overlaps[key]
 
-    def _find_place(self, window_rows: slice) -> Overlap:
+    def _find_overlap(self, window_rows: slice) -> Overlap:
         stride, (top, left) = self.window.stride[0], self.window.pad
         # The rows of the map under the piece; those out of range are padding.
         start = window_rows.start * stride - top
@@ -122,11 +122,11 @@ class PaddedWindows:
         )
 
     def _scratch(self, worker: Worker, piece: Piece) -> Array:
-        shape = (piece.shape[0], self.place(piece).height, self.padded_width, self.channels)
+        shape = (piece.shape[0], self.overlap(piece).height, self.padded_width, self.channels)
         return self._padded.take(worker, *shape)
 
     def load(self, worker: Worker, x: Array, piece: Piece, fill: float = 0) -> Array:
-        inside, rows, columns, _ = self.place(piece)
+        inside, rows, columns, _ = self.overlap(piece)
         if self.unpadded:
             return x[piece.images, inside]
         padded = self._scratch(worker, piece)
@@ -148,13 +148,13 @@ class PaddedWindows:
     def canvas(self, worker: Worker, target: Array, piece: Piece) -> Array:
         """Uncleared space in which to assemble a piece of `target`, for `store` to finish."""
         if self.unpadded and not self.bands_overlap:
-            return target[piece.images, self.place(piece).map_rows]
+            return target[piece.images, self.overlap(piece).map_rows]
         return self._scratch(worker, piece)
 
     def store(self, canvas: Array, target: Array, piece: Piece) -> None:
         if self.unpadded and not self.bands_overlap:
             return
-        inside, rows, columns, _ = self.place(piece)
+        inside, rows, columns, _ = self.overlap(piece)
         values = canvas[:, rows, columns]
         if not self.bands_overlap:
             target[piece.images, inside] = values

@@ -1,4 +1,4 @@
-"""What the GPU's kernels have in common."""
+"""The base class of the GPU's kernels, and the sums for each channel that many of them need."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from layertime.support.units import ceil_div
 BLOCKS_TO_FILL_A_MULTIPROCESSOR = 8
 MOST_SLICES = 256
 FEW_SLICES = 16  # that one thread adds up about as soon as another launch would
-FOLDED_ACROSS = 8  # the columns in a block of `fold_slices`
+JOINED_ACROSS = 8  # the columns in a block of `join_slices`
 PACKS_ACROSS = 8  # that a block of `column_sums` takes from each row: one line of the cache
 
 
@@ -123,42 +123,32 @@ def maps_across(inner: int) -> int:
 
 
 class Channels:
-    """Per-channel work on a blob seen as outer × channels × inner.
+    """Per-channel work on a blob seen as outer × channels × inner."""
 
-    With several `images`, it is that many such blobs, each with channels of its own. Then `inner`
-    must be 1.
-    """
-
-    def __init__(
-        self, kernel: GpuKernel[Any], split: tuple[int, int, int], images: int = 1
-    ) -> None:
-        self.kernel, self.images = kernel, images
+    def __init__(self, kernel: GpuKernel[Any], split: tuple[int, int, int]) -> None:
+        self.kernel = kernel
         self.outer, self.channels, self.inner = split
-        self.count = images * self.channels
         self.run = self.channels if self.inner == 1 else self.inner  # which packs must divide
         if self.inner == 1:
             lanes = 1 if self.channels % kernel.lanes else kernel.lanes
-            self.across = maps_across(self.count // lanes)
+            self.across = maps_across(self.channels // lanes)
             if lanes > 1:
                 self.across = min(self.across, PACKS_ACROSS)
-            self.blocks = ceil_div(self.count, self.across * lanes)
+            self.blocks = ceil_div(self.channels, self.across * lanes)
             packs = self.outer * self.across
         else:
-            self.across, self.blocks = 1, self.count
+            self.across, self.blocks = 1, self.channels
             packs = self.outer * self.inner // kernel.lanes
         # A few channels are a few blocks, so it takes many slices of their rows to fill a card.
         self.slices = kernel.slices(self.blocks, packs, packs)
-        self.shares = self.slices if self.slices <= FEW_SLICES else 1  # what `fold` leaves of them
+        self.shares = self.slices if self.slices <= FEW_SLICES else 1  # what `join` leaves
         self.sums, self.products = (
-            kernel.scratch(self.slices, self.count, dtype=kernel.wide) for _ in range(2)
+            kernel.scratch(self.slices, self.channels, dtype=kernel.wide) for _ in range(2)
         )
 
     def scale_shift(self, x: Array, y: Array, scale: Array, shift: Array) -> None:
-        image_size, run = 0, 0
-        if self.images > 1:
-            image_size, run = self.outer * self.channels, self.channels
-        sizes = (self.channels, self.inner, image_size)
-        self.kernel.launch.each("scale_shift", x.size, x, y, scale, shift, *sizes, run=run)
+        sizes = (self.channels, self.inner)
+        self.kernel.launch.each("scale_shift", x.size, x, y, scale, shift, *sizes)
 
     def parts(self) -> tuple[Array, Array]:
         return self.sums.array, self.products.array
@@ -168,24 +158,24 @@ class Channels:
         launch, blocks = self.kernel.launch, self.slices * self.blocks
         arrays = (a, b, *self.parts())
         if self.inner == 1:
-            sizes = (self.images, self.outer, self.channels, self.slices, self.across)
+            sizes = (self.outer, self.channels, self.slices, self.across)
             launch.blocks("column_sums", blocks, *arrays, *sizes, centred, run=self.run)
         else:
             split = (self.outer, self.channels, self.inner, self.slices)
             launch.blocks("channel_sums", blocks, *arrays, *split, centred, run=self.run)
-        self.fold(has_products=b is not None)
+        self.join(has_products=b is not None)
 
-    def fold(self, has_products: bool = True) -> None:
+    def join(self, has_products: bool = True) -> None:
         if self.shares < self.slices:
             arrays = (self.sums.array, self.products.array if has_products else None)
-            sizes = (self.count, self.slices, FOLDED_ACROSS)
-            blocks = len(arrays) * ceil_div(self.count, FOLDED_ACROSS)
-            self.kernel.launch.blocks("fold_slices", blocks, *arrays, *sizes)
+            sizes = (self.channels, self.slices, JOINED_ACROSS)
+            blocks = len(arrays) * ceil_div(self.channels, JOINED_ACROSS)
+            self.kernel.launch.blocks("join_slices", blocks, *arrays, *sizes)
 
     def finish(self, sums: Array, products: Array = None) -> None:
         for parts, out in ((self.sums, sums), (self.products, products)):
             if out is not None:
-                self.kernel.launch.each("sum_slices", self.count, parts.array, out, self.shares)
+                self.kernel.launch.each("sum_slices", self.channels, parts.array, out, self.shares)
 
     def add_bias(self, y: Array, bias: Array) -> None:
         if bias is not None:

@@ -8,7 +8,7 @@ from layertime.backends.cuda.convolution.depthwise import Depthwise
 from layertime.backends.cuda.kernels import channelwise, elementwise, gather, strided
 from layertime.backends.cuda.kernels.activation import FORMULAS, ActivationKernel
 from layertime.backends.cuda.kernels.channelwise import BatchNormKernel, FusedNormalizationKernel
-from layertime.backends.cuda.kernels.matmul import MatMulKernel
+from layertime.backends.cuda.kernels.matmul import InnerProductKernel, MatMulKernel
 from layertime.backends.cuda.kernels.pooling import LrnKernel, PoolingKernel
 from layertime.backends.cuda.kernels.standardizing import (
     MvnKernel,
@@ -16,12 +16,7 @@ from layertime.backends.cuda.kernels.standardizing import (
     SoftmaxLossKernel,
     StandardizingKernel,
 )
-from layertime.backends.cuda.kernels.strided import (
-    ReduceKernel,
-    ReductionKernel,
-    ReshapingKernel,
-    TransposingKernel,
-)
+from layertime.backends.cuda.kernels.strided import ReduceKernel, ReshapingKernel, TransposingKernel
 from layertime.backends.kernel import AnyKernel, Idle
 from layertime.layers import arithmetic, routing, shaping
 from layertime.layers.activation import Dropout
@@ -60,7 +55,7 @@ KERNELS: KernelTable = {
     Constant: [Idle],
     Convolution: [Depthwise],
     Deconvolution: [Depthwise],
-    InnerProduct: [channelwise.InnerProductKernel],
+    InnerProduct: [InnerProductKernel],
     MatMul: [MatMulKernel],
     Pooling: [PoolingKernel],
     Pooling3D: [PoolingKernel],
@@ -79,8 +74,7 @@ KERNELS: KernelTable = {
     arithmetic.Axpy: [strided.AxpyKernel],
     **_each(strided.BINARY, strided.BinaryKernel),
     Expand: [strided.ExpandKernel],
-    arithmetic.Reduction: [ReductionKernel],
-    Reduce: [ReduceKernel],
+    **_each([arithmetic.Reduction, Reduce], ReduceKernel),
     routing.Split: [elementwise.SplitKernel],
     routing.Concat: [elementwise.ConcatOrSliceKernel],
     routing.Slice: [elementwise.ConcatOrSliceKernel],

@@ -13,9 +13,9 @@ from layertime.backends.cuda.views import View
 from layertime.layers.base import Shape
 from layertime.support.units import ceil_div
 
-PACKS_FOR_A_THREAD = 4  # enough to be worth its part in the team's sum
+PACKS_FOR_A_THREAD = 4  # enough to be worth its part in the group's sum
 LEAST_PACKS_IN_A_SLICE = 16  # for each thread, to be worth the further launches
-MOST_FOLDS = 2
+MOST_REDUCTIONS = 2  # sums or maxima that one kernel takes
 
 
 def power_of_two_from(least: int) -> int:
@@ -37,17 +37,17 @@ class ThreadGroups:
         lanes = 1 if run % kernel.lanes else kernel.lanes
         neighbours = WARP if lanes == 1 else PACKS_ACROSS  # threads that should read side by side
         if by_columns:
-            teams, packs = self.count // lanes, terms
-            across = min(power_of_two_from(teams), neighbours)
-            threads = ceil_div(packs, PACKS_FOR_A_THREAD)
+            groups, packs = self.count // lanes, terms
+            across = min(power_of_two_from(groups), neighbours)
+            wanted = ceil_div(packs, PACKS_FOR_A_THREAD)
         else:
-            teams, packs, across = self.count, terms // lanes, 1
-            threads = max(ceil_div(packs, PACKS_FOR_A_THREAD), min(packs, neighbours))
-        team = min(power_of_two_from(threads), BLOCK // across)
-        self.blocks = ceil_div(teams * team, BLOCK)
-        self.slices = kernel.slices(self.blocks, packs * BLOCK // team // LEAST_PACKS_IN_A_SLICE)
-        self.sets = (self.count, terms, by_columns, lanes, across, team, self.slices)
-        shares = MOST_FOLDS * self.slices * self.count if self.slices > 1 else 0
+            groups, packs, across = self.count, terms // lanes, 1
+            wanted = max(ceil_div(packs, PACKS_FOR_A_THREAD), min(packs, neighbours))
+        threads = min(power_of_two_from(wanted), BLOCK // across)
+        self.blocks = ceil_div(groups * threads, BLOCK)
+        self.slices = kernel.slices(self.blocks, packs * BLOCK // threads // LEAST_PACKS_IN_A_SLICE)
+        self.sets = (self.count, terms, by_columns, lanes, across, threads, self.slices)
+        shares = MOST_REDUCTIONS * self.slices * self.count if self.slices > 1 else 0
         self.parts = kernel.scratch(shares, dtype=kernel.wide)
 
     def by_value(self, view: View) -> Shape:
@@ -58,9 +58,11 @@ class ThreadGroups:
         """The argument for an array that has a value for each set."""
         return view.broadcast_to(self.shape).transpose(self.kept).argument()
 
-    def launch(self, name: str, folds: int, *arguments: Any, writes_terms: bool = True) -> None:
-        """Unless it `writes_terms`, one slice's teams are enough to finish."""
-        last = folds if self.slices > 1 else 0
+    def launch(
+        self, name: str, reductions: int, *arguments: Any, writes_terms: bool = True
+    ) -> None:
+        """Unless it `writes_terms`, one slice's groups are enough to finish."""
+        last = reductions if self.slices > 1 else 0
         for number in range(last + 1):
             slices = self.slices if number < last or writes_terms else 1
             own = (self.sets, self.parts.array, number)

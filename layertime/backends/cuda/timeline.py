@@ -31,6 +31,11 @@ EMPTY_SPANS = 3
 TRIALS = 5
 FIRST_DELAY_S, SHORTEST_DELAY_S, LONGEST_DELAY_S = 0.01, 0.001, 0.1
 Rival = TypeVar("Rival")
+SHORT_S, MEDIUM_S, LONG_S = 0.0002, 0.002, 0.02
+SHARE_ALLOWED = 0.05
+# What a launch and an event may add; waking the host may take far longer.
+EVENT_SLACK_S, HOST_SLACK_S = 50e-6, 1e-3
+ATTEMPTS = 10  # another program on the card lengthens some, but a broken timer fails them all
 
 
 @cache
@@ -174,13 +179,6 @@ class _Pass:
             if stage is not None:
                 profile.stages[call][stage] = profile.stages[call].get(stage, 0) + seconds
         profile.total = sum(profile.calls)
-
-
-SHORT_S, MEDIUM_S, LONG_S = 0.0002, 0.002, 0.02
-SHARE_ALLOWED = 0.05
-# What a launch and an event may add; waking the host may take far longer.
-EVENT_SLACK_S, HOST_SLACK_S = 50e-6, 1e-3
-ATTEMPTS = 10  # another program on the card lengthens some, but a broken timer fails them all
 
 
 def check_timers(device: Device, timeline: Timeline) -> list[TimerCheck]:

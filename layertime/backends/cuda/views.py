@@ -1,4 +1,7 @@
-"""Strides for `kernels/views.cu`. They are worked out at set-up, before any array exists."""
+"""How arrays lie on the card: channels-last or not, and their strides for `kernels/views.cu`.
+
+A `View` is worked out at set-up, before any array exists.
+"""
 
 from __future__ import annotations
 

@@ -9,8 +9,8 @@ import pytest
 
 import layertime
 from layertime.backends.cpu import blas_threads
-from layertime.backends.cpu.blas_threads import private_uint32
 from layertime.backends.cpu.convolution.base import ConvolutionBias
+from layertime.backends.cpu.symbols import private_uint32
 from layertime.measure.sampler import Sampler
 from tests.helpers import ROOT, conv, inputs
 
@@ -90,7 +90,7 @@ def test_openblas_spins_only_inside_the_plug_in_and_gets_its_limit_back(openblas
 def test_no_variable_is_given_unless_it_is_sure(openblas, write, monkeypatch):
     assert private_uint32(openblas, "thread_time") is None
     assert private_uint32(str(write("not loaded")), "thread_timeout") is None
-    regions = "layertime.backends.cpu.blas_threads._regions_of"
+    regions = "layertime.backends.cpu.symbols._regions_of"
     monkeypatch.setattr(regions, lambda _: {range(2**40): False})  # which cannot be written
     assert private_uint32(openblas, "thread_timeout") is None
     for content in (b"", b"MZ", b"\x7fELF\x02\x01", b"\x7fELF\x02\x01" + bytes(64)):

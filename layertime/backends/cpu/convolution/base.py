@@ -1,4 +1,4 @@
-"""What the CPU's convolutions share, and how a deconvolution uses the same three products."""
+"""What surrounds a CPU engine's three products: deconvolution, the bias and a fused epilogue."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from layertime.backends.cpu.base import (
     CpuKernel,
     PartialSums,
     Threaded,
+    flat,
     nhwc,
     repeated,
 )
@@ -50,12 +52,18 @@ def add_bias(worker: Worker, outputs: Array, bias_row: Array) -> None:
     worker.lap("bias")
 
 
+def bias_gradient(kernel: CpuKernel[Any], dy: Array, db: Array) -> None:
+    """In a pass of its own over channels-last maps, unless `db` is None."""
+    if db is not None:
+        pixels = flat(dy).reshape(-1, len(db))
+        kernel.multiply(np.ones((1, len(pixels)), kernel.dtype), pixels, db[None], "bias")
+
+
 class ConvolutionKernel(CpuKernel[Convolution]):
     """`convolve` and `gradients` take maps as N, H, W, C and weights with their taps first."""
 
-    finishes_pieces = (
-        False  # true if `convolve` calls `finish` or `finish_filters` for every output
-    )
+    # Whether `convolve` calls `finish` or `finish_filters` for every output.
+    finishes_pieces = False
     _epilogue: Epilogue | None = None
 
     @classmethod
@@ -83,7 +91,7 @@ class ConvolutionKernel(CpuKernel[Convolution]):
         raise NotImplementedError
 
     def finish(self, worker: Worker, images: slice, rows: slice) -> None:
-        """These outputs are complete: whole images, or some rows of one. See `base.py`."""
+        """These outputs are complete: whole images, or some rows of one. Runs any epilogue."""
         if self._epilogue:
             height = self.conv.output_size[0]
             last = (images.stop - 1) * height + min(rows.stop, height)
@@ -112,9 +120,7 @@ class ConvolutionKernel(CpuKernel[Convolution]):
         if not self.is_deconvolution:
             self.gradients(x, w, dy, dx, dw, t.db)
             return
-        if t.db is not None:
-            pixels = dy.reshape(-1, len(t.db))
-            self.multiply(np.ones((1, len(pixels)), self.dtype), pixels, t.db[None], "bias")
+        bias_gradient(self, dy, t.db)
         if dw is not None:
             self.gradients(x=dy, w=w, dy=x, dx=None, dw=dw, db=None)
         if dx is not None:
@@ -122,6 +128,8 @@ class ConvolutionKernel(CpuKernel[Convolution]):
 
 
 class ConvolutionBias(CpuKernel[Convolution]):
+    """For a plug-in, whose functions leave the bias out."""
+
     def declare(self) -> None:
         batch, self.filters, height, self.width = self.layer.conv.output_shape
         row_length = self.width * self.filters

@@ -30,12 +30,13 @@ from layertime.layers.convolution import Convolution
 from layertime.support.units import ceil_div
 
 LONGEST = 36
+LEAST_TAPS = 36  # with fewer, `depthwise.py` is faster
 
 
 def _waves(axis: Axis) -> tuple[Array, Array, Array]:
     """Frequency × position: for the inputs, the taps and the outputs."""
     turn = 2j * np.pi * np.arange(axis.length)[:, None] / axis.length
-    taps = np.exp(turn * (np.arange(axis.taps) - axis.folded_pad)) / axis.length
+    taps = np.exp(turn * (np.arange(axis.taps) - axis.wrapped_pad)) / axis.length
     return np.exp(-turn * np.arange(axis.inputs)), taps, np.exp(turn * np.arange(axis.outputs))
 
 
@@ -115,15 +116,13 @@ class DftConvolution(TransformedConvolution):
     method = Dft()
 
 
-# The DFT for depthwise convolutions with large kernels.
-#
-# With one channel for each filter, the product on a plane is no GEMM but value by value. So nearly
-# all the time goes into the transforms, which cost the same whatever the kernel's size.
-
-LEAST_TAPS = 36  # with fewer, `depthwise.py` is faster
-
-
 class DepthwiseDft(DftConvolution):
+    """The DFT for depthwise convolutions with large kernels.
+
+    With one channel for each filter, the product on a plane is no GEMM but value by value. So
+    nearly all the time goes into the transforms, which cost the same whatever the kernel's size.
+    """
+
     is_depthwise = True
     traits = ()
 

@@ -24,10 +24,11 @@ from layertime.backends.cpu.base import (
     inner_tensors,
     reduce_into,
 )
+from layertime.backends.cpu.convolution.base import bias_gradient
 from layertime.backends.cpu.grid import Box, Boxes
 from layertime.backends.cpu.kernels.moves import Copier, filled
 from layertime.backends.cpu.threads import Worker
-from layertime.backends.kernel import AnyKernel, Buffer, Stages
+from layertime.backends.kernel import AnyKernel, Buffer, Stages, Wrapping
 from layertime.backends.stages import bias_stage, merged
 from layertime.graph.plan import Step
 from layertime.layers.axes import rearranged
@@ -37,6 +38,8 @@ from layertime.layers.im2col import taps_along
 from layertime.layers.work import Work
 from layertime.options.engines import DEFAULT_ENGINE
 from layertime.options.records import DeviceOptions
+
+MOST_STACKED = 2**24  # values at once, unless one clip has more
 
 
 class Choosing(Threaded, Protocol):
@@ -48,7 +51,20 @@ class Choosing(Threaded, Protocol):
     def kernel(self, step: Step, engine: str | None) -> AnyKernel: ...
 
 
-class PlanarConvolution(CpuKernel[Convolution]):
+def frame_convolution(step: Step, device: Choosing, engine: str | None) -> PlanarConvolution:
+    assert isinstance(step.layer, Convolution)
+    window = step.layer.conv.window
+    in_time = (window.kernel[0], window.stride[0], window.pad[0], window.pad_after[0])
+    if len(window.kernel) == 1 or in_time == (1, 1, 0, 0):
+        return PlanarConvolution(step, device, engine)
+    if isinstance(step.layer, Deconvolution):
+        return StackedDeconvolution(step, device, engine)
+    if step.layer.conv.is_depthwise and step.layer.conv.group_filters == 1:
+        return StackedDepthwise(step, device, engine)
+    return StackedConvolution(step, device, engine)
+
+
+class PlanarConvolution(Wrapping[Threaded, Convolution], CpuKernel[Convolution]):
     """Where the blobs are 2-D maps as they stand. `head` is the kernel for those."""
 
     def __init__(self, step: Step, device: Choosing, engine: str | None = None) -> None:
@@ -59,14 +75,7 @@ class PlanarConvolution(CpuKernel[Convolution]):
         self.clips = self.clips_at_once(step.layer, engine)
         planar = self.planar_layer(step.layer)
         wanted = replace(step.wanted, params=step.wanted.params[: len(planar.params)])
-        self.head = head = device.kernel(inner_step(step, planar, wanted), engine)
-        self.columns = head.columns
-        super().__init__(step, device)
-        self.buffers += head.buffers
-        self.engine, self.details, self.refusals = head.engine, head.details, head.refusals
-        self.traits, self.temporary_bytes = head.traits, head.temporary_bytes
-        self.saved_bytes, self.knows_its_flops = head.saved_bytes, head.knows_its_flops
-        self.is_plugin, self.note = head.is_plugin, head.note
+        super().__init__(step, device, device.kernel(inner_step(step, planar, wanted), engine))
 
     def clips_at_once(self, layer: Convolution, engine: str | None) -> int:
         return layer.conv.batch
@@ -107,17 +116,8 @@ class PlanarConvolution(CpuKernel[Convolution]):
     def backward(self, t: Tensors) -> None:
         self.head.backward(self.first_tensors(t))
 
-    def forward_stages(self) -> Stages:
-        return self.head.forward_stages()
-
     def backward_stages(self) -> Stages:
         return self.head.backward_stages()
-
-    def executes_declared_flops(self, stage: str) -> bool:
-        return self.head.executes_declared_flops(stage)
-
-
-MOST_STACKED = 2**24  # values at once, unless one clip has more
 
 
 class Stacked(PlanarConvolution):
@@ -214,11 +214,6 @@ class Stacked(PlanarConvolution):
         for total, term in zip(inner.param_diffs, terms, strict=True):
             if total is not None:
                 total += term
-
-    def bias_gradient(self, t: Tensors) -> None:
-        if t.db is not None:
-            pixels = flat(t.dy).reshape(-1, len(t.db))
-            self.multiply(np.ones((1, len(pixels)), self.dtype), pixels, t.db[None], "bias")
 
     def stages(self, heads: Stages, *own: str) -> Stages:
         moved = Work(values=self.rounds * math.prod(self.stack_shape))
@@ -318,7 +313,7 @@ class StackedDepthwise(StackedConvolution):
         )
 
     def backward(self, t: Tensors) -> None:
-        self.bias_gradient(t)
+        bias_gradient(self, t.dy, t.db)
         for clips in self.each_round() if self.head.step.runs_backward else ():
             dy = flat(t.dy[clips]).reshape(len(self.results.array), 1, -1)
             self.copy((self.results.array, dy), stage=self.copy_stage)
@@ -354,7 +349,7 @@ class StackedDeconvolution(Stacked):
             self.unstack(self.values.array, t.y[clips], t.b)
 
     def backward(self, t: Tensors) -> None:
-        self.bias_gradient(t)
+        bias_gradient(self, t.dy, t.db)
         for clips in self.each_round() if self.head.step.runs_backward else ():
             self.stack(t.dy[clips])
             self.add_gradients(self.round_tensors(t, clips), first=clips.start == 0)
@@ -368,16 +363,3 @@ class StackedDeconvolution(Stacked):
         if self.head.step.runs_backward:
             stages |= self.stages(self.head.backward_stages(), self.copy_stage)
         return stages
-
-
-def frame_convolution(step: Step, device: Choosing, engine: str | None) -> PlanarConvolution:
-    assert isinstance(step.layer, Convolution)
-    window = step.layer.conv.window
-    in_time = (window.kernel[0], window.stride[0], window.pad[0], window.pad_after[0])
-    if len(window.kernel) == 1 or in_time == (1, 1, 0, 0):
-        return PlanarConvolution(step, device, engine)
-    if isinstance(step.layer, Deconvolution):
-        return StackedDeconvolution(step, device, engine)
-    if step.layer.conv.is_depthwise and step.layer.conv.group_filters == 1:
-        return StackedDepthwise(step, device, engine)
-    return StackedConvolution(step, device, engine)

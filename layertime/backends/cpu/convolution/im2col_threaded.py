@@ -1,8 +1,21 @@
-"""Convolution as im2col + GEMM. Read its short form first: examples/engines/3_im2col.py.
+"""Convolution as im2col + GEMM, on threads. Read the plain form first: `layers/im2col.py`.
 
-im2col copies each window of the input into one row of a matrix. One product with the weights
-then gives every output. The copy is kernel-area times the input, so here it is made a piece at a
-time and multiplied while it is still in cache. Each thread takes whole pieces.
+Here maps lie channels-last, so a window is a row of the matrix, and the products are transposed.
+
+    WholeBatchIm2col  Runs if the windows are few beside the filters, as in a net's last layers at
+                      a small batch. The batch is one matrix, and the threads share each product.
+    Im2col            Runs otherwise. Each thread copies a piece of the matrix, and multiplies it
+                      while it is still in cache.
+
+The copies have three special cases:
+
+    is_pointwise      A 1×1 kernel with no stride or padding. The map is the matrix: no copy.
+    lies_by_tap       One channel, and no stride across. The matrix is stored transposed, because
+                      what a tap meets along a row is a longer run than a row of the window.
+    adds_by_tap       Few channels in a group. col2im first sorts the matrix by tap, so that its
+                      additions are long.
+
+Axis names: image n, output row h and column w, kernel row kh and column kw, channel c of a group.
 """
 
 from __future__ import annotations
@@ -31,6 +44,7 @@ from layertime.support.units import ceil_div
 
 IDEAL_ROWS = 1024  # of a piece's matrix: BLAS repacks the weights for every piece
 MOST_COLUMN_ELEMENTS = 2**22
+MOST_FILTERS = 2048  # in one piece of a whole batch's product
 NARROW_GROUP = 32  # channels
 BY_TAP = "n h w kh kw group c -> kh kw group c n h w"
 
@@ -73,7 +87,7 @@ class Im2col(ConvolutionKernel):
                 worker.lap(self.dx_stage)
                 self.col2im(worker, dx, piece)
 
-        self.padded_windows.start_storing()
+        self.inputs.start_storing()
         self.weight_sums.start()
         self.bias_sums.start()
         self.thread_pool.run(task, self.pieces.all)
@@ -86,7 +100,7 @@ class Im2col(ConvolutionKernel):
         matrix = self.matrix(worker, x, piece)
         if not self.conv.is_pointwise:
             target = self._as_windows(matrix, piece)
-            windows = self.padded_windows.windows(self.padded_windows.load(worker, x, piece), piece)
+            windows = self.inputs.windows(self.inputs.load(worker, x, piece), piece)
             windows = windows.reshape(target.shape)  # the channels, split into groups
             if self.lies_by_tap:
                 target, windows = (rearranged(view, BY_TAP) for view in (target, windows))
@@ -96,12 +110,12 @@ class Im2col(ConvolutionKernel):
 
     def col2im(self, worker: Worker, dx: Array, piece: Piece) -> None:
         if not self.conv.is_pointwise:
-            canvas = self.padded_windows.canvas(worker, dx, piece)
+            canvas = self.inputs.canvas(worker, dx, piece)
             values = self._as_windows(self.matrix(worker, dx, piece), piece)
-            if self.adds_by_tap:  # one copy of short runs, so that the additions are long
+            if self.adds_by_tap:
                 values = self._by_tap(worker, values)
-            self.padded_windows.add_windows(canvas, values, piece)
-            self.padded_windows.store(canvas, dx, piece)
+            self.inputs.add_windows(canvas, values, piece)
+            self.inputs.store(canvas, dx, piece)
             worker.lap("col2im")
 
     def matrix(self, worker: Worker, maps: Array, piece: Piece) -> Array:
@@ -138,7 +152,6 @@ class Im2col(ConvolutionKernel):
         self.columns = (
             Columns(conv.column_values, "none") if conv.is_pointwise else self.layer.columns
         )
-        # With one channel, what a tap meets along a row is a longer run than a row of the window.
         self.lies_by_tap = conv.channels == conv.window.stride[1] == 1
         self.declare_pieces()
         is_narrow = conv.group_channels <= NARROW_GROUP and not self.lies_by_tap
@@ -167,7 +180,7 @@ class Im2col(ConvolutionKernel):
         # where the sum is an output, a band must be tall enough to keep its neighbours apart.
         least_rows = ceil_div(window.span[0], window.stride[0]) - 1 if self.is_deconvolution else 1
         self.pieces = Pieces(self, (conv.batch, *conv.output_size), ideal, least, least_rows)
-        self.padded_windows = PaddedWindows(self, conv.input_shape, window, self.pieces)
+        self.inputs = PaddedWindows(self, conv.input_shape, window, self.pieces)
 
     def prepare(self, t: Tensors) -> None:
         self.ones.array[...] = 1
@@ -187,20 +200,9 @@ class Im2col(ConvolutionKernel):
         return stages
 
 
-def as_matrix(array: Array) -> Array:
-    """Maps as pixels × channels, or weights as (taps and channels) × filters."""
-    return array.reshape(-1, array.shape[-1])
-
-
-# im2col + GEMM for few windows and many filters, as in a net's last layers at a small batch.
-#
-# There the weights are the large operand, and in `Im2col` every thread would read all of them.
-# So the whole batch becomes one matrix, and the threads share out each product instead.
-
-MOST_FILTERS = 2048  # in one piece
-
-
 class WholeBatchIm2col(Im2col):
+    """Here the weights are the large operand, and in `Im2col` every thread would read them all."""
+
     @classmethod
     def supports(cls, step: Step) -> bool:
         assert isinstance(step.layer, Convolution)
@@ -249,7 +251,7 @@ class WholeBatchIm2col(Im2col):
             self.multiply(self._all_columns(x).mT, doutputs, dweights, "weight_gemm")
         if dx is not None:
             self.multiply(doutputs, weights.mT, self.by_group(self._whole(dx)), self.dx_stage)
-            self.padded_windows.start_storing()
+            self.inputs.start_storing()
             self.thread_pool.run(
                 lambda worker, piece: self.col2im(worker, dx, piece), self.pieces.all
             )
@@ -266,3 +268,8 @@ class WholeBatchIm2col(Im2col):
                 lambda worker, piece: self.im2col(worker, x, piece), self.pieces.all
             )
         return self.by_group(self._whole(x))
+
+
+def as_matrix(array: Array) -> Array:
+    """Maps as pixels × channels, or weights as (taps and channels) × filters."""
+    return array.reshape(-1, array.shape[-1])

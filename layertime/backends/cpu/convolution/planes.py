@@ -1,4 +1,4 @@
-"""Where `transformed.py` keeps V, M and U, each as planes × rows × columns."""
+"""Makes and holds the V, M and U of `transformed.py`, each as planes × rows × columns."""
 
 from __future__ import annotations
 
@@ -144,13 +144,13 @@ class WeightPlanes:
         )
 
 
-# Tiles of a map to planes and back, for `transformed.py`.
-#
-# With a tile's own rows and columns as the outermost axes, each step of a transform is one wide
-# GEMM over all the tiles and channels of a piece.
-
-
 class TileTransformer:
+    """Tiles of a map to planes and back.
+
+    With a tile's own rows and columns as the outermost axes, each step of a transform is one wide
+    GEMM over all the tiles and channels of a piece.
+    """
+
     def __init__(self, kernel: CpuKernel[Any], tiling: Tiling, pieces: Pieces, widest: int) -> None:
         """`widest` is the most channels that a tile may have."""
         room = pieces.most_windows * tiling.room * widest

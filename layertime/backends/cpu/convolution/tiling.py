@@ -1,4 +1,4 @@
-"""Chooses how a transformed convolution cuts its map into tiles."""
+"""How a transformed convolution cuts its map into tiles, and a strided one into subgrids too."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Axis(NamedTuple):
     inputs: int
     outputs: int
     tiles: int
-    folded_pad: int = 0  # padding that the transform supplies, so that none is copied
+    wrapped_pad: int = 0  # padding that the transform supplies, so that none is copied
 
 
 class Transform(NamedTuple):
@@ -93,7 +93,7 @@ class Tiling:
         return Window(
             kernel=tuple(axis.inputs * stride for axis, stride, _ in axes),
             stride=tuple(axis.outputs * stride for axis, stride, _ in axes),
-            pad=tuple(pad - axis.folded_pad for axis, _, pad in axes),
+            pad=tuple(pad - axis.wrapped_pad for axis, _, pad in axes),
             dilation=(1, 1),
         )
 

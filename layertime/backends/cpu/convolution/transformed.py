@@ -9,8 +9,8 @@ back into outputs. Summed over channels, the product on each plane is a GEMM:
     M[p] (tiles × filters) = V[p] (tiles × channels) · U[p] (channels × filters)
 
 Backward applies the transposes in the opposite order. The result is that of `convolve` in
-`layers/im2col.py`. `winograd.py` and `dft.py` make the matrices, `planes.py`
-applies B and A, `planes.py` holds V, M and U, and `tiling.py` removes a stride.
+`layers/im2col.py`. `winograd.py` and `dft.py` make the matrices, `tiling.py` chooses the tiles and
+removes a stride, and `planes.py` makes and holds V, M and U.
 """
 
 from __future__ import annotations
@@ -303,9 +303,3 @@ class TransformedConvolution(ConvolutionKernel):
             "data_gemm": product(DATA_GRADIENT, depth, tiles, filters),
         }
         return {name: stages[name] for name in names}
-
-
-def _share(planes: Array, block: Block, piece: Piece) -> Array:
-    """A piece's tiles within its block's planes."""
-    start = piece.windows.start - block[0].windows.start
-    return planes[:, start : start + piece.size]

@@ -1,4 +1,4 @@
-"""Arithmetic on operands that broadcast. Each kernel gives its formulas for one piece."""
+"""Broadcasting, and reducing, which is its transpose. Each kernel gives formulas for a piece."""
 
 from __future__ import annotations
 
@@ -8,15 +8,7 @@ from typing import Any
 import numpy as np
 
 from layertime.backends.cpu.base import CpuKernel
-from layertime.backends.cpu.grid import (
-    Box,
-    Grid,
-    Totals,
-    can_view,
-    combine,
-    placed,
-    row_major,
-)
+from layertime.backends.cpu.grid import Box, Grid, Totals, can_view, combine, placed, row_major
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.kernel import LayerT
 from layertime.graph.plan import Step
@@ -24,6 +16,9 @@ from layertime.layers.arithmetic import Axpy, Broadcasting, Reduction
 from layertime.layers.base import Array, Shape, Tensors
 from layertime.layers.broadcasting import Binary, Expand, Reduce
 from layertime.layers.shaping import Tile
+
+TERMS: dict[str, Any] = {"ASUM": np.abs, "SUMSQ": np.square, "L2": np.square}
+EXTREMES: dict[str, Any] = {"MAX": np.maximum, "MIN": np.minimum}
 
 
 class Broadcast(CpuKernel[LayerT]):
@@ -221,10 +216,6 @@ class ExpandKernel(Broadcast[Expand | Tile]):
 
     def gradient(self, operand: int, dy: Array, out: Array, *operands: Array) -> Array:
         return dy
-
-
-TERMS: dict[str, Any] = {"ASUM": np.abs, "SUMSQ": np.square, "L2": np.square}
-EXTREMES: dict[str, Any] = {"MAX": np.maximum, "MIN": np.minimum}
 
 
 class ReduceKernel(CpuKernel[Reduce | Reduction]):

@@ -1,4 +1,4 @@
-"""BatchNorm and Scale, alone or fused: a factor, an offset and a few sums for each channel."""
+"""BatchNorm, Scale and PReLU, channels-last: a few factors and a few sums for each channel."""
 
 from __future__ import annotations
 
@@ -8,22 +8,18 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from layertime.backends.cpu.base import (
-    LEAST_SHARED,
-    PIECE,
-    CpuKernel,
-    flat,
-    lies_channels_last,
-)
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, flat, lies_channels_last
 from layertime.backends.cpu.grid import Box, Boxes
+from layertime.backends.cpu.kernels.elementwise import activation_of, sum_of
 from layertime.backends.cpu.kernels.formulas import formula_of, has_formula
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.kernel import LayerT
 from layertime.graph.plan import Step
+from layertime.layers.activation import PReLU
 from layertime.layers.arithmetic import Scale
 from layertime.layers.base import Array, Arrays, Tensors, nth
 from layertime.layers.batch_norm import Normalizing
-from layertime.layers.fused import FusedNormalization
+from layertime.layers.fused import FusedNormalization, FusedSum
 
 LONGEST_ROW = 8192
 MOST_CANCELLATION = 64
@@ -72,6 +68,11 @@ class Channelwise(CpuKernel[LayerT]):
         np.matmul(
             self.ones[: self.repeats], by_channel, out=self.piece_sums.array[box.place[0], :2]
         )
+
+    def sum_for_leak(self, worker: Worker, box: Box, leaked: Array, dy: Array) -> None:
+        """A PReLU's Σ leaked · dy, as the last of the sums."""
+        row = np.einsum("ij,ij->j", leaked, dy, out=self.row_sums.take(worker, self.width))
+        row.reshape(self.repeats, -1).sum(0, out=self.piece_sums.array[box.place[0], -1])
 
     def summing(self, task: Callable[..., object], *blobs: Array) -> Array:
         """The sums over all pieces, from a task that calls `sum_piece`.
@@ -249,8 +250,7 @@ class FusedNormalizationKernel(Normalizer[FusedNormalization]):
         layer = self.layer
         dleak = nth(layer.share_of(layer.activation, t.param_diffs), 0)
         sums = self._through_the_activation(t, wants_leak=dleak is not None)
-        if dleak is not None:
-            store(dleak, sums[2] if dleak.ndim else sums[2].sum())
+        _store_leak(dleak, sums)
         plain_sum, along_x = sums[:2]
         along_normal = (along_x - self.mean * plain_sum) * self.inverse_std
         inner_scale, inner_shift, scale, _ = self.affines
@@ -287,14 +287,51 @@ class FusedNormalizationKernel(Normalizer[FusedNormalization]):
                 np.multiply(x, gains, out=z)
                 z += offsets
             if wants_leak:
-                row = self.row_sums.take(worker, self.width)
-                np.einsum("ij,ij->j", self.formula.leaked(worker, z), dy, out=row)
-                self.piece_sums.array[box.place[0], 2] = row.reshape(-1, self.channels).sum(0)
+                self.sum_for_leak(worker, box, self.formula.leaked(worker, z), dy)
             dz = z if dx is None else dx
-            self.formula.gradient(worker, z, y, dy, dz)
+            self.formula.gradients(worker, z, y, dy, [dz])
             self.sum_piece(worker, box, dz, x)
 
         return self.summing(task, t.x, t.y, t.dy, t.dx)
+
+
+class PReLUKernel(Channelwise[PReLU | FusedSum]):
+    """Beside `AnyPReLUKernel` it has half the calls. Its input is the sum of its bottoms."""
+
+    sums = 1
+    traits = ("several_passes",)
+
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        return super().supports(step) and isinstance(activation_of(step.layer), PReLU)
+
+    def declare(self) -> None:
+        super().declare()
+        self.formula = formula_of(activation_of(self.layer), partial(self.boxes.spare, self))
+
+    def forward(self, t: Tensors) -> None:
+        def task(worker: Worker, box: Box, y: Array, *xs: Array) -> None:
+            self.formula.apply(worker, sum_of(xs, y), y)
+
+        self.formula.load(t.params, self.width)
+        self.each_piece(task, t.y, *t.bottoms)
+
+    def backward(self, t: Tensors) -> None:
+        count = len(t.bottoms)
+
+        def task(worker: Worker, box: Box, dy: Array, *pieces: Array) -> None:
+            x, dxs = sum_of(pieces[:count], self.spare.like(worker, dy)), pieces[count:]
+            if t.dw is not None:
+                self.sum_for_leak(worker, box, self.formula.leaked(worker, x), dy)
+            self.formula.gradients(worker, x, None, dy, dxs)
+
+        wanted = [dx for dx in t.bottom_diffs if dx is not None]
+        _store_leak(t.dw, self.summing(task, t.dy, *t.bottoms, *wanted))
+
+
+def _store_leak(gradient: Array, sums: Array) -> None:
+    if gradient is not None:
+        store(gradient, sums[-1] if gradient.ndim else sums[-1].sum())
 
 
 def store(gradient: Array, total: Array) -> None:

@@ -148,18 +148,18 @@ class ActivationKernel(Flat[Activation | FusedSum]):
 
     @classmethod
     def supports(cls, step: Step) -> bool:
-        activation = _activation_of(step.layer)
+        activation = activation_of(step.layer)
         return has_formula(activation) and not isinstance(activation, PReLU)
 
     def declare(self) -> None:
-        self.formula = formula_of(_activation_of(self.layer), partial(self.boxes.spare, self))
+        self.formula = formula_of(activation_of(self.layer), partial(self.boxes.spare, self))
         self.functions = self.formula.functions
         if self.step.runs_backward or len(self.step.bottoms) > 1 or not self.formula.is_one_pass:
             self.traits = ("several_passes",)
 
     def forward(self, t: Tensors) -> None:
         def task(worker: Worker, box: Box, y: Array, *xs: Array) -> None:
-            self.formula.apply(worker, _sum(xs, y), y)
+            self.formula.apply(worker, sum_of(xs, y), y)
 
         self.each_piece(task, t.y, *t.bottoms)
 
@@ -167,37 +167,34 @@ class ActivationKernel(Flat[Activation | FusedSum]):
         count = len(t.gradients)
 
         def task(worker: Worker, box: Box, y: Array, dy: Array, *pieces: Array) -> None:
-            (dx, *others), xs = pieces[:count], pieces[count:]
+            dxs, xs = pieces[:count], pieces[count:]
             # Any sum is taken again, where its gradient is about to go.
-            x = _sum(xs, dx) if self.layer.reads_bottoms else None
-            self.formula.gradient(worker, x, y, dy, dx)
-            for other in others:
-                np.copyto(other, dx)
+            self.formula.gradients(worker, sum_of(xs, dxs[0]) if xs else None, y, dy, dxs)
 
         bottoms = t.bottoms if self.layer.reads_bottoms else []
         self.each_piece(task, t.y, t.dy, *t.gradients, *bottoms)
 
 
-class PReLUKernel(CpuKernel[PReLU | FusedSum]):
-    """The same with a leak for each channel, which takes a grid in place of a flat list."""
+class AnyPReLUKernel(CpuKernel[PReLU | FusedSum]):
+    """The same with a leak for each channel, in the layouts that `channelwise.py` does not take."""
 
     traits = ("several_passes",)
 
     @classmethod
     def supports(cls, step: Step) -> bool:
-        return isinstance(_activation_of(step.layer), PReLU)
+        return isinstance(activation_of(step.layer), PReLU)
 
     def declare(self) -> None:
         top = self.step.tops[0]
         self.spread = (1, math.prod(self.layer.params[0].shape), *[1] * (len(top.shape) - 2))
         self.grid = grid = Grid(self, [placed(top), row_major(self.spread)])
-        self.formula = formula_of(_activation_of(self.layer), partial(grid.spare, self))
+        self.formula = formula_of(activation_of(self.layer), partial(grid.spare, self))
         self.spare = grid.spare(self)
         self.totals = Totals(grid, self.spread) if any(self.step.wanted.params) else None
 
     def forward(self, t: Tensors) -> None:
         def task(worker: Worker, box: Box, leaks: Array, y: Array, *xs: Array) -> None:
-            self.formula.with_leaks(leaks).apply(worker, _sum(xs, y), y)
+            self.formula.with_leaks(leaks).apply(worker, sum_of(xs, y), y)
 
         self.grid.run(task, *self.grid.views(t.w.reshape(self.spread), t.y, *t.bottoms))
 
@@ -205,14 +202,11 @@ class PReLUKernel(CpuKernel[PReLU | FusedSum]):
         count = len(t.bottoms)
 
         def task(worker: Worker, box: Box, leaks: Array, dy: Array, *pieces: Array) -> None:
-            x, dxs = _sum(pieces[:count], self.spare.like(worker, dy)), pieces[count:]
+            x, dxs = sum_of(pieces[:count], self.spare.like(worker, dy)), pieces[count:]
             if self.totals:  # first, because in place dx overwrites dy
                 leaked = self.formula.leaked(worker, x)
                 self.totals.add(box, np.multiply(leaked, dy, out=leaked))
-            if dxs:
-                self.formula.with_leaks(leaks).gradient(worker, x, None, dy, dxs[0])
-            for dx in dxs[1:]:
-                np.copyto(dx, dxs[0])
+            self.formula.with_leaks(leaks).gradients(worker, x, None, dy, dxs)
 
         wanted = [dx for dx in t.bottom_diffs if dx is not None]
         self.grid.run(task, *self.grid.views(t.w.reshape(self.spread), t.dy, *t.bottoms, *wanted))
@@ -220,11 +214,11 @@ class PReLUKernel(CpuKernel[PReLU | FusedSum]):
             self.totals.store(t.dw)
 
 
-def _activation_of(layer: Layer) -> Layer | None:
+def activation_of(layer: Layer) -> Layer | None:
     return layer.activation if isinstance(layer, FusedSum) else layer
 
 
-def _sum(terms: Arrays, out: Array) -> Array:
+def sum_of(terms: Arrays, out: Array) -> Array:
     """In `out`, unless there is only one."""
     if len(terms) == 1:
         return terms[0]

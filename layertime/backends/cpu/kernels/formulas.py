@@ -16,7 +16,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from layertime.backends.cpu.base import Spare, Temporaries, repeated
-from layertime.backends.cpu.grid import combine
 from layertime.backends.cpu.threads import Worker
 from layertime.layers import activation, gates
 from layertime.layers.base import Array, Arrays, Layer
@@ -29,9 +28,8 @@ class Formula:
     is_one_pass = False  # forward
     functions: tuple[str, ...] = ()  # the transcendental ones, if not those of the plain version
 
-    def __init_subclass__(cls, of: type[Layer] | None = None) -> None:
-        if of is not None:
-            Formula.by_layer[of] = cls
+    def __init_subclass__(cls, of: type[Layer]) -> None:
+        Formula.by_layer[of] = cls
 
     def __init__(self, layer: Any, borrow: Callable[[Any], Spare]) -> None:
         """`borrow(dtype)` gives each worker room for a piece. None is the kernel's own type."""
@@ -53,13 +51,15 @@ class Formula:
         raise NotImplementedError
 
     def apply(self, worker: Worker, x: Array, y: Array) -> None:
-        self.value(x, y, self._temporaries(worker, y))
+        self.value(x, y, Temporaries.like(self.spares, worker, y))
 
-    def gradient(self, worker: Worker, x: Array, y: Array, dy: Array, dx: Array) -> None:
-        np.multiply(dy, self.slope(x, y, self._temporaries(worker, dy)), out=dx)
-
-    def _temporaries(self, worker: Worker, piece: Array) -> Temporaries:
-        return Temporaries(*[spare.like(worker, piece) for spare in self.spares])
+    def gradients(self, worker: Worker, x: Array, y: Array, dy: Array, dxs: Arrays) -> None:
+        """Where x is a sum, each of its terms gets the same."""
+        if dxs:
+            s = Temporaries.like(self.spares, worker, dy)
+            np.multiply(dy, self.slope(x, y, s), out=dxs[0])
+        for dx in dxs[1:]:
+            np.copyto(dx, dxs[0])
 
 
 def formula_of(layer: Any, borrow: Callable[[Any], Spare]) -> Any:
@@ -135,12 +135,12 @@ class PReLU(Formula, of=activation.PReLU):
         return part
 
     def value(self, x: Array, y: Array, s: Temporaries) -> None:
-        leaked = combine(np.multiply, _negative(x, s.a), self.leaks, s.a)
+        leaked = np.multiply(_negative(x, s.a), self.leaks, out=s.a)
         _positive(x, y)
         y += leaked
 
     def slope(self, x: Array, y: Array, s: Temporaries) -> Array:
-        slope = combine(np.multiply, np.less_equal(x, 0, out=s.mask), self.leaks - 1, s.a)
+        slope = np.multiply(np.less_equal(x, 0, out=s.mask), self.leaks - 1, out=s.a)
         slope += 1
         return slope
 

@@ -1,4 +1,4 @@
-"""LRN across channels. Channels-last, a pixel's neighbours lie right beside it in memory."""
+"""LRN, across channels or within one."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from layertime.backends.cpu.windows import PaddedWindows, Piece, Pieces
 from layertime.graph.plan import Step
 from layertime.layers.base import Array, Tensors
 from layertime.layers.normalization import LRN
+
+LARGEST_WINDOW = 15  # beyond it, the padding could dwarf the map
 
 
 class LrnBase(CpuKernel[LRN]):
@@ -31,6 +33,8 @@ class LrnBase(CpuKernel[LRN]):
 
 
 class LrnKernel(LrnBase):
+    """Across channels. Channels-last, a value's neighbours lie right beside it in memory."""
+
     @classmethod
     def supports(cls, step: Step) -> bool:
         return isinstance(step.layer, LRN) and step.layer.across
@@ -89,9 +93,6 @@ class LrnKernel(LrnBase):
         self.thread_pool.run(task, self.parts)
 
 
-LARGEST_WINDOW = 15  # beyond it, the padding could dwarf the map
-
-
 class LrnWithinKernel(LrnBase):
     @classmethod
     def supports(cls, step: Step) -> bool:
@@ -103,8 +104,8 @@ class LrnWithinKernel(LrnBase):
         self.functions = () if self.layer.beta == 0.75 else ("pow",)
         ideal, least = PIECE // 2 // channels, LEAST_SHARED // 4 // channels
         self.pieces = Pieces(self, (batch, height, width), ideal, least)
-        self.padded_windows = PaddedWindows(self, shape, self.layer.window, self.pieces)
-        self.rows = self.per_worker(self.padded_windows.most_elements, pieces=self.pieces.count)
+        self.inputs = PaddedWindows(self, shape, self.layer.window, self.pieces)
+        self.rows = self.per_worker(self.inputs.most_elements, pieces=self.pieces.count)
         self.spare = self.per_worker(self.pieces.most_windows * channels, pieces=self.pieces.count)
         backward = self.step.runs_backward
         self.scale = self.scratch(batch, height, width, channels, kept=backward)
@@ -121,7 +122,7 @@ class LrnWithinKernel(LrnBase):
 
         def task(worker: Worker, piece: Piece) -> None:
             part = (piece.images, piece.rows)
-            padded, scale = self.padded_windows.load(worker, x, piece), self.scale.array[part]
+            padded, scale = self.inputs.load(worker, x, piece), self.scale.array[part]
             self._window_sums(worker, np.square(padded, out=padded), scale)
             scale *= self.layer.alpha
             scale += self.layer.k
@@ -143,7 +144,7 @@ class LrnWithinKernel(LrnBase):
         def through_scale(worker: Worker, piece: Piece) -> None:
             part = (piece.images, piece.rows)
             sums = self.spare.like(worker, x[part])
-            self._window_sums(worker, self.padded_windows.load(worker, ratios, piece), sums)
+            self._window_sums(worker, self.inputs.load(worker, ratios, piece), sums)
             sums *= x[part]
             sums *= 2 * self.layer.alpha * self.layer.beta
             np.subtract(dx[part], sums, out=dx[part])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,14 +14,11 @@ from layertime.backends.cpu.base import (
     CpuKernel,
     as_images,
     copy_runs,
-    flat,
     inner_step,
     inner_tensors,
     nhwc,
     reduce_into,
 )
-from layertime.backends.cpu.grid import Box, Boxes
-from layertime.backends.cpu.kernels.moves import Copier, filled
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.cpu.windows import PaddedWindows, Piece, Pieces
 from layertime.backends.kernel import Stages
@@ -30,14 +26,7 @@ from layertime.graph.plan import Layout, Step
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Tensors
 from layertime.layers.pooling import Pool, Pooling
-from layertime.layers.resize import Upsample
 from layertime.layers.work import WHOLE, Trait, Work
-from layertime.support.units import ceil_div
-
-
-def _pool_of(step: Step, method: str) -> Pool | None:
-    assert isinstance(step.layer, Pooling)
-    return step.layer.pool if step.layer.is_ordinary and step.layer.pool.method == method else None
 
 
 class SeparablePooling(CpuKernel[Pooling]):
@@ -48,8 +37,8 @@ class SeparablePooling(CpuKernel[Pooling]):
         each = shape[1] * math.prod(self.window.stride)
         grid = (shape[0], *self.layer.pool.output_size)
         self.pieces = Pieces(self, grid, 2 * PIECE // each, 2 * LEAST_SHARED // each)
-        self.padded_windows = PaddedWindows(self, shape, self.window, self.pieces)
-        self.rows = self.per_worker(self.padded_windows.most_elements, pieces=self.pieces.count)
+        self.inputs = PaddedWindows(self, shape, self.window, self.pieces)
+        self.rows = self.per_worker(self.inputs.most_elements, pieces=self.pieces.count)
         self.most_outputs = self.pieces.most_windows * shape[1]
 
     def taps(self, array: Array, axis: int, count: int) -> list[Array]:
@@ -92,11 +81,11 @@ class MaxPooling(SeparablePooling):
         """Flat offsets in a padded piece: of each window's corner, and of each tap from there."""
         if not self.step.runs_backward:
             return
-        pieces, channels = self.pieces, self.padded_windows.channels
-        row = self.padded_windows.padded_width * channels
+        pieces, channels = self.pieces, self.inputs.channels
+        row = self.inputs.padded_width * channels
         grid = (pieces.most_images, pieces.most_rows, pieces.grid[2], channels)
         down, across = self.window.stride
-        steps = (self.padded_windows.padded_height * row, down * row, across * channels, 1)
+        steps = (self.inputs.padded_height * row, down * row, across * channels, 1)
         offsets = np.ix_(*(np.arange(n) * step for n, step in zip(grid, steps, strict=True)))
         self.corners.array[...] = np.ravel(sum(offsets))
         self.tap_offsets = np.array(
@@ -107,7 +96,7 @@ class MaxPooling(SeparablePooling):
         x, y = nhwc(t.x), nhwc(t.y)
 
         def task(worker: Worker, piece: Piece) -> None:
-            padded = self.padded_windows.load(worker, x, piece, -math.inf)
+            padded = self.inputs.load(worker, x, piece, -math.inf)
             self.reduce(worker, padded, piece, y[piece.images, piece.rows], np.maximum)
 
         self.thread_pool.run(task, self.pieces.all)
@@ -126,19 +115,17 @@ class MaxPooling(SeparablePooling):
         x, y, dy, dx = nhwc(t.x), nhwc(t.y), nhwc(t.dy), nhwc(t.dx)
 
         def task(worker: Worker, piece: Piece) -> None:
-            windows = self.padded_windows.windows(
-                self.padded_windows.load(worker, x, piece, -math.inf), piece
-            )
+            windows = self.inputs.windows(self.inputs.load(worker, x, piece, -math.inf), piece)
             winners = self._winners(worker, windows, y[piece.images, piece.rows])
             places = self.places.take(worker, len(winners))
             np.take(self.tap_offsets, winners, out=places, mode="clip")
             places += self.corners.array[: len(places)]
-            canvas = self.padded_windows.canvas(worker, dx, piece)
+            canvas = self.inputs.canvas(worker, dx, piece)
             canvas[...] = 0
             np.add.at(canvas.reshape(-1), places, dy[piece.images, piece.rows].reshape(-1))
-            self.padded_windows.store(canvas, dx, piece)
+            self.inputs.store(canvas, dx, piece)
 
-        self.padded_windows.start_storing()
+        self.inputs.start_storing()
         self.thread_pool.run(task, self.pieces.all)
 
 
@@ -163,20 +150,18 @@ class DisjointMaxPooling(MaxPooling):
         x, y, dy, dx = nhwc(t.x), nhwc(t.y), nhwc(t.dy), nhwc(t.dx)
 
         def taps_of(padded: Array, piece: Piece) -> Array:
-            return rearranged(
-                self.padded_windows.windows(padded, piece), "n h w i j c -> i j n h w c"
-            )
+            return rearranged(self.inputs.windows(padded, piece), "n h w i j c -> i j n h w c")
 
         def task(worker: Worker, piece: Piece) -> None:
             part = np.s_[piece.images, piece.rows]
             values = self.by_tap.take(worker, *self.window.kernel, *y[part].shape)
-            copy_runs(values, taps_of(self.padded_windows.load(worker, x, piece, -math.inf), piece))
+            copy_runs(values, taps_of(self.inputs.load(worker, x, piece, -math.inf), piece))
             np.multiply(self._first_maxima(worker, values, y[part]), dy[part], out=values)
-            canvas = self.padded_windows.canvas(worker, dx, piece)
+            canvas = self.inputs.canvas(worker, dx, piece)
             if canvas.size > values.size:  # some pixels lie in no window
                 canvas[...] = 0
             copy_runs(taps_of(canvas, piece), values)
-            self.padded_windows.store(canvas, dx, piece)
+            self.inputs.store(canvas, dx, piece)
 
         self.thread_pool.run(task, self.pieces.all)
 
@@ -208,7 +193,7 @@ class AveragePooling(SeparablePooling):
 
         def task(worker: Worker, piece: Piece) -> None:
             out = y[piece.images, piece.rows]
-            self.reduce(worker, self.padded_windows.load(worker, x, piece), piece, out, np.add)
+            self.reduce(worker, self.inputs.load(worker, x, piece), piece, out, np.add)
             out *= self.inverse_areas[piece.rows]
 
         self.thread_pool.run(task, self.pieces.all)
@@ -217,10 +202,7 @@ class AveragePooling(SeparablePooling):
         dy, dx = nhwc(t.dy), nhwc(t.dx)
 
         def task(worker: Worker, piece: Piece) -> None:
-            part, canvas = (
-                dy[piece.images, piece.rows],
-                self.padded_windows.canvas(worker, dx, piece),
-            )
+            part, canvas = dy[piece.images, piece.rows], self.inputs.canvas(worker, dx, piece)
             shares = self.shares.like(worker, part)
             np.multiply(part, self.inverse_areas[piece.rows], out=shares)
             rows = self.rows.take(worker, *piece.shape[:2], *canvas.shape[2:])
@@ -228,13 +210,10 @@ class AveragePooling(SeparablePooling):
                 target[...] = 0
                 for pixels in self.taps(target, axis, piece.shape[axis]):
                     pixels += source
-            self.padded_windows.store(canvas, dx, piece)
+            self.inputs.store(canvas, dx, piece)
 
-        self.padded_windows.start_storing()
+        self.inputs.start_storing()
         self.thread_pool.run(task, self.pieces.all)
-
-
-LINE = 16  # channels: threads that wrote to the same cache lines would hold each other up
 
 
 class MaskedMaxPooling(MaxPooling):
@@ -257,15 +236,14 @@ class MaskedMaxPooling(MaxPooling):
     def forward(self, t: Tensors) -> None:
         x, y, mask = nhwc(t.x), nhwc(t.y), nhwc(t.tops[1])
         _, kernel_width = self.window.kernel
-        skipped = self.dtype.type(
-            self.padded_windows.width - kernel_width
-        )  # from a tap's row to the next
+        # From the end of a row of taps to the start of the next.
+        skipped = self.dtype.type(self.inputs.width - kernel_width)
 
         def task(worker: Worker, piece: Piece) -> None:
-            padded = self.padded_windows.load(worker, x, piece, -math.inf)
+            padded = self.inputs.load(worker, x, piece, -math.inf)
             maxima, places = y[piece.images, piece.rows], mask[piece.images, piece.rows]
             self.reduce(worker, padded, piece, maxima, np.maximum)
-            taps = self._winners(worker, self.padded_windows.windows(padded, piece), maxima)
+            taps = self._winners(worker, self.inputs.windows(padded, piece), maxima)
             rows = self.tap_rows.take(worker, len(taps))
             if self.window.kernel[0] > 1:
                 np.floor_divide(taps, kernel_width, out=rows)
@@ -282,81 +260,12 @@ class MaskedDisjointMaxPooling(MaskedMaxPooling, DisjointMaxPooling):
     """With the faster backward for windows that do not overlap."""
 
 
-class UnpoolingKernel(CpuKernel[Upsample]):
-    """Of values sent to one place the last stays, so one thread goes through a map in order."""
-
-    traits = ("indexing", "several_passes")
-
-    @classmethod
-    def supports(cls, step: Step) -> bool:
-        assert isinstance(step.layer, Upsample)
-        return step.layer.unpools
-
-    def declare(self) -> None:
-        batch, self.channels, *size = self.layer.bottoms[0]
-        self.copy, self.top_pixels = Copier(self.thread_pool), math.prod(self.layer.tops[0][2:])
-        # Long runs of channels are faster, so they are cut only to occupy the threads.
-        shape = (batch, ceil_div(self.channels, LINE), LINE * math.prod(size))
-        self.boxes = Boxes(self.thread_pool, shape, (0, 1), math.prod(shape), LEAST_SHARED // 2)
-        self.most_pixels = min(max(PIECE // 4 // self.channels, 1), math.prod(size))
-        self.places = self.per_worker(self.most_pixels * self.channels, np.intp)
-
-    def _pieces(
-        self, worker: Worker, box: Box, small: Array, mask: Array
-    ) -> Iterator[tuple[Array, Array]]:
-        """Parts of the small map, each with its values' places in the flat large one."""
-        images, lines, _ = box.slices
-        part = slice(lines.start * LINE, lines.stop * LINE)
-        small, mask = (nhwc(a).reshape(len(a), -1, self.channels) for a in (small, mask))
-        for image in range(images.start, images.stop):
-            first_pixel = np.arange(self.channels)[part] + image * self.top_pixels * self.channels
-            for start in range(0, mask.shape[1], self.most_pixels):
-                index = (image, slice(start, start + self.most_pixels), part)
-                places = self.places.like(worker, mask[index])
-                np.copyto(places, mask[index], casting="unsafe")
-                if places.min() < 0 or places.max() >= self.top_pixels:
-                    places.clip(0, self.top_pixels - 1, out=places)
-                places *= self.channels
-                places += first_pixel
-                yield small[index], places
-
-    def forward(self, t: Tensors) -> None:
-        y = flat(t.y)
-
-        def task(worker: Worker, box: Box) -> None:
-            for x, places in self._pieces(worker, box, t.x, t.bottoms[1]):
-                y[places.ravel()] = x.ravel()
-
-        self.copy(*filled([y]))
-        self.boxes.run(task)
-
-    def backward(self, t: Tensors) -> None:
-        dy = flat(t.dy)
-
-        def task(worker: Worker, box: Box) -> None:
-            for dx, places in self._pieces(worker, box, t.dx, t.bottoms[1]):
-                dy.take(places, out=dx, mode="clip")
-
-        self.boxes.run(task)
-
-
-# 1-D and 3-D pooling, by the 2-D kernels: first within each frame, and then along time.
-#
-# In that order the first of equal maxima still wins, and the averages' divisors multiply.
-
-KINDS: list[type[SeparablePooling]] = [DisjointMaxPooling, MaxPooling, AveragePooling]
-
-
-def _inner_steps(step: Step) -> list[Step]:
-    assert isinstance(step.layer, Pooling)
-    return [inner_step(step, layer, step.wanted) for layer in step.layer.as_planar()]
-
-
-def _kinds_for(step: Step) -> list[type[SeparablePooling]]:
-    return [kind for kind in KINDS if kind.supports(step)]
-
-
 class FramePooling(CpuKernel[Pooling]):
+    """1-D and 3-D pooling, by the 2-D kernels: first within each frame, and then along time.
+
+    In that order the first of equal maxima still wins, and the averages' divisors multiply.
+    """
+
     @classmethod
     def supports(cls, step: Step) -> bool:
         if step.bottoms[0].layout is not Layout.SERIES or len(step.tops) > 1:
@@ -403,3 +312,18 @@ class FramePooling(CpuKernel[Pooling]):
 
     def backward_stages(self) -> Stages:
         return {WHOLE: sum((part.backward_work() for part in self.parts), Work())}
+
+
+def _inner_steps(step: Step) -> list[Step]:
+    assert isinstance(step.layer, Pooling)
+    return [inner_step(step, layer, step.wanted) for layer in step.layer.as_planar()]
+
+
+def _kinds_for(step: Step) -> list[type[SeparablePooling]]:
+    kinds: list[type[SeparablePooling]] = [DisjointMaxPooling, MaxPooling, AveragePooling]
+    return [kind for kind in kinds if kind.supports(step)]
+
+
+def _pool_of(step: Step, method: str) -> Pool | None:
+    assert isinstance(step.layer, Pooling)
+    return step.layer.pool if step.layer.is_ordinary and step.layer.pool.method == method else None

@@ -1,4 +1,4 @@
-"""InnerProduct: three GEMMs, in each of which the threads share out the weights."""
+"""InnerProduct and MatMul: three GEMMs each, whose results the threads share out."""
 
 from __future__ import annotations
 

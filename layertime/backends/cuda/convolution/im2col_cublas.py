@@ -1,9 +1,14 @@
-"""Convolution as im2col + cuBLAS, a chunk of images at a time.
+"""Convolution as im2col + cuBLAS. Read the plain form first: `layers/im2col.py`.
 
-Read its short form first: examples/engines/3_im2col.py.
-A chunk's columns lie side by side, so each product is one large GEMM for each group, and the
-groups go as one batch. In N, C, H, W the price is a pass that reorders the outputs. Channels-last,
-columns and outputs are both stored transposed, and the outputs need no copy.
+The columns of a chunk of images lie side by side, so each product is one large GEMM for each group,
+and the groups go as one batch. What is copied depends on the layout and the kernel:
+
+    nchw                im2col, and a pass that reorders the outputs.
+      is_matrix         A 1×1 kernel with no stride or padding. im2col only reorders the input.
+      goes_by_image     The same, with one group and maps of whole 16-byte packs. Each image is its
+                        own matrix, so only the weight gradient copies anything.
+    nhwc                Columns and outputs are both stored transposed, so the outputs need no copy.
+      needs_no_columns  The same 1×1 kernel. The batch is its own matrix, and nothing is copied.
 
 cuBLAS uses tensor cores best if every stored row is a multiple of 16 bytes. So the matrices made
 here are padded with zeros, and filters of an odd depth, such as 3 × 11 × 11, are copied to match.
@@ -20,12 +25,7 @@ from layertime.backends.cuda.convolution.base import ConvolutionKernel
 from layertime.backends.kernel import Stages
 from layertime.backends.stages import bias_stage, im2col_stages, merged
 from layertime.layers.base import Array, Tensors
-from layertime.layers.work import (
-    WEIGHT_GRADIENT,
-    Columns,
-    Gemm,
-    Work,
-)
+from layertime.layers.work import WEIGHT_GRADIENT, Columns, Gemm, Work
 from layertime.options.engines import INT8
 from layertime.support.units import ceil_div, round_up
 

@@ -30,6 +30,7 @@ from layertime.support.units import ceil_div
 
 MOST_BLOCKS = 512  # every thread ends with two atomic operations on the same words
 VALUES_FOR_A_THREAD = 64
+WORD = 4  # 8-bit values; the libraries refuse sizes that are not whole words
 
 
 class Summary(NamedTuple):
@@ -54,7 +55,6 @@ class Survey:
         return list(map(Summary, bits.view(np.float32).tolist(), hashes.tolist()))
 
 
-WORD = 4  # 8-bit values; the libraries refuse sizes that are not whole words
 LayerT = TypeVar("LayerT", Convolution, InnerProduct)
 
 

@@ -1,4 +1,4 @@
-"""Convolution in int8, under both engines."""
+"""Convolution in int8, under both engines, and InnerProduct in int8."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from layertime.backends.cuda.blas import Matrices
 from layertime.backends.cuda.convolution.cudnn import Products
 from layertime.backends.cuda.convolution.im2col_cublas import Im2col, images_in_a_chunk
 from layertime.backends.cuda.convolution.int8 import WORD, Int8Kernel, Padding
-from layertime.backends.cuda.kernels.channelwise import InnerProductKernel
+from layertime.backends.cuda.kernels.matmul import InnerProductKernel
 from layertime.backends.cuda.launcher import PACK_BYTES, window_argument
 from layertime.backends.cuda.views import as_stored
 from layertime.backends.kernel import Stages, UnsupportedError

@@ -1,4 +1,4 @@
-"""Activations, alone or after a sum. `activation.py` says which formula each one uses."""
+"""Activations, alone or after a sum, and which formula of `formulas.cu` each one uses."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ class Chain:
         blocks = channels.slices * channels.blocks
         launch.blocks("chain_sums", blocks, dy, *parts, leak_sums, *sizes, *chain, run=channels.run)
         if of_z:
-            channels.fold()
+            channels.join()
         if dleak is not None:
             terms = self.leak_sums.array.size // self.leaks
             launch.blocks("leak_gradient", self.leaks, leak_sums, dleak, self.leaks, terms)

@@ -17,18 +17,16 @@ INLINE Pack per_channel(const T* values, idx i, int n, Divisor channels, idx inn
   return found;
 }
 
-// y = x · scale + shift; either may be null. Unless `image_size` is 0, each image has a scale and
-// a shift of its own, and `lanes` divides the channels.
+// y = x · scale + shift; either may be null.
 KERNEL scale_shift(idx count, FIXED int lanes, const real* x, real* y, const real* scale,
-                   const real* shift, Divisor channels, FIXED idx inner, FIXED idx image_size) {
+                   const real* shift, Divisor channels, FIXED idx inner) {
   for_each_pack(count, lanes, [&](idx i, int n) {
-    idx first = image_size ? i / image_size * channels.value : 0;
     Pack v = load(x + i, n);
     if (scale) {
-      Pack factor = per_channel(scale + first, i, n, channels, inner);
+      Pack factor = per_channel(scale, i, n, channels, inner);
       EACH_LANE(k, n) v[k] *= factor[k];
     }
-    if (shift) add(v, per_channel(shift + first, i, n, channels, inner), n);
+    if (shift) add(v, per_channel(shift, i, n, channels, inner), n);
     store(y + i, v, n);
   });
 }
@@ -78,12 +76,12 @@ INLINE void sum_maps(int lanes, Parts parts, idx outer, idx channels, idx inner,
 }
 
 // The same where inner is 1, so that a channel is a column of a matrix. A block takes `across`
-// packs side by side, so that its reads coalesce, and goes down one slice of the rows. There may be
-// several matrices, each with sums of its own. `lanes` divides the channels.
+// packs side by side, so that its reads coalesce, and goes down one slice of the rows.
+// `lanes` divides the channels.
 template <class AddTerms>
-INLINE void sum_columns(int lanes, Parts parts, idx matrices, idx rows, Divisor channels,
-                        Divisor slices, int across, AddTerms add_terms) {
-  idx slice = blockIdx.x % slices, columns = matrices * channels.value, down = BLOCK / across;
+INLINE void sum_columns(int lanes, Parts parts, idx rows, Divisor channels, Divisor slices,
+                        int across, AddTerms add_terms) {
+  idx slice = blockIdx.x % slices, columns = channels.value, down = BLOCK / across;
   idx width = across * lanes, step = gridDim.x / slices * width;
   Range own = slice_of(rows, down, slice, slices);
 #pragma unroll 1
@@ -91,9 +89,8 @@ INLINE void sum_columns(int lanes, Parts parts, idx matrices, idx rows, Divisor 
     idx column = left + threadIdx.x % across * lanes;
     Sums sums = {};
     if (column < columns) {
-      idx top = column / channels * rows * channels.value + column % channels;
       for (idx row = own.first + threadIdx.x / across; row < own.stop; row += down) {
-        add_terms(sums, top + row * channels.value, top);
+        add_terms(sums, row * columns + column, column);
       }
     }
 #pragma unroll
@@ -126,18 +123,17 @@ KERNEL channel_sums(FIXED int lanes, const real* a, const real* b, wide* sums, w
 }
 
 KERNEL column_sums(FIXED int lanes, const real* a, const real* b, wide* sums, wide* products,
-                   idx matrices, idx rows, Divisor channels, Divisor slices, FIXED int across,
-                   int centred) {
+                   idx rows, Divisor channels, Divisor slices, FIXED int across, int centred) {
   Parts parts = {sums, b ? products : nullptr};
   auto add_terms = [&](Sums& own, idx i, idx top) {
     add_products(own, a, b, i, lanes, centred ? load(a + top, lanes) : Pack{});
   };
-  sum_columns(lanes, parts, matrices, rows, channels, slices, across, add_terms);
+  sum_columns(lanes, parts, rows, channels, slices, across, add_terms);
 }
 
 // The second step of sums that have many slices, which one thread would take long to add. It leaves
 // the totals in the first slice. A block takes `across` columns of `sums` or of `products`.
-KERNEL fold_slices(wide* sums, wide* products, idx count, int slices, FIXED int across) {
+KERNEL join_slices(wide* sums, wide* products, idx count, int slices, FIXED int across) {
   wide* parts = blockIdx.x % 2 ? products : sums;
   if (!parts) return;
   idx column = blockIdx.x / 2 * across + threadIdx.x % across;

@@ -44,7 +44,7 @@ struct Divisor {
 INLINE idx operator/(idx n, Divisor d) { return (HIGH_HALF(n, d.multiplier) + n) >> d.shift; }
 INLINE idx operator%(idx n, Divisor d) { return n - n / d * d.value; }
 
-// An activation's numbers, in the order that ../formulas.py gives them.
+// An activation's numbers, in the order that activation.py gives them.
 struct Settings {
   wide a, b, c;
 };

@@ -1,4 +1,4 @@
-"""The users of `kernels/elementwise.cu`."""
+"""Dropout, Eltwise, Split, Concat and Slice, by `elementwise.cu`."""
 
 from __future__ import annotations
 
@@ -13,9 +13,7 @@ from layertime.layers.activation import Dropout
 from layertime.layers.arithmetic import Eltwise
 from layertime.layers.base import Array, Arrays, Tensors
 from layertime.layers.routing import ConcatOrSlice, Split
-from layertime.layers.work import (
-    Work,
-)
+from layertime.layers.work import Work
 
 
 def weighted_sum(

@@ -1,5 +1,5 @@
 // Each activation's value and slope. The plain forms are in layers/activation.py and
-// layers/gates.py. A new one needs a name and two cases here, and a line in ../formulas.py.
+// layers/gates.py. A new one needs a name and two cases here, and a line in activation.py.
 // `formula` is always FIXED, so a compiled kernel holds only its own case.
 
 enum Formula {

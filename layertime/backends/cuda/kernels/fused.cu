@@ -86,7 +86,7 @@ KERNEL chain_sums(FIXED int lanes, const real* dy, wide* sums, wide* products, w
   };
   Parts parts = {sums, products, formula == RELU ? leak_sums : nullptr};
   if (inner == 1) {
-    sum_columns(lanes, parts, 1, outer, channels, slices, across, add_terms);
+    sum_columns(lanes, parts, outer, channels, slices, across, add_terms);
   } else {
     sum_maps(lanes, parts, outer, channels.value, inner, slices, add_terms);
   }

@@ -1,4 +1,4 @@
-"""The users of `kernels/gather.cu`. Each only says which table each of its axes has."""
+"""Layers that pick, pad or resize, by `gather.cu`. Each only gives a table for each axis."""
 
 from __future__ import annotations
 

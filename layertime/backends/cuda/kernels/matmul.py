@@ -1,20 +1,94 @@
-"""MatMul, as one batched cuBLAS call for each product."""
+"""InnerProduct and MatMul, with one cuBLAS call for each product."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
-from layertime.backends.cuda.base import GpuKernel
+from layertime.backends.cuda.base import Channels, GpuKernel
 from layertime.backends.cuda.blas import Matrices
 from layertime.backends.cuda.kernels.strided import Strided
 from layertime.backends.cuda.views import View
 from layertime.backends.kernel import Stages
-from layertime.backends.stages import merged
+from layertime.backends.stages import GEMM_STAGES, bias_stage, merged
 from layertime.graph.plan import Edge
 from layertime.layers.base import Array, Shape, Tensors
-from layertime.layers.dense import MatMul
+from layertime.layers.dense import InnerProduct, MatMul
 from layertime.layers.work import Gemm, Work, multiplying
+
+
+class InnerProductKernel(GpuKernel[InnerProduct]):
+    """Its weights follow Caffe's order, so it reorders a channels-last bottom, which is smaller."""
+
+    def declare(self) -> None:
+        self.bias = Channels(self, (self.layer.rows, self.layer.outputs, 1))
+        self.require_caffe_order(*self.step.tops)
+        bottom, wanted = self.step.bottoms[0], self.step.wanted
+        self.reorders = self.is_permuted(bottom)
+        if self.reorders:
+            size = math.prod(bottom.shape)
+            self.channels, self.pixels = bottom.shape[1], math.prod(bottom.shape[2:])
+            self.flat_x = self.scratch(size, kept=wanted.weights)
+            self.flat_dx = self.scratch(size if wanted.data else 0)
+
+    def _by_output(self, weights: Array) -> Matrices:
+        layer = self.layer
+        if layer.transposed:
+            return Matrices(weights, layer.outputs).T
+        return Matrices(weights, layer.depth)
+
+    def forward_stages(self) -> Stages:
+        product = self._stages(self.layer.forward_gemms())
+        return self._reorder_stage() | product | bias_stage(self.step, backward=False)
+
+    def backward_stages(self) -> Stages:
+        products = self._stages(self.layer.backward_gemms(self.step.wanted))
+        if self.step.wanted.data:
+            products |= self._reorder_stage()
+        return bias_stage(self.step, backward=True) | products
+
+    def _reorder_stage(self) -> Stages:
+        values = self.layer.rows * self.layer.depth
+        return {"reorder": Work(values=2 * values)} if self.reorders else {}
+
+    def _transpose(self, source: Array, target: Array, rows: int, columns: int) -> None:
+        self.launch.each("transpose", source.size, source, target, columns, rows)
+        self.lap("reorder")
+
+    def _input(self, t: Tensors) -> Matrices:
+        return Matrices(self.flat_x.array if self.reorders else t.x, self.layer.depth)
+
+    def _stages(self, gemms: list[Gemm]) -> Stages:
+        return {
+            GEMM_STAGES[g.purpose]: multiplying([g], g.m * g.k + g.k * g.n + g.m * g.n)
+            for g in gemms
+        }
+
+    def forward(self, t: Tensors) -> None:
+        rows, depth, outputs = self.layer.rows, self.layer.depth, self.layer.outputs
+        if self.reorders:
+            self._transpose(t.x, self.flat_x.array, self.pixels, self.channels)
+        x, y = self._input(t), Matrices(t.y, outputs)
+        self.device.blas.gemm(x, self._by_output(t.w).T, y, (rows, outputs, depth))
+        self.lap("gemm")
+        self.bias.add_bias(t.y, t.b)
+
+    def backward(self, t: Tensors) -> None:
+        rows, depth, outputs = self.layer.rows, self.layer.depth, self.layer.outputs
+        x, dy, gemm = self._input(t), Matrices(t.dy, outputs), self.device.blas.gemm
+        self.bias.bias_gradient(t.dy, t.db)
+        if t.dw is not None:
+            if self.layer.transposed:
+                gemm(x.T, dy, Matrices(t.dw, outputs), (depth, outputs, rows))
+            else:
+                gemm(dy.T, x, Matrices(t.dw, depth), (outputs, depth, rows))
+            self.lap("weight_gemm")
+        if t.dx is not None:
+            dx = self.flat_dx.array if self.reorders else t.dx
+            gemm(dy, self._by_output(t.w), Matrices(dx, depth), (rows, depth, outputs))
+            self.lap("data_gemm")
+            if self.reorders:
+                self._transpose(dx, t.dx, self.channels, self.pixels)
 
 
 class Stack:

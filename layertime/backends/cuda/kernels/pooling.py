@@ -1,4 +1,4 @@
-"""Max and average pooling, on maps of up to three axes."""
+"""Layers that combine neighbours without weights: pooling, on up to three axes, and LRN."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from layertime.layers.base import Tensors
 from layertime.layers.normalization import LRN
 from layertime.layers.pooling import Pooling
 from layertime.support.units import ceil_div
+
+USUAL_BETA = 0.75
 
 
 class PoolingKernel(GpuKernel[Pooling]):
@@ -57,9 +59,6 @@ class PoolingKernel(GpuKernel[Pooling]):
         else:
             sizes = (*self.geometry, self.counted)
             self.launch.each("average_pool_backward", t.dx.size, t.dy, t.dx, *sizes)
-
-
-USUAL_BETA = 0.75
 
 
 class LrnKernel(GpuKernel[LRN]):

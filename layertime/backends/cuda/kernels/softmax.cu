@@ -1,19 +1,19 @@
 // Softmax, its logarithm and its loss. The plain forms are in layers/normalization.py and
-// layers/loss.py. A team sweeps its set several times, and a short set is then still in the cache.
+// layers/loss.py. A group sweeps its set several times, and a short set is then still in the cache.
 
 KERNEL softmax(FIXED Sets sets, wide* parts, int launch, const real* x, real* y, FIXED View view,
                FIXED int logarithm) {
-  Team team(sets, parts, launch);
+  ThreadGroup group(sets, parts, launch);
   int n = sets.lanes;
-  Pack top = team.maximum([&](idx i) { return read(x, view, i, n); });
-  Pack sum = team.sum([&](idx i) {
+  Pack top = group.maximum([&](idx i) { return read(x, view, i, n); });
+  Pack sum = group.sum([&](idx i) {
     Pack v = read(x, view, i, n);
     EACH_LANE(k, n) v[k] = exp(v[k] - top[k]);
     return v;
   });
-  if (!team.has_totals()) return;
+  if (!group.has_totals()) return;
   EACH_LANE(k, n) sum[k] = logarithm ? log(sum[k]) : 1 / sum[k];
-  team.for_each([&](idx i) {
+  group.for_each([&](idx i) {
     Pack v = read(x, view, i, n);
     EACH_LANE(k, n) v[k] = logarithm ? v[k] - top[k] - sum[k] : exp(v[k] - top[k]) * sum[k];
     store(y + view.at(i), v, n);
@@ -22,15 +22,15 @@ KERNEL softmax(FIXED Sets sets, wide* parts, int launch, const real* x, real* y,
 
 KERNEL softmax_backward(FIXED Sets sets, wide* parts, int launch, const real* y, const real* dy,
                         real* dx, FIXED View view, FIXED int logarithm) {
-  Team team(sets, parts, launch);
+  ThreadGroup group(sets, parts, launch);
   int n = sets.lanes;
-  Pack along = team.sum([&](idx i) {
+  Pack along = group.sum([&](idx i) {
     Pack v = read(dy, view, i, n), weight = logarithm ? filled(1) : read(y, view, i, n);
     EACH_LANE(k, n) v[k] *= weight[k];
     return v;
   });
-  if (!team.has_totals()) return;
-  team.for_each([&](idx i) {
+  if (!group.has_totals()) return;
+  group.for_each([&](idx i) {
     Pack v = read(dy, view, i, n), out = read(y, view, i, n);
     EACH_LANE(k, n) v[k] = logarithm ? v[k] - exp(out[k]) * along[k] : out[k] * (v[k] - along[k]);
     store(dx + view.at(i), v, n);

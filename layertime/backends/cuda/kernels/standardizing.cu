@@ -1,5 +1,5 @@
 // Layer, group and instance normalisation, and MVN. They differ in which values form a set. The
-// plain forms are in layers/normalization.py and layers/normalization.py.
+// plain forms are in layers/normalization.py.
 
 // What each set is divided by.
 enum Spread { ROOT_OF_VARIANCE_AND_EPS, DEVIATION_AND_EPS, NO_SPREAD };
@@ -9,12 +9,12 @@ enum Spread { ROOT_OF_VARIANCE_AND_EPS, DEVIATION_AND_EPS, NO_SPREAD };
 KERNEL standardize(FIXED Sets sets, wide* parts, int launch, const real* x, real* y, real* unit,
                    wide* inverses, const real* scale, const real* bias, wide eps, FIXED int spread,
                    FIXED View view, FIXED View of_params) {
-  Team team(sets, parts, launch);
+  ThreadGroup group(sets, parts, launch);
   int n = sets.lanes;
-  Pack mean = team.sum([&](idx i) { return read(x, view, i, n); }), inverse = filled(1);
+  Pack mean = group.sum([&](idx i) { return read(x, view, i, n); }), inverse = filled(1);
   EACH_LANE(k, n) mean[k] /= sets.terms;
   if (spread != NO_SPREAD) {  // A sweep of its own, since Σ x² − (Σ x)² / n could cancel.
-    Pack squares = team.sum([&](idx i) {
+    Pack squares = group.sum([&](idx i) {
       Pack v = read(x, view, i, n);
       EACH_LANE(k, n) v[k] = (v[k] - mean[k]) * (v[k] - mean[k]);
       return v;
@@ -24,9 +24,9 @@ KERNEL standardize(FIXED Sets sets, wide* parts, int launch, const real* x, real
       inverse[k] = 1 / (spread == DEVIATION_AND_EPS ? sqrt(variance) + eps : sqrt(variance + eps));
     }
   }
-  if (!team.has_totals()) return;
-  if (team.leads() && team.slice == 0) store(inverses + team.set, inverse, team.width());
-  team.for_each([&](idx i) {
+  if (!group.has_totals()) return;
+  if (group.leads() && group.slice == 0) store(inverses + group.set, inverse, group.width());
+  group.for_each([&](idx i) {
     Pack v = read(x, view, i, n);
     EACH_LANE(k, n) v[k] = (v[k] - mean[k]) * inverse[k];
     if (unit) store(unit + view.at(i), v, n);
@@ -41,25 +41,25 @@ KERNEL standardize(FIXED Sets sets, wide* parts, int launch, const real* x, real
 KERNEL standardize_backward(FIXED Sets sets, wide* parts, int launch, const real* dy, real* dx,
                             const real* unit, const wide* inverses, const real* scale,
                             FIXED int spread, FIXED View view, FIXED View of_params) {
-  Team team(sets, parts, launch);
+  ThreadGroup group(sets, parts, launch);
   int n = sets.lanes;
   auto dunit = [&](idx i) {
     Pack v = read(dy, view, i, n), factor = scale ? read(scale, of_params, i, n) : filled(1);
     EACH_LANE(k, n) v[k] *= factor[k];
     return v;
   };
-  Pack sum = team.sum(dunit), along = {};
+  Pack sum = group.sum(dunit), along = {};
   if (spread != NO_SPREAD) {
-    along = team.sum([&](idx i) {
+    along = group.sum([&](idx i) {
       Pack v = dunit(i), normal = read(unit, view, i, n);
       EACH_LANE(k, n) v[k] *= normal[k];
       return v;
     });
   }
-  if (!team.has_totals() || !team.has_set()) return;
-  Pack inverse = sets.by_columns ? load(inverses + team.set, n) : filled(inverses[team.set]);
+  if (!group.has_totals() || !group.has_set()) return;
+  Pack inverse = sets.by_columns ? load(inverses + group.set, n) : filled(inverses[group.set]);
   wide share = (wide)1 / sets.terms;
-  team.for_each([&](idx i) {
+  group.for_each([&](idx i) {
     Pack v = dunit(i), normal = spread == NO_SPREAD ? Pack{} : read(unit, view, i, n);
     EACH_LANE(k, n) v[k] = (v[k] - (sum[k] + normal[k] * along[k]) * share) * inverse[k];
     store(dx + view.at(i), v, n);

@@ -1,4 +1,4 @@
-"""The users of `kernels/standardizing.cu`."""
+"""Normalisation within an image, and softmax, by `standardizing.cu` and `softmax.cu`."""
 
 from __future__ import annotations
 
@@ -42,13 +42,17 @@ class StandardizingKernel(GpuKernel[LayerNorm | GroupNorm]):
                 x.reshape((images, *groups, *size)),
                 params.reshape(groups + layer.spread[1:]),
             )
-            self.teams = ThreadGroups(self, x, range(2, len(x.shape)))
+            self.thread_groups = ThreadGroups(self, x, range(2, len(x.shape)))
         else:
-            self.teams = ThreadGroups(self, x, layer.axes)
-        self.constants = (enumerator(SPREAD), self.teams.by_value(x), self.teams.by_value(params))
+            self.thread_groups = ThreadGroups(self, x, layer.axes)
+        self.constants = (
+            enumerator(SPREAD),
+            self.thread_groups.by_value(x),
+            self.thread_groups.by_value(params),
+        )
         self.keeps = wanted.data or (layer.has_scale and wanted.params[0])
         self.unit = self.scratch(x.size if self.keeps else 0, kept=True)
-        self.inverses = self.scratch(self.teams.count, dtype=self.wide, kept=True)
+        self.inverses = self.scratch(self.thread_groups.count, dtype=self.wide, kept=True)
 
     def forward_work(self) -> Work:
         work = super().forward_work()
@@ -61,7 +65,7 @@ class StandardizingKernel(GpuKernel[LayerNorm | GroupNorm]):
     def forward(self, t: Tensors) -> None:
         kept = (self.unit.array if self.keeps else None, self.inverses.array)
         arguments = (t.x, t.y, *kept, *self._scale_and_bias(t.params), self.layer.eps)
-        self.teams.launch("standardize", 2, *arguments, *self.constants)
+        self.thread_groups.launch("standardize", 2, *arguments, *self.constants)
 
     def backward(self, t: Tensors) -> None:
         (scale, _), (dscale, dbias) = map(self._scale_and_bias, (t.params, t.param_diffs))
@@ -71,7 +75,7 @@ class StandardizingKernel(GpuKernel[LayerNorm | GroupNorm]):
             self.bias_gradient(dbias, t.dy)
         if t.dx is not None:  # last, because it may be dy
             arrays = (t.dy, t.dx, self.unit.array, self.inverses.array, scale)
-            self.teams.launch("standardize_backward", 2, *arrays, *self.constants)
+            self.thread_groups.launch("standardize_backward", 2, *arrays, *self.constants)
 
 
 class MvnKernel(GpuKernel[MVN]):
@@ -85,20 +89,20 @@ class MvnKernel(GpuKernel[MVN]):
             raise UnsupportedError("channels-last, its bottom and its top lie in different orders")
         x, (sets, _) = self.view(top), self.layer.rows
         first = 1 if sets == math.prod(top.shape[:1]) else 2
-        self.teams = ThreadGroups(self, x, range(first, len(x.shape)))
+        self.thread_groups = ThreadGroups(self, x, range(first, len(x.shape)))
         self.divides = self.layer.reads_tops
         spread = enumerator("DEVIATION_AND_EPS" if self.divides else "NO_SPREAD")
-        self.constants = (spread, self.teams.by_value(x), ABSENT)
-        self.folds = 2 if self.divides else 1
+        self.constants = (spread, self.thread_groups.by_value(x), ABSENT)
+        self.sums = 2 if self.divides else 1
         self.inverses = self.scratch(sets, dtype=self.wide, kept=True)
 
     def forward(self, t: Tensors) -> None:
         arguments = (t.x, t.y, None, self.inverses.array, None, None, self.layer.config["eps"])
-        self.teams.launch("standardize", self.folds, *arguments, *self.constants)
+        self.thread_groups.launch("standardize", self.sums, *arguments, *self.constants)
 
     def backward(self, t: Tensors) -> None:
         arrays = (t.dy, t.dx, t.y if self.divides else None, self.inverses.array, None)
-        self.teams.launch("standardize_backward", self.folds, *arrays, *self.constants)
+        self.thread_groups.launch("standardize_backward", self.sums, *arrays, *self.constants)
 
 
 class SoftmaxKernel(GpuKernel[Softmax | LogSoftmax]):
@@ -106,14 +110,14 @@ class SoftmaxKernel(GpuKernel[Softmax | LogSoftmax]):
 
     def declare(self) -> None:
         view, self.functions = self.view(self.step.bottoms[0]), self.layer.functions
-        self.teams = ThreadGroups(self, view, [self.layer.axis()])
-        self.constants = (self.teams.by_value(view), isinstance(self.layer, LogSoftmax))
+        self.thread_groups = ThreadGroups(self, view, [self.layer.axis()])
+        self.constants = (self.thread_groups.by_value(view), isinstance(self.layer, LogSoftmax))
 
     def forward(self, t: Tensors) -> None:
-        self.teams.launch("softmax", 2, t.x, t.y, *self.constants)
+        self.thread_groups.launch("softmax", 2, t.x, t.y, *self.constants)
 
     def backward(self, t: Tensors) -> None:
-        self.teams.launch("softmax_backward", 1, t.y, t.dy, t.dx, *self.constants)
+        self.thread_groups.launch("softmax_backward", 1, t.y, t.dy, t.dx, *self.constants)
 
 
 class SoftmaxLossKernel(GpuKernel[SoftmaxWithLoss]):
@@ -132,8 +136,8 @@ class SoftmaxLossKernel(GpuKernel[SoftmaxWithLoss]):
             self.require_caffe_order(scores)
         self.require_caffe_order(labels)
         outer, classes, inner = self.split
-        self.teams = ThreadGroups(self, View.dense(self.split), [1])
-        self.scores = self.teams.by_value(View.dense(self.split))
+        self.thread_groups = ThreadGroups(self, View.dense(self.split), [1])
+        self.scores = self.thread_groups.by_value(View.dense(self.split))
         self.items = outer * inner
         self.sizes = (classes, inner, -1 if self.layer.ignored is None else self.layer.ignored)
         self.p = self.scratch(self.items * classes, kept=True)
@@ -142,7 +146,7 @@ class SoftmaxLossKernel(GpuKernel[SoftmaxWithLoss]):
 
     def forward(self, t: Tensors) -> None:
         layer, p, (losses, counts) = self.layer, self.p.array, self.parts.array
-        self.teams.launch("softmax", 2, t.x, p, self.scores, False)
+        self.thread_groups.launch("softmax", 2, t.x, p, self.scores, False)
         arguments = (p, t.bottoms[1], losses, counts, self.items, *self.sizes, layer.floor)
         self.launch.blocks("log_loss_parts", len(losses), *arguments)
         arrays = (losses, counts, t.y, self.normalizer.array)

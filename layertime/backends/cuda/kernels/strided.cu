@@ -1,5 +1,5 @@
 // One operation on up to three arrays that broadcast, either value for value or summed over some
-// axes. The plain forms are in layers/broadcasting.py, arithmetic.py, reducing.py and shaping.py.
+// axes. The plain forms are in layers/broadcasting.py, arithmetic.py and shaping.py.
 
 enum Operation {
   COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, RAISE, LARGER, SMALLER, MULTIPLY_ADD, NEGATE, MAGNITUDE,
@@ -54,31 +54,31 @@ KERNEL reduce_values(FIXED Sets sets, wide* parts, int launch, real* out, const 
                      const real* b, const real* c, wide factor, FIXED int operation,
                      FIXED View of_a, FIXED View of_b, FIXED View of_c, FIXED int reduction,
                      FIXED View of_out) {
-  Team team(sets, parts, launch);
+  ThreadGroup group(sets, parts, launch);
   int n = sets.lanes;
   auto term = [&](idx i) {
     return results_of(operation, read(a, of_a, i, n), read(b, of_b, i, n), read(c, of_c, i, n), n);
   };
-  Pack total = reduction == MAXIMUM ? team.maximum(term) : team.sum(term);
-  if (!team.has_totals() || !team.leads()) return;
-  EACH_LANE(k, team.width()) {
-    out[of_out.at(team.set + k)] = factor * (reduction == ROOT_OF_SUM ? sqrt(total[k]) : total[k]);
+  Pack total = reduction == MAXIMUM ? group.maximum(term) : group.sum(term);
+  if (!group.has_totals() || !group.leads()) return;
+  EACH_LANE(k, group.width()) {
+    out[of_out.at(group.set + k)] = factor * (reduction == ROOT_OF_SUM ? sqrt(total[k]) : total[k]);
   }
 }
 
 // The gradient of a maximum or a minimum, which equal ones share. dx lies as x does.
 KERNEL share_among_extremes(FIXED Sets sets, wide* parts, int launch, const real* x, const real* y,
                             const real* dy, real* dx, FIXED View of_x, FIXED View of_y) {
-  Team team(sets, parts, launch);
+  ThreadGroup group(sets, parts, launch);
   int n = sets.lanes;
   auto wins = [&](idx i) {
     Pack v = read(x, of_x, i, n), extreme = read(y, of_y, i, n);
     EACH_LANE(k, n) v[k] = v[k] == extreme[k];
     return v;
   };
-  Pack winners = team.sum(wins);
-  if (!team.has_totals()) return;
-  team.for_each([&](idx i) {
+  Pack winners = group.sum(wins);
+  if (!group.has_totals()) return;
+  group.for_each([&](idx i) {
     Pack v = wins(i), gradient = read(dy, of_y, i, n);
     EACH_LANE(k, n) v[k] *= gradient[k] / winners[k];
     store(dx + of_x.at(i), v, n);

@@ -1,4 +1,4 @@
-"""Plans one operation of `kernels/strided.cu` at set-up, and launches it when called."""
+"""Layers that broadcast, reduce or reorder, each as a few operations of `strided.cu`."""
 
 from __future__ import annotations
 
@@ -41,13 +41,13 @@ class Strided:
         shape: Shape = functools.reduce(_together, [view.shape for view in operands], out.shape)
         sums = out.size < View.dense(shape).size or reduction != "SUM"
         out, views = out.broadcast_to(shape), [view.broadcast_to(shape) for view in operands]
-        self.teams: ThreadGroups | None = None
+        self.thread_groups: ThreadGroups | None = None
         self.tiles: tuple[int, tuple[Any, ...]] | None = None
         if sums:
             axes = [axis for axis, stride in enumerate(out.strides) if stride == 0]
-            self.teams = ThreadGroups(kernel, views[0], axes)
-            arguments = [self.teams.by_value(view) for view in views]
-            self.ending = (enumerator(reduction), self.teams.by_set(out))
+            self.thread_groups = ThreadGroups(kernel, views[0], axes)
+            arguments = [self.thread_groups.by_value(view) for view in views]
+            self.ending = (enumerator(reduction), self.thread_groups.by_set(out))
         else:
             views = [view.transpose(out.memory_order()) for view in views]
             arguments = [view.argument() for view in views]
@@ -59,8 +59,10 @@ class Strided:
         launch = self.kernel.launch
         arguments = (out, *operands, *[None] * (OPERANDS - len(operands)), self.factor)
         arguments += self.constants
-        if self.teams:
-            self.teams.launch("reduce_values", 1, *arguments, *self.ending, writes_terms=False)
+        if self.thread_groups:
+            self.thread_groups.launch(
+                "reduce_values", 1, *arguments, *self.ending, writes_terms=False
+            )
         elif self.tiles:
             blocks, geometry = self.tiles
             launch.blocks("transpose_tiles", blocks, operands[0], out, *geometry)
@@ -177,7 +179,7 @@ class AxpyKernel(ByRecipes[Axpy]):
 
 
 class BiasOrScaleKernel(ByRecipes[Bias | Scale]):
-    """Of Scales it gets only those whose axes `ScaleKernel` cannot take channels-last."""
+    """Any Bias, and any Scale but one by a parameter for each channel."""
 
     def recipes(self) -> Recipes:
         if isinstance(self.layer, Bias):
@@ -192,33 +194,37 @@ class BiasOrScaleKernel(ByRecipes[Bias | Scale]):
         return [x, *(view.reshape(self.layer.spread) for view in operands)]
 
 
-# What each term is, and how the terms are combined.
+# What each term is, how the terms are combined, the gradient, and how many of dy, x and y it reads.
 REDUCTIONS = {
-    "SUM": ("COPY", "SUM"),
-    "MEAN": ("COPY", "SUM"),
-    "ASUM": ("MAGNITUDE", "SUM"),
-    "SUMSQ": ("SQUARED", "SUM"),
-    "L2": ("SQUARED", "ROOT_OF_SUM"),
-    "MAX": ("COPY", "MAXIMUM"),
-    "MIN": ("NEGATE", "MAXIMUM"),  # with a factor of -1
+    "SUM": ("COPY", "SUM", "COPY", 1),
+    "MEAN": ("COPY", "SUM", "COPY", 1),
+    "ASUM": ("MAGNITUDE", "SUM", "TIMES_SIGN", 2),
+    "SUMSQ": ("SQUARED", "SUM", "MULTIPLY", 2),
+    "L2": ("SQUARED", "ROOT_OF_SUM", "TIMES_DIRECTION", 3),
+    "MAX": ("COPY", "MAXIMUM", None, 3),
+    "MIN": ("NEGATE", "MAXIMUM", None, 3),  # with a factor of -1
 }
 
 
-class ReduceKernel(GpuKernel[Reduce]):
+class ReduceKernel(GpuKernel[Reduce | Reduction]):
     def declare(self) -> None:
-        layer = self.layer
-        x, y = self.view(self.step.bottoms[0]), self.view(self.step.tops[0]).reshape(layer.kept)
-        term, reduction = REDUCTIONS[layer.operation]
-        factor = {"MEAN": 1 / layer.terms, "MIN": -1}.get(layer.operation, 1)
+        layer, x, y = self.layer, self.view(self.step.bottoms[0]), self.view(self.step.tops[0])
+        if isinstance(layer, Reduce):
+            y = y.reshape(layer.kept)
+            factor = {"MEAN": 1 / layer.terms, "MIN": -1}.get(layer.operation, 1)
+        else:
+            y, factor = y.reshape(y.shape + (1,) * (len(x.shape) - len(y.shape))), layer.factor
+        term, reduction, gradient, self.operands = REDUCTIONS[layer.operation]
         self.value = Strided(self, term, y, x, factor=factor, reduction=reduction)
-        self.extremes = ThreadGroups(self, x, layer.axes) if reduction == "MAXIMUM" else None
-        if self.extremes:
+        self.extremes: ThreadGroups | None = None
+        if gradient:
+            factor *= 2 if layer.operation == "SUMSQ" else 1
+            self.gradient = Strided(self, gradient, x, *(y, x, y)[: self.operands], factor=factor)
+        else:
+            assert isinstance(layer, Reduce)
+            self.extremes = ThreadGroups(self, x, layer.axes)
             self.views = (self.extremes.by_value(x), self.extremes.by_value(y))
             self.traits = ("several_passes",) if self.step.runs_backward else ()
-        elif layer.operation == "L2":
-            self.gradient = Strided(self, "TIMES_DIRECTION", x, y, x, y)
-        else:
-            self.gradient = Strided(self, "COPY", x, y, factor=factor)
 
     def forward(self, t: Tensors) -> None:
         self.value(t.y, t.x)
@@ -226,30 +232,8 @@ class ReduceKernel(GpuKernel[Reduce]):
     def backward(self, t: Tensors) -> None:
         if self.extremes:
             self.extremes.launch("share_among_extremes", 1, t.x, t.y, t.dy, t.dx, *self.views)
-        elif self.layer.operation == "L2":
-            self.gradient(t.dx, t.dy, t.x, t.y)
         else:
-            self.gradient(t.dx, t.dy)
-
-
-class ReductionKernel(GpuKernel[Reduction]):
-    def declare(self) -> None:
-        layer, x, y = self.layer, self.view(self.step.bottoms[0]), self.view(self.step.tops[0])
-        y = y.reshape(y.shape + (1,) * (len(x.shape) - len(y.shape)))
-        term, _ = REDUCTIONS[layer.operation]
-        self.value = Strided(self, term, y, x, factor=layer.factor)
-        if layer.operation == "ASUM":
-            self.gradient = Strided(self, "TIMES_SIGN", x, y, x, factor=layer.factor)
-        elif layer.operation == "SUMSQ":
-            self.gradient = Strided(self, "MULTIPLY", x, y, x, factor=2 * layer.factor)
-        else:
-            self.gradient = Strided(self, "COPY", x, y, factor=layer.factor)
-
-    def forward(self, t: Tensors) -> None:
-        self.value(t.y, t.x)
-
-    def backward(self, t: Tensors) -> None:
-        self.gradient(t.dx, t.dy, t.x if self.layer.reads_bottoms else None)
+            self.gradient(t.dx, *(t.dy, t.x, t.y)[: self.operands])
 
 
 class Reordering(GpuKernel[LayerT]):
