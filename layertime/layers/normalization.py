@@ -17,7 +17,8 @@ from layertime.layers.base import (
     around,
 )
 from layertime.layers.broadcasting import summed_to
-from layertime.layers.window import Window, im2col, im2col_elements
+from layertime.layers.im2col import im2col
+from layertime.layers.window import Window, im2col_elements
 from layertime.layers.work import Wanted
 
 

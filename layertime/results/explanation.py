@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from layertime.layers.im2col import ConvShape
-from layertime.layers.window import Window
+from layertime.layers.window import ConvShape, Window
 from layertime.results.displayable import Displayable
 from layertime.results.limits import judge
 from layertime.results.result import GemmShape, LayerResult, Result, StageWork

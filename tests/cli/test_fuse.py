@@ -12,7 +12,7 @@ import layertime
 from layertime.backends.cpu.convolution.base import CpuFusedConvolutionKernel
 from layertime.backends.cpu.convolution.im2col_threaded import Im2col
 from layertime.backends.cpu.kernels.channelwise import FusedNormalizationKernel
-from layertime.backends.cpu.kernels.elementwise import FusedSumKernel
+from layertime.backends.cpu.kernels.elementwise import ActivationKernel
 from layertime.layers.fused import FusedConvolution
 from layertime.measure.recording import to_result
 from layertime.measure.sampler import Sampler
@@ -166,7 +166,7 @@ FAULTS = {
     "epilogue": (CpuFusedConvolutionKernel, "forward", lambda t: nudge(t.y), "output of a+"),
     "products": (Im2col, "forward", lambda t: nudge(t.y), "output of a+"),
     "norm": (FusedNormalizationKernel, "backward", lambda t: nudge(t.dx), "gradient of bn+"),
-    "sum": (FusedSumKernel, "forward", lambda t: nudge(t.y), "of sum+relu2"),
+    "sum": (ActivationKernel, "forward", lambda t: nudge(t.y), "of sum+relu2"),
 }
 
 

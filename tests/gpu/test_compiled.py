@@ -72,7 +72,7 @@ def test_every_kernel_compiles(benchmark, precision, architecture, index_bits):
             variants = launched(benchmark, spec, precision=precision, fuse=True, layout=layout)
             examples |= {variant.name: variant for variant in variants}
     bits = examples["activate"].storage_bits
-    examples["fold_slices"] = Variant("fold_slices", bits, index_bits, (8,))
+    examples["join_slices"] = Variant("join_slices", bits, index_bits, (8,))
     for name, (_, parameters) in declarations().items():
         if not any(parameter.is_fixed for parameter in parameters):
             examples[name] = Variant(name, bits, index_bits, ())

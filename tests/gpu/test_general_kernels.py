@@ -127,8 +127,8 @@ def test_one_large_map_is_shared_among_blocks_and_attention_is_not(gpu):
     large = plan_of(one("InstanceNorm", x=(1, 32, 256, 256))).steps[-1]
     place_among_images(large)
     attention = plan_of(own("Softmax", "axis: 3", x=(8, 12, 197, 197))).steps[-1]
-    assert device.kernel(large, None).teams.slices > 1
-    assert device.kernel(attention, None).teams.slices == 1
+    assert device.kernel(large, None).thread_groups.slices > 1
+    assert device.kernel(attention, None).thread_groups.slices == 1
 
 
 def test_narrow_groups_slice_their_weight_gradient(gpu, monkeypatch):

@@ -197,4 +197,4 @@ def test_sums_in_two_steps(card, monkeypatch, layout, fuse):
     plan = plan_of(text, fuse=fuse)
     place_among_images(plan.steps[-1])
     assert layer_agreement(plan, plan.steps[-1], DeviceOptions(gpu=0, layout=layout)).passed
-    assert "fold_slices" in card.logged("launch")
+    assert "join_slices" in card.logged("launch")

@@ -105,7 +105,7 @@ C3D_WINDOW = "kernel_size: 3 kernel_depth: 1 stride: 2 temporal_pad: 1"
     ],
 )
 def test_3d_convolutions(run, monkeypatch, at_once, kind, block, settings, window):
-    monkeypatch.setattr("layertime.layers.im2col.MOST_COLUMN_VALUES", at_once)
+    monkeypatch.setattr("layertime.layers.convolution.MOST_COLUMN_VALUES", at_once)
     [x, w, b], outputs = run(one(kind, f"{block} {{ num_output: 4 {settings} }}", x=CLIPS))
     kernel, stride, pad = window
     x = np.pad(x, [(0, 0), (0, 0), *((p, p) for p in pad)])
@@ -124,7 +124,7 @@ def test_gradients_do_not_depend_on_how_the_batch_is_cut(make_net, monkeypatch):
         return net.blobs["x"].diff, net.params["y"][0].diff
 
     whole = gradients()
-    monkeypatch.setattr("layertime.layers.im2col.MOST_COLUMN_VALUES", 2 * 2 * 27 * 27)
+    monkeypatch.setattr("layertime.layers.convolution.MOST_COLUMN_VALUES", 2 * 2 * 27 * 27)
     for got, want in zip(gradients(), whole, strict=True):
         assert_close(got, want)
 

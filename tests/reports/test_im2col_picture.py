@@ -9,7 +9,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import layertime
-from layertime.layers.window import Window, im2col
+from layertime.layers.im2col import im2col
+from layertime.layers.window import Window
 from layertime.reports.figures.picture.layout import Picture
 from layertime.reports.figures.picture.scene import Position
 from layertime.reports.kinds import plot_named, plots_of, render

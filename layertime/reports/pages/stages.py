@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from layertime.layers.im2col import ConvShape
+from layertime.layers.window import ConvShape
 from layertime.reports.document import printable, shortened
 from layertime.reports.pages.layer_explanation import LEAST_WAIT_SHOWN
 from layertime.reports.pages.timing import STAGE_NAMES

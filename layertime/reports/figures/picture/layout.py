@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 
-from layertime.layers.im2col import ConvShape
+from layertime.layers.window import ConvShape
 from layertime.reports.figures.base import INK
 from layertime.reports.figures.picture.maps import add_input, add_output
 from layertime.reports.figures.picture.panels import add_product, add_stage_list, add_unrolling

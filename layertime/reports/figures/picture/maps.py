@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from layertime.layers.im2col import ConvShape
+from layertime.layers.window import ConvShape
 from layertime.reports.figures.base import RED
 from layertime.reports.figures.picture.scene import (
     LINE_HEIGHT,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from layertime.layers.im2col import ConvShape
+from layertime.layers.window import ConvShape
 from layertime.reports.document import ms_text, ratio, share_text
 from layertime.reports.figures.base import INK, PINK, RED, label
 from layertime.reports.figures.picture import maps
