@@ -13,10 +13,9 @@ from layertime.backends.cpu.kernels.channelwise import (
 )
 from layertime.backends.cpu.kernels.elementwise import (
     ActivationKernel,
+    AnyPReLUKernel,
     DropoutKernel,
     EltwiseKernel,
-    FusedSumKernel,
-    RowMajorPReLUKernel,
     SplitKernel,
 )
 from layertime.backends.cpu.kernels.formulas import Formula
@@ -28,10 +27,9 @@ from layertime.backends.cpu.kernels.pooling import (
     MaskedDisjointMaxPooling,
     MaskedMaxPooling,
     MaxPooling,
-    UnpoolingKernel,
 )
 from layertime.backends.cpu.kernels.products import InnerProductKernel, MatMulKernel
-from layertime.backends.cpu.kernels.resampling import ResamplingKernel
+from layertime.backends.cpu.kernels.resampling import ResamplingKernel, UnpoolingKernel
 from layertime.backends.kernel import AnyKernel, Idle
 from layertime.layers import (
     activation,
@@ -71,9 +69,9 @@ KERNELS: dict[type[Layer], list[type[AnyKernel]]] = {
     Pooling3D: [FramePooling],
     LRN: [LrnKernel, LrnWithinKernel],
     **{kind: [ActivationKernel] for kind in Formula.by_layer if kind is not activation.PReLU},
-    activation.PReLU: [PReLUKernel, RowMajorPReLUKernel],
+    activation.PReLU: [PReLUKernel, AnyPReLUKernel],
     fused.FusedNormalization: [FusedNormalizationKernel],
-    fused.FusedSum: [FusedSumKernel, PReLUKernel, RowMajorPReLUKernel],
+    fused.FusedSum: [ActivationKernel, PReLUKernel, AnyPReLUKernel],
     activation.Dropout: [DropoutKernel],
     arithmetic.Eltwise: [EltwiseKernel],
     arithmetic.Scale: [ScaleKernel, broadcast.AnyScaleKernel],

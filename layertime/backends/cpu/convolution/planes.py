@@ -1,4 +1,4 @@
-"""Where `transformed.py` keeps V, M and U, each as planes × rows × columns."""
+"""Makes and holds the V, M and U of `transformed.py`, each as planes × rows × columns."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, copy_runs, take
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, copy_runs
 from layertime.backends.cpu.convolution.tiling import Tiling, Transform, pair_taps
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.cpu.windows import Piece, Pieces
 from layertime.backends.kernel import Buffer
 from layertime.layers.base import Array
-from layertime.layers.convolution import ConvShape
+from layertime.layers.window import ConvShape
 
 BLOCK = 2**24  # elements of V and M that pass from one stage to the next
 LARGEST_BLOCK = 2**25
@@ -144,13 +144,13 @@ class WeightPlanes:
         )
 
 
-# Tiles of a map to planes and back, for `transformed.py`.
-#
-# With a tile's own rows and columns as the outermost axes, each step of a transform is one wide
-# GEMM over all the tiles and channels of a piece.
-
-
 class TileTransformer:
+    """Tiles of a map to planes and back.
+
+    With a tile's own rows and columns as the outermost axes, each step of a transform is one wide
+    GEMM over all the tiles and channels of a piece.
+    """
+
     def __init__(self, kernel: CpuKernel[Any], tiling: Tiling, pieces: Pieces, widest: int) -> None:
         """`widest` is the most channels that a tile may have."""
         room = pieces.most_windows * tiling.room * widest
@@ -161,9 +161,9 @@ class TileTransformer:
         """From tile rows × tile columns × the rest, to planes × tiles × channels."""
         height, width, *others = source.shape
         rest = math.prod(others)
-        tiles = take(self._tiles, worker, *source.shape)
+        tiles = self._tiles.like(worker, source)
         copy_runs(tiles, source)
-        halfway = take(self._halfway, worker, len(transform.down), width * rest)
+        halfway = self._halfway.take(worker, len(transform.down), width * rest)
         np.matmul(transform.down, tiles.reshape(height, width * rest), out=halfway)
         _, plane_columns, depth = transform.across.shape
         out = planes.reshape(-1, plane_columns, rest)
@@ -175,9 +175,9 @@ class TileTransformer:
         _, plane_columns, depth = transform.across.shape
         halfway_rows, height = transform.down.shape
         source = planes.reshape(-1, plane_columns, count * channels)
-        halfway = take(self._halfway, worker, len(source), depth, count * channels)
+        halfway = self._halfway.take(worker, len(source), depth, count * channels)
         np.matmul(transform.across.mT, source, out=halfway)
         halfway = halfway.reshape(halfway_rows, -1)
-        tiles = take(self._tiles, worker, height, halfway.shape[1])
+        tiles = self._tiles.take(worker, height, halfway.shape[1])
         np.matmul(transform.down.T, halfway, out=tiles)
         return tiles.reshape(height, -1, *piece.shape, channels)

@@ -1,4 +1,4 @@
-"""Arithmetic on operands that broadcast. Each kernel gives its formulas for one piece."""
+"""Broadcasting, and reducing, which is its transpose. Each kernel gives formulas for a piece."""
 
 from __future__ import annotations
 
@@ -8,16 +8,7 @@ from typing import Any
 import numpy as np
 
 from layertime.backends.cpu.base import CpuKernel
-from layertime.backends.cpu.grid import (
-    Box,
-    Grid,
-    Spare,
-    Totals,
-    can_view,
-    combine,
-    placed,
-    row_major,
-)
+from layertime.backends.cpu.grid import Box, Grid, Totals, can_view, combine, placed, row_major
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.kernel import LayerT
 from layertime.graph.plan import Step
@@ -25,6 +16,9 @@ from layertime.layers.arithmetic import Axpy, Broadcasting, Reduction
 from layertime.layers.base import Array, Shape, Tensors
 from layertime.layers.broadcasting import Binary, Expand, Reduce
 from layertime.layers.shaping import Tile
+
+TERMS: dict[str, Any] = {"ASUM": np.abs, "SUMSQ": np.square, "L2": np.square}
+EXTREMES: dict[str, Any] = {"MAX": np.maximum, "MIN": np.minimum}
 
 
 class Broadcast(CpuKernel[LayerT]):
@@ -59,7 +53,7 @@ class Broadcast(CpuKernel[LayerT]):
         }
         # Those of the top's size. The first goes last, because in place its gradient overwrites dy.
         self.full = [operand for operand in reversed(wanted) if operand not in self.totals]
-        self.spare = Spare(self.grid) if self.totals else None
+        self.spare = self.grid.spare(self) if self.totals else None
         self.functions = step.layer.functions
         if self.forward_passes > 1 or len(wanted) > 1 or self.totals:
             self.traits = ("several_passes",)
@@ -224,10 +218,6 @@ class ExpandKernel(Broadcast[Expand | Tile]):
         return dy
 
 
-TERMS: dict[str, Any] = {"ASUM": np.abs, "SUMSQ": np.square, "L2": np.square}
-EXTREMES: dict[str, Any] = {"MAX": np.maximum, "MIN": np.minimum}
-
-
 class ReduceKernel(CpuKernel[Reduce | Reduction]):
     def declare(self) -> None:
         layer, [bottom], [top] = self.layer, self.step.bottoms, self.step.tops
@@ -241,7 +231,7 @@ class ReduceKernel(CpuKernel[Reduce | Reduction]):
         self.grid = Grid(self, [placed(bottom), row_major(self.kept)])
         self.totals = Totals(self.grid, self.kept, EXTREMES.get(self.operation, np.add))
         if self.operation in TERMS:
-            self.spare = Spare(self.grid)
+            self.spare = self.grid.spare(self)
         if self.operation in EXTREMES:
             self.winners = Totals(self.grid, self.kept)
         if self.operation not in ("SUM", "MEAN"):

@@ -1,4 +1,4 @@
-"""Layers that only move values. Each names matching views, and `moves.py` does the rest."""
+"""Layers that only move values. Each names matching views, and a `Copier` does the rest."""
 
 from __future__ import annotations
 
@@ -30,6 +30,166 @@ Piece = tuple[Array, Array, Calls]
 EVERYTHING: Calls = [(..., ...)]
 SHORT_RUN = 4  # NumPy takes longer to start an inner loop than to copy this many values
 MOST_CALLS = 16  # in one piece
+MOST_BLOCKS = 125  # of a padded blob: five along each of three axes
+
+
+class Move(CpuKernel[LayerT]):
+    @cached_property
+    def copy(self) -> Copier:
+        return Copier(self.thread_pool)
+
+
+class TransposeKernel(Move[Transposing | Reshaping]):
+    """A reshape is a transpose too where one side lies channels-last."""
+
+    def declare(self) -> None:
+        [bottom], [top] = self.step.bottoms, self.step.tops
+        if isinstance(self.layer, Transposing):
+            grid, self.order = self.layer.grid, list(self.layer.order)
+        else:
+            grid = top.shape if bottom.is_row_major else bottom.shape
+            self.order = list(range(len(grid)))
+        self.below = Reshaped(self, bottom, grid)
+        self.above = Reshaped(self, top, tuple(grid[axis] for axis in self.order))
+        self.detours = Work(values=self.below.extra_values + self.above.extra_values)
+        if self.detours.values:
+            self.traits = ("several_passes",)
+
+    def forward(self, t: Tensors) -> None:
+        self.copy((self.above.space(t.y), self.below.read(t.x).transpose(self.order)))
+        self.above.write(t.y)
+
+    def backward(self, t: Tensors) -> None:
+        self.copy((self.below.space(t.dx), restored(self.above.read(t.dy), self.order)))
+        self.below.write(t.dx)
+
+    def forward_stages(self) -> Stages:
+        return {WHOLE: self.forward_work() + self.detours}
+
+    def backward_stages(self) -> Stages:
+        return {WHOLE: self.backward_work() + self.detours}
+
+
+class MirrorKernel(Move[Mirroring]):
+    def forward(self, t: Tensors) -> None:
+        self.copy((t.y, self.layer.mirrored(t.x)))
+
+    def backward(self, t: Tensors) -> None:
+        self.copy((t.dx, self.layer.mirrored(t.dy)))
+
+
+class PartsKernel(Move[ConcatOrSlice]):
+    """Concat and Slice. A piece is some rows of all the parts, so one image is enough to share."""
+
+    def declare(self) -> None:
+        along = self.layer.along
+        edges = (*self.step.bottoms, *self.step.tops)
+        shape, strides = placed(max(edges, key=lambda edge: edge.shape[along]))
+        outer = [axis for axis, stride in enumerate(strides) if stride > strides[along]]
+        outer.sort(key=lambda axis: -strides[axis])
+        self.boxes = Boxes(self.thread_pool, shape, outer, PIECE, LEAST_SHARED)
+        self.has_rows = math.prod(shape[axis] for axis in outer) >= 4 * self.thread_pool.size
+
+    def _copy(self, whole: Array, parts: Arrays, into_whole: bool) -> None:
+        pairs = []
+        for inside, outside in zip(self.layer.parts(whole), parts, strict=True):
+            if outside is not None:
+                pairs.append((inside, outside) if into_whole else (outside, inside))
+
+        def task(worker: Worker, box: Box) -> None:
+            for target, source in pairs:
+                target[box.slices] = source[box.slices]
+
+        if self.has_rows:
+            self.boxes.run(task)
+        else:
+            self.copy(*pairs)
+
+    def forward(self, t: Tensors) -> None:
+        self._copy(*self.layer.copies(t, backward=False))
+
+    def backward(self, t: Tensors) -> None:
+        self._copy(*self.layer.copies(t, backward=True))
+
+
+class CutKernel(Move[Cutting | Gather]):
+    """Crop, StridedSlice, and a Gather of one place."""
+
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        if isinstance(step.layer, Gather):
+            return len(step.layer.indices) == 1
+        return True
+
+    def declare(self) -> None:
+        layer, shape = self.layer, self.layer.bottoms[0]
+        if isinstance(layer, Gather):
+            [place] = layer.indices
+            kept = [ALL] * len(shape)
+            kept[layer.along] = slice(place, place + 1)
+            self.kept = tuple(kept)
+        else:
+            self.kept = layer.kept
+        self.has_gaps = any(part.step not in (None, 1) for part in self.kept)
+        self.frame = [] if self.has_gaps else frame(shape, self.kept)
+
+    def forward(self, t: Tensors) -> None:
+        kept = t.x[self.kept]
+        self.copy((t.y.reshape(kept.shape), kept))
+
+    def backward(self, t: Tensors) -> None:
+        if self.has_gaps:
+            self.copy(*filled([t.dx]))
+        kept, rest = t.dx[self.kept], [t.dx[part] for part in self.frame]
+        self.copy((kept, t.dy.reshape(kept.shape)), *filled(rest))
+
+
+class PadKernel(Move[Pad]):
+    """The top is a few blocks: the middle, the edges and the corners. Each copies the bottom."""
+
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        layer = step.layer
+        assert isinstance(layer, Pad)
+        blocks = 1
+        for axis in range(len(layer.kept)):
+            blocks *= 1 + len(list(itertools.islice(layer.repeats(axis), MOST_BLOCKS)))
+        return bool(layer.kept) and blocks <= MOST_BLOCKS
+
+    def declare(self) -> None:
+        layer = self.layer
+        self.cropped = frame(layer.bottoms[0], layer.kept)
+        self.constant = frame(layer.tops[0], layer.inside) if layer.mode == "CONSTANT" else []
+        by_axis = [
+            [(layer.inside[axis], layer.kept[axis]), *layer.repeats(axis)]
+            for axis in range(len(layer.kept))
+        ]
+        # For each block but the middle: where it is in the top, and what it repeats of the bottom.
+        _, *blocks = itertools.product(*by_axis)
+        self.borders = [tuple(zip(*block, strict=True)) for block in blocks]
+
+    def forward(self, t: Tensors) -> None:
+        layer = self.layer
+        self.copy(
+            (t.y[layer.inside], t.x[layer.kept]),
+            *((t.y[border], t.x[source]) for border, source in self.borders),
+            *filled([t.y[part] for part in self.constant], layer.config["value"]),
+        )
+
+    def backward(self, t: Tensors) -> None:
+        cropped = [t.dx[part] for part in self.cropped]
+        self.copy((t.dx[self.layer.kept], t.dy[self.layer.inside]), *filled(cropped))
+        for border, source in self.borders:  # these overlap, so one thread adds them
+            total = t.dx[source]
+            total += summed_to(t.dy[border], total.shape)
+
+
+class SilenceKernel(Move[Silence]):
+    def forward(self, t: Tensors) -> None:
+        pass
+
+    def backward(self, t: Tensors) -> None:
+        self.copy(*filled(t.gradients))
 
 
 class Copier:
@@ -151,168 +311,6 @@ class Reshaped:
 def filled(targets: Sequence[Array], value: float = 0) -> list[Pair]:
     """The copies that set these arrays to one value."""
     return [(target, np.full((1,) * target.ndim, value, target.dtype)) for target in targets]
-
-
-MOST_BLOCKS = 125  # of a padded blob: five along each of three axes
-
-
-class Move(CpuKernel[LayerT]):
-    @cached_property
-    def copy(self) -> Copier:
-        return Copier(self.thread_pool)
-
-
-class TransposeKernel(Move[Transposing | Reshaping]):
-    """A reshape is a transpose too where one side lies channels-last."""
-
-    def declare(self) -> None:
-        [bottom], [top] = self.step.bottoms, self.step.tops
-        if isinstance(self.layer, Transposing):
-            grid, self.order = self.layer.grid, list(self.layer.order)
-        else:
-            grid = top.shape if bottom.is_row_major else bottom.shape
-            self.order = list(range(len(grid)))
-        self.below = Reshaped(self, bottom, grid)
-        self.above = Reshaped(self, top, tuple(grid[axis] for axis in self.order))
-        self.detours = Work(values=self.below.extra_values + self.above.extra_values)
-        if self.detours.values:
-            self.traits = ("several_passes",)
-
-    def forward(self, t: Tensors) -> None:
-        self.copy((self.above.space(t.y), self.below.read(t.x).transpose(self.order)))
-        self.above.write(t.y)
-
-    def backward(self, t: Tensors) -> None:
-        self.copy((self.below.space(t.dx), restored(self.above.read(t.dy), self.order)))
-        self.below.write(t.dx)
-
-    def forward_stages(self) -> Stages:
-        return {WHOLE: self.forward_work() + self.detours}
-
-    def backward_stages(self) -> Stages:
-        return {WHOLE: self.backward_work() + self.detours}
-
-
-class MirrorKernel(Move[Mirroring]):
-    def forward(self, t: Tensors) -> None:
-        self.copy((t.y, self.layer.mirrored(t.x)))
-
-    def backward(self, t: Tensors) -> None:
-        self.copy((t.dx, self.layer.mirrored(t.dy)))
-
-
-class PartsKernel(Move[ConcatOrSlice]):
-    """Concat and Slice. A piece is some rows of all the parts, so one image is enough to share."""
-
-    def declare(self) -> None:
-        along = self.layer.along
-        edges = (*self.step.bottoms, *self.step.tops)
-        shape, strides = placed(max(edges, key=lambda edge: edge.shape[along]))
-        outer = [axis for axis, stride in enumerate(strides) if stride > strides[along]]
-        outer.sort(key=lambda axis: -strides[axis])
-        self.boxes = Boxes(self.thread_pool, shape, outer, PIECE, LEAST_SHARED)
-        self.has_rows = math.prod(shape[axis] for axis in outer) >= 4 * self.thread_pool.size
-
-    def _copy(self, whole: Array, parts: Arrays, into_whole: bool) -> None:
-        pairs = []
-        for inside, outside in zip(self.layer.parts(whole), parts, strict=True):
-            if outside is not None:
-                pairs.append((inside, outside) if into_whole else (outside, inside))
-
-        def task(worker: Worker, box: Box) -> None:
-            for target, source in pairs:
-                target[box.slices] = source[box.slices]
-
-        if self.has_rows:
-            self.thread_pool.run(task, self.boxes.all)
-        else:
-            self.copy(*pairs)
-
-    def forward(self, t: Tensors) -> None:
-        self._copy(*self.layer.copies(t, backward=False))
-
-    def backward(self, t: Tensors) -> None:
-        self._copy(*self.layer.copies(t, backward=True))
-
-
-class CutKernel(Move[Cutting | Gather]):
-    """Crop, StridedSlice, and a Gather of one place."""
-
-    @classmethod
-    def supports(cls, step: Step) -> bool:
-        if isinstance(step.layer, Gather):
-            return len(step.layer.indices) == 1
-        return True
-
-    def declare(self) -> None:
-        layer, shape = self.layer, self.layer.bottoms[0]
-        if isinstance(layer, Gather):
-            [place] = layer.indices
-            kept = [ALL] * len(shape)
-            kept[layer.along] = slice(place, place + 1)
-            self.kept = tuple(kept)
-        else:
-            self.kept = layer.kept
-        self.has_gaps = any(part.step not in (None, 1) for part in self.kept)
-        self.frame = [] if self.has_gaps else frame(shape, self.kept)
-
-    def forward(self, t: Tensors) -> None:
-        kept = t.x[self.kept]
-        self.copy((t.y.reshape(kept.shape), kept))
-
-    def backward(self, t: Tensors) -> None:
-        if self.has_gaps:
-            self.copy(*filled([t.dx]))
-        kept, rest = t.dx[self.kept], [t.dx[part] for part in self.frame]
-        self.copy((kept, t.dy.reshape(kept.shape)), *filled(rest))
-
-
-class PadKernel(Move[Pad]):
-    """The top is a few blocks: the middle, the edges and the corners. Each copies the bottom."""
-
-    @classmethod
-    def supports(cls, step: Step) -> bool:
-        layer = step.layer
-        assert isinstance(layer, Pad)
-        blocks = 1
-        for axis in range(len(layer.kept)):
-            blocks *= 1 + len(list(itertools.islice(layer.repeats(axis), MOST_BLOCKS)))
-        return bool(layer.kept) and blocks <= MOST_BLOCKS
-
-    def declare(self) -> None:
-        layer = self.layer
-        self.cropped = frame(layer.bottoms[0], layer.kept)
-        self.constant = frame(layer.tops[0], layer.inside) if layer.mode == "CONSTANT" else []
-        by_axis = [
-            [(layer.inside[axis], layer.kept[axis]), *layer.repeats(axis)]
-            for axis in range(len(layer.kept))
-        ]
-        # For each block but the middle: where it is in the top, and what it repeats of the bottom.
-        _, *blocks = itertools.product(*by_axis)
-        self.borders = [tuple(zip(*block, strict=True)) for block in blocks]
-
-    def forward(self, t: Tensors) -> None:
-        layer = self.layer
-        self.copy(
-            (t.y[layer.inside], t.x[layer.kept]),
-            *((t.y[border], t.x[source]) for border, source in self.borders),
-            *filled([t.y[part] for part in self.constant], layer.config["value"]),
-        )
-
-    def backward(self, t: Tensors) -> None:
-        cropped = [t.dx[part] for part in self.cropped]
-        self.copy((t.dx[self.layer.kept], t.dy[self.layer.inside]), *filled(cropped))
-        for border, source in self.borders:  # these overlap, so one thread adds them
-            total = t.dx[source]
-            total += summed_to(t.dy[border], total.shape)
-
-
-class SilenceKernel(Move[Silence]):
-    def forward(self, t: Tensors) -> None:
-        pass
-
-    def backward(self, t: Tensors) -> None:
-        self.copy(*filled(t.gradients))
 
 
 def frame(shape: Shape, inside: Index) -> list[Index]:
