@@ -1,5 +1,6 @@
 """layertime shows where a CNN's time goes. `docs/python.md` describes these names."""
 
+# ruff: noqa: F403, F405
 from layertime.support.version import VERSION as __version__
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "save_result",
     "stage",
     "sweep",
+    "time",
     "time_net",
 ]
 
@@ -30,28 +32,7 @@ __all__ = [
 # not even `typing`, and the names load when they are first used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from layertime.api import (
-        TEST,
-        TRAIN,
-        InputError,
-        Interrupted,
-        LayertimeError,
-        Net,
-        Result,
-        RunError,
-        compare,
-        explain,
-        from_torch,
-        inspect,
-        load_result,
-        register_engine,
-        register_layer,
-        report,
-        save_result,
-        stage,
-        sweep,
-        time_net,
-    )
+    from layertime.api import *
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,130 +1,116 @@
-"""`layertime.explain`"""
+"""What each command that gives a result does. The command line and Python both call these."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
 from layertime.api import lone_convolution as lone
-from layertime.api.keywords import ONE_RUN, RIVALS, Model, check_keywords, load_plugins, request_for
-from layertime.api.listeners import Listener, run_with_listener, warned_if_wrong
-from layertime.api.request import Path, Request, baseline_of, rivals_of, with_precisions_shown
+from layertime.api.listeners import Listener
+from layertime.api.repeats import MOST_REPEATS, Processes
+from layertime.api.request import Request
+from layertime.api.rivals import baseline_of, race_of, rivals_of, with_precisions_shown
 from layertime.errors import InputError, did_you_mean
 from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan
 from layertime.measure.explain import LONE_LAYER, explain_layer, explain_net, find_step
 from layertime.measure.inspection import inspect_plan
+from layertime.measure.rivals import time_rivals
 from layertime.measure.sweep import AXES, parse_axis, run_sweep, varying
+from layertime.measure.timing import time_plan
+from layertime.options.table import flag_of, options_of
+from layertime.results.comparison import Comparison
 from layertime.results.explanation import Explanation, Inspection, NetExplanation
+from layertime.results.gate import Gate
 from layertime.results.result import Result
 from layertime.results.sweep import Sweep
-from layertime.saved import files
+from layertime.saved.files import load_comparison, load_every_and_last
 from layertime.saved.json_form import Record
 from layertime.spec.netspec import NetSpec
 from layertime.support import arguments
+from layertime.support.units import listing
 
-ITERATIONS, TIME_LIMIT_S = "auto", 5
 
-
-def explain(
-    model: Model | None = None, layer: str | None = None, **flags: Any
-) -> Explanation | NetExplanation:
-    """Show why a layer, or a whole net, costs what it does.
-
-    `model` is a file, a bundled name, a prototxt's text or a `Net`. The keywords are the command's
-    flags:
-
-        explain("caffenet", batch=16)
-        explain("caffenet", layer="conv2", conv="dft")
-        explain(input=(16, 96, 27, 27), kernel=5, filters=256, pad=2, group=2)
-    """
-    check_keywords("explain", flags, [*ONE_RUN, *lone.KEYWORDS])
-    if layer is not None and not isinstance(layer, str):
-        raise arguments.wrong_type("layer", "a layer's name", layer)
-    load_plugins(flags)
-    request = request_for(model, flags, iterations=ITERATIONS, time_limit=TIME_LIMIT_S)
+def time(request: Request, listener: Listener) -> Result:
+    request.load_plugins(listener)
     schedule = request.schedule()
-
-    def work(listener: Listener) -> Explanation | NetExplanation:
-        name = layer
-        if described := lone.description_in(flags):
-            device = request.device_options()
-            plan = lone.lone_plan(described, request, listener, request.net_options())
-            name = layer or LONE_LAYER
-        else:
-            plan, device = request.prepared(listener)
-        if name is None:
-            return explain_net(plan, device, schedule, listener.progress)
-        return explain_layer(plan, find_step(plan, name), device, schedule, listener.progress)
-
-    return run_with_listener(work)
+    repeats = arguments.count("-repeats", request["repeats"], 1, MOST_REPEATS)
+    plan, device = request.prepared(listener)
+    if repeats == 1:
+        return time_plan(plan, device, schedule, listener.progress)
+    return Processes(plan, device, schedule, request.paths("plugin"), listener).run(repeats)
 
 
-_ONLY_FOR_RUNS = ("iterations", "warmup", "time_limit", "seed", "weights")
-_KEYWORDS = [name for name in ONE_RUN if name not in _ONLY_FOR_RUNS]
+def inspect(request: Request, listener: Listener) -> Inspection:
+    request.load_plugins(listener)
+    return inspect_plan(*request.prepared(listener))
 
 
-def inspect(model: Model, **flags: Any) -> Inspection:
-    """Show shapes, parameters, MACs, gradients and memory, without running.
-
-    `model` is a file, a bundled name, a prototxt's text or a `Net`. The keywords are the command's
-    flags:
-
-        inspect("caffenet", batch=16, inference=True)
-    """
-    check_keywords("inspect", flags, _KEYWORDS)
-    load_plugins(flags)
-    request = request_for(model, flags)
-
-    def work(listener: Listener) -> Inspection:
-        return inspect_plan(*request.prepared(listener))
-
-    return run_with_listener(work)
-
-
-def report(file: Path, *, batch: int | None = None, batch_axis: int | str | None = None) -> Record:
-    """Open whatever a saved file holds: a run, a comparison, a sweep or an explanation.
-
-    A log of `caffe time` that has several runs gives a comparison of them. `batch` and
-    `batch_axis` are for a log that does not show its own.
-    """
-    every_run, _ = files.load_every_and_last(arguments.path("file", file), batch, batch_axis)
-    return warned_if_wrong(every_run)
+def explain(request: Request, listener: Listener) -> Explanation | NetExplanation:
+    name = request["layer"]
+    if name is not None and not isinstance(name, str):
+        raise arguments.wrong_type("layer", "a layer's name", name)
+    request.load_plugins(listener)
+    schedule = request.schedule()
+    if described := lone.description_in(request):
+        device = request.device_options()
+        plan = lone.lone_plan(described, request, request.net_options())
+        name = name or LONE_LAYER
+    else:
+        plan, device = request.prepared(listener)
+    if name is None:
+        return explain_net(plan, device, schedule, listener.progress)
+    return explain_layer(plan, find_step(plan, name), device, schedule, listener.progress)
 
 
-def load_result(path: Path) -> Result:
-    """Open a result saved as JSON, or a log of `caffe time`."""
-    return warned_if_wrong(files.load_result(path))
+def report(request: Request) -> tuple[Record, Record]:
+    """What the files hold, twice. But of a log of several runs, the second is only its last."""
+    files, batch, axis = request.saved, request["batch"], request["batch_axis"]
+    if len(files) == 1:
+        return load_every_and_last(files[0], batch, axis)
+    comparison = load_comparison(files, batch, every_run=True, batch_axis=axis)
+    return comparison, comparison
 
 
-def sweep(
-    model: Model | None = None,
-    over: Mapping[str, Iterable[float]] | str | None = None,
-    **flags: Any,
-) -> Sweep:
-    """Time a net, or one convolution, over a range of one setting; find the crossover.
+def compare(request: Request, listener: Listener) -> Comparison:
+    gate = gate_of(request)
+    if bool(request.saved) == bool(request["model"]):
+        raise InputError("Give either -model, to run rivals now, or two or more saved files.")
+    if request.saved:
+        _refuse_flags_of_a_run(request)
+        batch, axis = request["batch"], request["batch_axis"]
+        return load_comparison(request.saved, batch, for_gate=gate is not None, batch_axis=axis)
+    if gate and "iterations" not in request.given:
+        request = request.having(iterations=gate)
+    request.load_plugins(listener)
+    schedule = request.schedule()
+    plan, rivals = race_of(request, listener)
+    listener.expect_runs([rival.label for rival in rivals])
+    return time_rivals(plan, rivals, schedule, listener.progress)
 
-    `model` is a file, a bundled name, a prototxt's text or a `Net`. `over` varies batch, width,
-    size, threads, kernel or filters. The other keywords are the command's flags too, and `conv`,
-    `devices`, `precision`, `layout`, `launch` and `fuse` take lists:
 
-        sweep("lenet", over={"batch": [1, 8, 64]}, conv=["im2col", "dft"], iterations=10)
-        sweep(input=(16, 64, 28, 28), filters=64, over={"kernel": [1, 3, 5]})
-    """
-    check_keywords("sweep", flags, [*RIVALS, *lone.KEYWORDS])
-    name, values = _axis(over)
-    load_plugins(flags)
-    request = request_for(model, flags)
+def gate_of(request: Request) -> Gate | None:
+    return None if request["fail_if_slower"] is None else Gate(request["fail_if_slower"])
+
+
+def _refuse_flags_of_a_run(request: Request) -> None:
+    """Saved results take only the flags for reading and showing them, so a new flag is refused."""
+    for_reading = [*options_of("report"), "fail_if_slower"]
+    if unused := [flag_of(name) for name in request.given if name not in for_reading]:
+        raise InputError(
+            f"Results are compared as they were timed, so {listing(unused)} cannot change them.",
+            remedy=f"Leave {'it' if len(unused) == 1 else 'those'} out, or give the models.",
+        )
+
+
+def sweep(request: Request, listener: Listener) -> Sweep:
+    over, values = _axis(request["over"])
+    request.load_plugins(listener)
     schedule = request.schedule()
     rivals_of(request, engines_by_default=False)  # wrong lists are refused before a file is read
-
-    def work(listener: Listener) -> Sweep:
-        plan_at, net = _planner(baseline_of(request), lone.description_in(flags), name, listener)
-        rivals = with_precisions_shown(rivals_of(request, engines_by_default=False, net=net))
-        return run_sweep(plan_at, rivals, name, values, schedule, listener.progress)
-
-    return run_with_listener(work)
+    plan_at, net = _planner(baseline_of(request), over, listener)
+    rivals = with_precisions_shown(rivals_of(request, engines_by_default=False, net=net))
+    return run_sweep(plan_at, rivals, over, values, schedule, listener.progress)
 
 
 def _axis(over: object) -> tuple[str, list[float]]:
@@ -152,21 +138,21 @@ def _axis(over: object) -> tuple[str, list[float]]:
 
 
 def _planner(
-    request: Request, described: lone.Description, over: str, listener: Listener
+    request: Request, over: str, listener: Listener
 ) -> tuple[Callable[[float], Plan], NetSpec | None]:
     """Also the net, unless it is a lone convolution."""
-    options = request.net_options()
+    described, options = lone.description_in(request), request.net_options()
     if over in ("kernel", "filters"):
         other = "filters" if over == "kernel" else "kernel"
-        if request.model is not None or not {"input", other} <= set(described):
+        if request["model"] is not None or not {"input", other} <= set(described):
             remedy = f"Give -input N,C,H,W and -{other}, and no -model."
             raise InputError(f"-over {over} is for a lone convolution.", remedy=remedy)
         return lambda value: lone.lone_plan(
-            described | {over: [int(value)]}, request, listener, options
+            described | {over: [int(value)]}, request, options
         ), None
     if described:
-        return varying(partial(lone.lone_plan, described, request, listener), options, over), None
-    request = request.in_own_mode(listener)
+        return varying(partial(lone.lone_plan, described, request), options, over), None
+    request = request.in_own_mode()
     options = request.net_options()
     net = request.spec(options, listener)
     return varying(partial(make_plan, net), options, over), net

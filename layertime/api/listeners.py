@@ -1,96 +1,67 @@
-"""Whoever waits for a function: a command, a notebook or a program."""
+"""Whoever waits for a command's work: a program, a notebook, or the command line."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextvars import ContextVar
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
-from layertime.errors import Interrupted
+from layertime.errors import Interrupted, LayertimeError
 from layertime.reports.kinds import wrong_results_in
-from layertime.support.progress import NotebookBar, ProgressBar, is_interactive, is_notebook
+from layertime.support.progress import Bar, is_interactive
 
 Outcome = TypeVar("Outcome")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-class Listener(Protocol):
-    is_command: bool
-
-    def progress(self, task: str, done: int, total: int) -> None: ...
-
-    def remark(self, warnings: Sequence[str], notes: Sequence[str]) -> None:
-        """What is known of a net before it runs."""
-
-    def protect(self, inputs: Iterable[str]) -> None:
-        """These files are being read."""
-
-    def expect_runs(self, labels: Sequence[str]) -> None:
-        """These rivals are about to run."""
-
-
-class Program:
-    """It gets Python warnings, and a progress bar in a notebook or on a terminal."""
-
-    is_command = False
+class Listener:
+    """A program's, which gets Python warnings and a bar. The command line's extends it."""
 
     def __init__(self) -> None:
-        self.bar = NotebookBar() if is_notebook() else ProgressBar()
+        self.bar = Bar()
 
     def progress(self, task: str, done: int, total: int) -> None:
         self.bar.show(task, done, total)
 
-    def remark(self, warnings: Sequence[str], notes: Sequence[str]) -> None:
+    def remark(self, warnings: Sequence[str], notes: Sequence[str] = ()) -> None:
+        """What is known of a net before it runs."""
         for warning in warnings:
             warn(warning)
 
+    def fail(self, error: LayertimeError) -> None:
+        """The work has failed, but its result is still worth having."""
+        warn(str(error))
+
+    def say(self, line: str) -> None:
+        """A part of a long job has ended. A program has only the result."""
+
     def protect(self, inputs: Iterable[str]) -> None:
-        """The functions write no file."""
+        """These files are being read. The functions write none."""
 
     def expect_runs(self, labels: Sequence[str]) -> None:
-        """A program asks for a run's figure only afterwards."""
-
-
-_command: ContextVar[Listener | None] = ContextVar("command", default=None)
-
-
-@contextlib.contextmanager
-def called_by(command: Listener) -> Iterator[None]:
-    token = _command.set(command)
-    try:
-        yield
-    finally:
-        _command.reset(token)
+        """These rivals are about to run. A program asks for a run's figure only afterwards."""
 
 
 def run_with_listener(work: Callable[[Listener], Outcome]) -> Outcome:
-    """Do the work for whoever is waiting.
+    """Do the work for a program or a notebook.
 
     An interrupt must still end a program, so there it stays an exception, which holds what had
     finished. At a prompt, that is returned.
     """
-    if command := _command.get():
-        return work(command)
-    program = Program()
+    listener = Listener()
     try:
-        return warned_if_wrong(work(program))
+        outcome = work(listener)
     except Interrupted as stop:
         if not is_interactive():
             raise
-        partial: Outcome = stop.partial
+        outcome = stop.partial
+        listener.bar.clear()
+        warn("Interrupted. The result holds only what had finished.")
     finally:
-        program.bar.clear()
-    warn("Interrupted. The result holds only what had finished.")
-    return warned_if_wrong(partial)
-
-
-def warned_if_wrong(outcome: Outcome) -> Outcome:
-    """A command would fail. A program gets the result, to see where the fault lies."""
-    if wrong := wrong_results_in(outcome):
+        listener.bar.clear()
+    if wrong := wrong_results_in(outcome):  # a program gets the result, to see where the fault lies
         warn(wrong)
     return outcome
 

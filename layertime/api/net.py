@@ -1,17 +1,17 @@
-"""The part of pycaffe that people already know."""
+"""`Net` and its blobs: the part of pycaffe that people already know."""
 
 from __future__ import annotations
 
+import inspect
 import numbers
-import warnings
 import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
 from layertime.api.listeners import Listener, run_with_listener, warn
-from layertime.api.request import Path, Request, phase_name
+from layertime.api.request import Path, request_from, text_or_file
 from layertime.backends.plain import Plain
 from layertime.binding.bound import BoundNet
 from layertime.errors import InputError, did_you_mean
@@ -21,8 +21,8 @@ from layertime.layers.base import Array, Shape
 from layertime.measure.schedule import Schedule
 from layertime.measure.setup import set_up
 from layertime.measure.timing import time_bound
-from layertime.options.records import TRAIN
-from layertime.plugins.loading import load_installed
+from layertime.options.records import TRAIN, DeviceOptions, phase_name
+from layertime.options.table import DEFAULTS, options_of
 from layertime.reports.document import printable
 from layertime.results.result import Result
 from layertime.spec.netspec import Source
@@ -31,141 +31,20 @@ from layertime.support.units import batch_text, plural
 from layertime.verify.net import verify_fused
 
 _REAL_KINDS = "biuf"  # booleans, integers and floats
+Init = TypeVar("Init", bound=Callable[..., None])
 
 
-def checked_values(name: str, given: object, shape: Shape, device_array: type) -> Array:
-    """An array of real numbers that broadcasts to `shape`."""
-    values: Array = given if isinstance(given, device_array) else _as_array(name, given)
-    if values.dtype.kind not in _REAL_KINDS:
-        values = _as_floats(name, given, values)
-    given_shape = values.shape
-    while values.ndim > len(shape) and len(values) == 1:  # as NumPy's assignment allows
-        values = values.reshape(values.shape[1:])
-    last_axes = zip(reversed(values.shape), reversed(shape), strict=False)
-    if values.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in last_axes):
-        raise InputError(
-            f"{name} has the shape {shape}, but the values given have {given_shape}.",
-            remedy="Reshape them, or make the Net with another batch or shape.",
-        )
-    return values
-
-
-def _as_array(name: str, given: object) -> Array:
-    try:
-        return np.asarray(given)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(
-            f"The values for {name} do not make an array: {str(error).rstrip('.')}.",
-            remedy="Give a NumPy array of numbers.",
-        ) from None
-
-
-def _as_floats(name: str, given: object, values: Array) -> Array:
-    """NumPy would turn None into NaN, and read numbers out of strings."""
-    if values.dtype.kind == "O" and all(isinstance(x, numbers.Number) for x in values.flat):
-        try:
-            return values.astype(float)
-        except (TypeError, OverflowError):
-            pass
-    found = arguments.described(given)
-    if hasattr(given, "dtype"):
-        found = f"an array of {values.dtype}"
-    raise InputError(
-        f"The values for {name} must be real numbers, not {found}.",
-        remedy=f"Give an array of numbers, or leave {name} out to keep what it holds.",
-    )
-
-
-class ParameterViews:
-    """A write cannot be seen. But it takes a view, and views come only from `lend`."""
-
-    def __init__(self) -> None:
-        self._recent: set[Slot] = set()
-        self._open: weakref.WeakSet[_Loan] = weakref.WeakSet()
-        self._untracked: set[Slot] = set()
-
-    def lend(self, slot: Slot, array: Array) -> Array:
-        self._recent.add(slot)
-        if not isinstance(array, np.ndarray):  # nothing tells when CuPy's last view has gone
-            self._untracked.add(slot)
-            return array
-        loan = _Loan(slot, array)
-        self._open.add(loan)
-        return np.asarray(loan)
-
-    def take_suspects(self) -> set[Slot]:
-        """Those of which a view has existed since the last call."""
-        suspects = self._recent | self._untracked
-        self._recent = {loan.slot for loan in self._open}
-        return suspects
-
-
-class _Loan:
-    """NumPy keeps it alive for as long as any array that derives from it."""
-
-    def __init__(self, slot: Slot, array: Array) -> None:
-        self.slot, self._array = slot, array
-        self.__array_interface__ = array.__array_interface__
-
-
-class Blob:
-    """`data` and `diff` are NumPy or CuPy views in Caffe's shape. Write with `data[...] = x`."""
-
-    def __init__(
-        self, net: BoundNet, data: Slot, diff: Slot, shape: Shape, ragged: Plain | None = None
-    ) -> None:
-        self._net, self._data, self._diff = net, data, diff
-        self._shape, self._ragged = shape, ragged
-
-    def _view(self, slot: Slot) -> Array:
-        with self._net.running():
-            array = self._net.arrays[slot].reshape(self._shape)
-        if self._ragged is None:
-            return array
-        before = (slice(None),) * (self._ragged.layer.ragged_axis or 0)
-        return array[(*before, slice(self._ragged.length))]
-
-    @property
-    def data(self) -> Array:
-        return self._view(self._data)
-
-    @property
-    def diff(self) -> Array:
-        return self._view(self._diff)
-
-    @property
-    def shape(self) -> Shape:
-        return tuple(self._view(self._data).shape)
-
-
-class FoldedParam(Blob):
-    """A parameter from which a kernel derives a copy, to be made again if it changes."""
-
-    def __init__(self, net: BoundNet, weight: Weight, shape: Shape, views: ParameterViews) -> None:
-        super().__init__(net, weight.data, weight.diff, shape)
-        self._views = views
-
-    @property
-    def data(self) -> Array:
-        return self._views.lend(self._data, super().data)
-
-
-class FusedAwayError(InputError, KeyError):
-    __str__ = InputError.__str__  # KeyError's would put the message in quotes
-
-
-class Blobs(dict[str, Blob]):
-    def __init__(self, blobs: Mapping[str, Blob], fused_away: Mapping[str, Step]) -> None:
-        super().__init__(blobs)
-        self._fused_away = fused_away
-
-    def __missing__(self, name: str) -> Blob:
-        if name not in self._fused_away:
-            raise KeyError(name)
-        raise FusedAwayError(
-            f"Fusion has removed the blob {name}: it lies inside {self._fused_away[name].name}.",
-            remedy="To see it, make the Net with fuse=False.",
-        )
+def _shows_keywords(init: Init) -> Init:
+    """For `help`, and for a notebook's completion."""
+    *named, _ = inspect.signature(init).parameters.values()
+    defaults = DEFAULTS | dict.fromkeys(vars(DeviceOptions()))  # None leaves those to the device
+    keywords = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name])
+        for name in options_of("Net")
+        if name not in ("model", "phase")
+    ]
+    vars(init)["__signature__"] = inspect.Signature([*named, *keywords])
+    return init
 
 
 class Net:
@@ -174,56 +53,12 @@ class Net:
     `model` is a file, a bundled name or a prototxt's text. The keywords are the command's flags.
     """
 
-    def __init__(
-        self,
-        model: Path | Source,
-        phase: int | str = TRAIN,
-        *,
-        weights: Path | Sequence[Path] | None = None,
-        conv: str | None = None,
-        gpu: int | None = None,
-        stage: str | Sequence[str] = (),
-        level: int = 0,
-        batch: int | None = None,
-        batch_axis: int | str | None = None,
-        shape: Mapping[str, Sequence[int]] | Sequence[str] = (),
-        width: float = 1.0,
-        backward: str = "full",
-        precision: str | None = None,
-        threads: int | None = None,
-        memory: str | float | None = None,
-        workspace: str | int | None = None,
-        layout: str | None = None,
-        launch: str | None = None,
-        skip_unsupported: bool = False,
-        seed: int = 0,
-        fuse: bool = False,
-    ) -> None:
-        for failure in load_installed():
-            warn(failure)
-        request = Request(
-            model=model,
-            weights=weights,
-            phase=phase_name(phase),
-            stage=stage,
-            level=level,
-            batch=batch,
-            batch_axis=batch_axis,
-            shape=shape,
-            width=width,
-            skip_unsupported=skip_unsupported,
-            backward=backward,
-            seed=seed,
-            fuse=arguments.switch("-fuse", fuse),
-            gpu=gpu,
-            conv=conv,
-            precision=precision,
-            threads=threads,
-            memory=memory,
-            workspace=workspace,
-            layout=layout,
-            launch=launch,
-        )
+    @_shows_keywords
+    def __init__(self, model: Path | Source, phase: int | str = TRAIN, **keywords: Any) -> None:
+        request = request_from("Net", keywords)
+        fuse = arguments.switch("-fuse", request["fuse"])
+        request = request.having(model=text_or_file(model), phase=phase_name(phase), fuse=fuse)
+        request.load_plugins(Listener())
         options = request.net_options(share_arrays=False)
         request.device_options()  # wrong keywords are refused before a large file is read
 
@@ -233,7 +68,7 @@ class Net:
 
         self._bound = net = run_with_listener(bind)
         plan = net.plan
-        self._request = replace(request, model=plan.spec, weights=None)  # for `functions/`
+        self._request = request.having(model=plan.spec, weights=None)  # for use as a model
         for warning in (*plan.warnings, *net.warnings, *verify_fused(net)):
             warn(str(warning))
         ragged = {
@@ -299,10 +134,9 @@ class Net:
             target = getattr(self.blobs[name], part)
             values = checked_values(name, given, target.shape, device.xp.ndarray)
             if values.size < target.size:
-                warnings.warn(
+                warn(
                     f"{name} has the shape {target.shape}, so the values given, of shape "
-                    f"{values.shape}, are broadcast: repeated to fill it.",
-                    stacklevel=3,
+                    f"{values.shape}, are broadcast: repeated to fill it."
                 )
             copies.append((target, values))
         with self._bound.running():
@@ -312,12 +146,12 @@ class Net:
 
 def time_net(
     net: Net,
-    iterations: int | str = 50,
+    iterations: int | str = DEFAULTS["iterations"],
     *,
-    warmup: int = 1,
+    warmup: int = DEFAULTS["warmup"],
     epoch_size: int | None = None,
-    time_limit: float = 60,
-    label: str = "",
+    time_limit: float = DEFAULTS["time_limit"],
+    label: str = DEFAULTS["label"],
 ) -> Result:
     """Time every layer on the data and weights that the net holds. Gradients are overwritten.
 
@@ -328,3 +162,138 @@ def time_net(
     schedule = Schedule(iterations, warmup, time_limit, epoch_size, label=label)
     net._refold()
     return run_with_listener(lambda listener: time_bound(net._bound, schedule, listener.progress))
+
+
+class Blob:
+    """`data` and `diff` are NumPy or CuPy views in Caffe's shape. Write with `data[...] = x`."""
+
+    def __init__(
+        self, net: BoundNet, data: Slot, diff: Slot, shape: Shape, ragged: Plain | None = None
+    ) -> None:
+        self._net, self._data, self._diff = net, data, diff
+        self._shape, self._ragged = shape, ragged
+
+    def _view(self, slot: Slot) -> Array:
+        with self._net.running():
+            array = self._net.arrays[slot].reshape(self._shape)
+        if self._ragged is None:
+            return array
+        before = (slice(None),) * (self._ragged.layer.ragged_axis or 0)
+        return array[(*before, slice(self._ragged.length))]
+
+    @property
+    def data(self) -> Array:
+        return self._view(self._data)
+
+    @property
+    def diff(self) -> Array:
+        return self._view(self._diff)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self._view(self._data).shape)
+
+
+class Blobs(dict[str, Blob]):
+    def __init__(self, blobs: Mapping[str, Blob], fused_away: Mapping[str, Step]) -> None:
+        super().__init__(blobs)
+        self._fused_away = fused_away
+
+    def __missing__(self, name: str) -> Blob:
+        if name not in self._fused_away:
+            raise KeyError(name)
+        raise FusedAwayError(
+            f"Fusion has removed the blob {name}: it lies inside {self._fused_away[name].name}.",
+            remedy="To see it, make the Net with fuse=False.",
+        )
+
+
+class FusedAwayError(InputError, KeyError):
+    __str__ = InputError.__str__  # KeyError's would put the message in quotes
+
+
+class FoldedParam(Blob):
+    """A parameter from which a kernel derives a copy, to be made again if it changes."""
+
+    def __init__(self, net: BoundNet, weight: Weight, shape: Shape, views: ParameterViews) -> None:
+        super().__init__(net, weight.data, weight.diff, shape)
+        self._views = views
+
+    @property
+    def data(self) -> Array:
+        return self._views.lend(self._data, super().data)
+
+
+class ParameterViews:
+    """A write cannot be seen. But it takes a view, and views come only from `lend`."""
+
+    def __init__(self) -> None:
+        self._recent: set[Slot] = set()
+        self._open: weakref.WeakSet[_Loan] = weakref.WeakSet()
+        self._untracked: set[Slot] = set()
+
+    def lend(self, slot: Slot, array: Array) -> Array:
+        self._recent.add(slot)
+        if not isinstance(array, np.ndarray):  # nothing tells when CuPy's last view has gone
+            self._untracked.add(slot)
+            return array
+        loan = _Loan(slot, array)
+        self._open.add(loan)
+        return np.asarray(loan)
+
+    def take_suspects(self) -> set[Slot]:
+        """Those of which a view has existed since the last call."""
+        suspects = self._recent | self._untracked
+        self._recent = {loan.slot for loan in self._open}
+        return suspects
+
+
+class _Loan:
+    """NumPy keeps it alive for as long as any array that derives from it."""
+
+    def __init__(self, slot: Slot, array: Array) -> None:
+        self.slot, self._array = slot, array
+        self.__array_interface__ = array.__array_interface__
+
+
+def checked_values(name: str, given: object, shape: Shape, device_array: type) -> Array:
+    """An array of real numbers that broadcasts to `shape`."""
+    values: Array = given if isinstance(given, device_array) else _as_array(name, given)
+    if values.dtype.kind not in _REAL_KINDS:
+        values = _as_floats(name, given, values)
+    given_shape = values.shape
+    while values.ndim > len(shape) and len(values) == 1:  # as NumPy's assignment allows
+        values = values.reshape(values.shape[1:])
+    last_axes = zip(reversed(values.shape), reversed(shape), strict=False)
+    if values.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in last_axes):
+        raise InputError(
+            f"{name} has the shape {shape}, but the values given have {given_shape}.",
+            remedy="Reshape them, or make the Net with another batch or shape.",
+        )
+    return values
+
+
+def _as_array(name: str, given: object) -> Array:
+    try:
+        return np.asarray(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"The values for {name} do not make an array: {str(error).rstrip('.')}.",
+            remedy="Give a NumPy array of numbers.",
+        ) from None
+
+
+def _as_floats(name: str, given: object, values: Array) -> Array:
+    """NumPy would turn None into NaN, and read numbers out of strings."""
+    if values.dtype.kind == "O" and all(isinstance(x, numbers.Number) for x in values.flat):
+        try:
+            return values.astype(float)
+        except (TypeError, OverflowError):
+            pass
+    found = arguments.described(given)
+    if hasattr(given, "dtype"):
+        found = f"an array of {values.dtype}"
+    raise InputError(
+        f"The values for {name} must be real numbers, not {found}.",
+        remedy=f"Give an array of numbers, or leave {name} out to keep what it holds.",
+    )

@@ -1,293 +1,213 @@
-"""What a caller has asked for, in the flags' names, and the options and the plan that it means."""
+"""What a caller has asked of a command, and the options and the plan that this means."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from layertime.api.listeners import Listener
-from layertime.errors import InputError
+from layertime.errors import InputError, did_you_mean
 from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan
 from layertime.graph.remarks import about_test_only_layers
-from layertime.measure.rivals import Rival, combine_rivals
 from layertime.measure.schedule import Schedule
-from layertime.options.engines import engine_names
 from layertime.options.records import (
-    PHASES,
-    TEST,
-    TRAIN,
     DeviceOptions,
     NetOptions,
     device_kind,
     parse_shapes,
+    phase_name,
 )
+from layertime.options.table import DEFAULTS, OPTIONS, options_of, switch
+from layertime.plugins.loading import load_files, load_installed
 from layertime.readers.caffemodel import with_caffemodels
 from layertime.readers.loading import ModelFile, is_prototxt_text, load_text, open_model
 from layertime.spec.netspec import NetSpec, Source
 from layertime.support import arguments
 
 Path = str | os.PathLike[str]
-_ON, _OFF = ("on", "true", "t", "yes", "y", "1"), ("off", "false", "f", "no", "n", "0")
+_INFERENCE = {"phase": "TEST", "backward": "none"}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Request:
     """The values are as the caller gave them. The methods check them."""
 
-    model: Path | ModelFile | Source | NetSpec | None = None
-    weights: Path | Sequence[Path] | None = None
-    batch: int | None = None
-    batch_axis: int | str | None = None
-    shape: Mapping[str, Sequence[int]] | Sequence[str] = ()
-    width: float = 1.0
-    phase: int | str | None = None
-    stage: str | Sequence[str] = ()
-    level: int = 0
-    backward: str | None = None
-    inference: bool = False
-    skip_unsupported: bool = False
-    seed: int = 0
-    gpu: int | None = None
-    threads: int | None = None
-    memory: str | float | None = None
-    workspace: str | int | None = None
-    iterations: int | str = 50
-    warmup: int = 1
-    time_limit: float = 60
-    # `compare` and `sweep` take lists of these.
-    devices: Any = None
-    conv: Any = None
-    precision: Any = None
-    layout: Any = None
-    launch: Any = None
-    fuse: Any = None
+    command: str
+    given: Mapping[str, Any]  # by the options' names
+    saved: tuple[Any, ...] = ()  # results, or their files, to read instead of running a model
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self.given:
+            return self.given[name]
+        own = options_of(self.command)
+        return own[name].default if name in own else DEFAULTS[name]
+
+    def having(self, **values: Any) -> Request:
+        return replace(self, given={**self.given, **values})
+
+    def for_model(self, model: Any) -> Request:
+        """A `Net` comes as its own request, whose values this one's replace."""
+        if not isinstance(model, Request):
+            return self.having(model=model)
+        own = dict(model.given)
+        if arguments.switch("-inference", self["inference"]):
+            own |= {"phase": None, "backward": None}
+        if "devices" in self.given:
+            own["gpu"] = None
+        return replace(self, given={**own, **self.given, "model": own["model"]})
+
+    def load_plugins(self, listener: Listener) -> None:
+        listener.remark(load_installed())
+        load_files(self.paths("plugin"))
+
+    def paths(self, name: str) -> list[str]:
+        return [arguments.path(name, file) for file in arguments.one_or_more(self[name])]
+
+    def top(self) -> int | None:
+        """How many rows tables are to show. 0 stands for every row."""
+        if isinstance(self["top"], str) and self["top"] == "all":
+            return 0
+        return arguments.optional_count("-top, unless it is all,", self["top"], 1)
+
+    def schedule(self) -> Schedule:
+        return Schedule(**{name: self[name] for name in _options_in(Schedule)})
 
     def net_options(self, share_arrays: bool = True) -> NetOptions:
-        shape = self.shape
-        if not isinstance(shape, Mapping):
+        values = {name: self[name] for name in _options_in(NetOptions)}
+        if not isinstance(self["shape"], Mapping):
             wanted = 'a mapping such as {"data": (1, 3, 64, 64)}'
-            shape = parse_shapes(arguments.names("-shape", shape, wanted))
-        stages = arguments.names("-stage", self.stage)
-        phase, backward = self._phase_and_backward()
-        return NetOptions(
-            phase=phase,
-            stage=[stage for item in stages for stage in item.split(",") if stage],
-            level=self.level,
-            batch=self.batch,
-            batch_axis=self.batch_axis,
-            shape=shape,
-            width=self.width,
-            skip_unsupported=self.skip_unsupported,
-            backward=backward,
-            seed=self.seed,
-            fuse=bool(one_fusion(self.fuse)),
-            share_arrays=share_arrays,
-        )
+            values["shape"] = parse_shapes(arguments.names("-shape", self["shape"], wanted))
+        stages = arguments.names("-stage", self["stage"])
+        values["stage"] = [stage for item in stages for stage in item.split(",") if stage]
+        values["fuse"] = bool(self.fusion())
+        return NetOptions(**values | self._mode(), share_arrays=share_arrays)
 
-    def _phase_and_backward(self) -> tuple[str, str]:
-        phase = None if self.phase is None else phase_name(self.phase)
-        backward = self.backward
-        if not arguments.switch("-inference", self.inference):
-            return "TRAIN" if phase is None else phase, "full" if backward is None else backward
-        for name, given, implied in (("phase", phase, "TEST"), ("backward", backward, "none")):
-            if given and given != implied:
+    def _mode(self) -> dict[str, Any]:
+        """The phase, and which gradients to compute."""
+        stated = self._stated_mode()
+        if not arguments.switch("-inference", self["inference"]):
+            return {name: DEFAULTS[name] for name in _INFERENCE} | stated
+        for name, value in stated.items():
+            if value != _INFERENCE[name]:
                 raise InputError(
-                    f"-inference means -phase TEST -backward none, but -{name} is {given}.",
+                    f"-inference means -phase TEST -backward none, but -{name} is {value}.",
                     remedy="Give -phase and -backward without it.",
                 )
-        return "TEST", "none"
+        return _INFERENCE
 
-    def opened(self, listener: Listener) -> Request:
+    def _stated_mode(self) -> dict[str, Any]:
+        stated = {name: self[name] for name in _INFERENCE if self.given.get(name) is not None}
+        return stated | {"phase": phase_name(stated["phase"])} if "phase" in stated else stated
+
+    def fusions(self) -> list[bool]:
+        """Empty if -fuse is not given."""
+        fuse = self.given.get("fuse")
+        try:
+            return [
+                switch(each) if isinstance(each, str) else arguments.switch("-fuse", each)
+                for each in arguments.listed(fuse)
+            ]
+        except ValueError:
+            raise InputError(
+                f"-fuse {str(fuse) or 'with an empty value'} is neither on nor off.",
+                remedy="Write -fuse, or -fuse off; compare and sweep also take -fuse off,on.",
+            ) from None
+
+    def fusion(self) -> bool | None:
+        switches = self.fusions()
+        if len(switches) > 1:
+            raise InputError(
+                f"-fuse {self['fuse']} is a list, which only compare and sweep take.",
+                remedy="Write -fuse, or -fuse off.",
+            )
+        return switches[0] if switches else None
+
+    def device_options(self, net: NetSpec | None = None) -> DeviceOptions:
+        """Without -precision, the net's file has a say."""
+        stated = {name: self.given.get(name) for name in _options_in(DeviceOptions)}
+        if net and stated["precision"] is None:
+            stated["precision"] = net.precision_on(device_kind(self["gpu"]))
+        return DeviceOptions(**{name: value for name, value in stated.items() if value is not None})
+
+    def prepared(self, listener: Listener) -> tuple[Plan, DeviceOptions]:
+        """For one run, with whatever the flags leave open taken from the model."""
+        self.device_options()
+        plan = self.in_own_mode().plan(listener)
+        device = self.device_options(plan.spec)
+        listener.remark(*plan.remarks(device))
+        return plan, device
+
+    def in_own_mode(self) -> Request:
         """With the model's file read, which must happen only once: it may be a pipe."""
-        model = self.model
-        if model is None or (isinstance(model, str) and not model):
-            remedy = "Give a prototxt or an ONNX model, or try -model caffenet."
-            raise InputError("-model is missing.", remedy=remedy)
-        is_text = not listener.is_command and is_prototxt_text(model)
-        if is_text or isinstance(model, ModelFile | Source | NetSpec):
-            return self
-        return replace(self, model=open_model(arguments.path("model", model)))
+        self.net_options()  # wrong flags are refused before a large file is read
+        request = self.having(model=self._opened())
+        return request.forward_only() if request.wants_inference else request
 
     @property
     def wants_inference(self) -> bool:
         """Whether its opened model was exported for that, and no flag asks for training."""
-        if not (isinstance(self.model, ModelFile) and self.model.is_for_inference):
-            return False
-        is_test = self.phase is None or phase_name(self.phase) == "TEST"
-        return is_test and self.backward in (None, "none")
+        is_exported = isinstance(self["model"], ModelFile) and self["model"].is_for_inference
+        return is_exported and self._stated_mode().items() <= _INFERENCE.items()
 
     def forward_only(self) -> Request:
-        return replace(self, phase="TEST", backward="none")
-
-    def in_own_mode(self, listener: Listener) -> Request:
-        self.net_options()  # wrong flags are refused before a large file is read
-        request = self.opened(listener)
-        return request.forward_only() if request.wants_inference else request
-
-    def device_options(self, net: NetSpec | None = None) -> DeviceOptions:
-        """Without -precision, the net's file has a say."""
-        own = net.precision_on(device_kind(self.gpu)) if net else "fp32"
-        return DeviceOptions(
-            gpu=self.gpu,
-            conv=self.conv,
-            precision=own if self.precision is None else self.precision,
-            threads=self.threads,
-            memory=self.memory,
-            workspace=self.workspace,
-            layout=self.layout,
-            launch=self.launch,
-        )
-
-    def schedule(self) -> Schedule:
-        return Schedule(self.iterations, self.warmup, self.time_limit)
-
-    def spec(self, options: NetOptions, listener: Listener) -> NetSpec:
-        spec = self._read(options, listener)
-        if self.phase is None and options.phase == "TRAIN":
-            spec = replace(spec, notes=(*spec.notes, *about_test_only_layers(spec, options)))
-        return self.with_weights(spec)
-
-    def _read(self, options: NetOptions, listener: Listener) -> NetSpec:
-        model = self.opened(listener).model
-        if isinstance(model, NetSpec):
-            return model
-        if isinstance(model, Source):
-            return model.spec_for(options)
-        if not isinstance(model, ModelFile):
-            return load_text(str(model), options)
-        spec, files = model.read(options)
-        listener.protect(files)
-        return spec
-
-    def with_weights(self, spec: NetSpec) -> NetSpec:
-        files = [arguments.path("weights", file) for file in one_or_more(self.weights)]
-        return with_caffemodels(spec, files)
+        return self.having(**_INFERENCE)
 
     def plan(self, listener: Listener) -> Plan:
         options = self.net_options()
         return make_plan(self.spec(options, listener), options)
 
-    def prepared(self, listener: Listener) -> tuple[Plan, DeviceOptions]:
-        """For one run, with whatever the flags leave open taken from the model."""
-        self.device_options()
-        plan = self.in_own_mode(listener).plan(listener)
-        device = self.device_options(plan.spec)
-        listener.remark(*plan.remarks(device))
-        return plan, device
-
-
-def phase_name(phase: object) -> str:
-    if isinstance(phase, str):
-        return phase.upper()
-    wanted = "layertime.TRAIN or layertime.TEST"
-    if (number := arguments.number("phase", phase, wanted)) not in (TRAIN, TEST):
-        raise arguments.wrong_type("phase", wanted, phase)
-    return PHASES[int(number)]
-
-
-def one_or_more(value: Any) -> list[Any]:
-    """None is an empty list."""
-    if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1:
-        return list(value)
-    return [] if value is None else [value]
-
-
-def listed(value: Any) -> list[Any]:
-    """A list may also be written as on the command line, with commas."""
-    return value.split(",") if isinstance(value, str) else one_or_more(value)
-
-
-def fusions(fuse: Any) -> list[bool]:
-    """Empty if it is not given."""
-    switches = []
-    for each in listed(fuse):
-        if not isinstance(each, str):
-            switches.append(arguments.switch("-fuse", each))
-        elif (word := each.strip().lower()) in (*_ON, *_OFF):
-            switches.append(word in _ON)
+    def spec(self, options: NetOptions, listener: Listener) -> NetSpec:
+        model = self._opened()
+        if isinstance(model, ModelFile):
+            spec, files = model.read(options)
+            listener.protect(files)
         else:
-            raise InputError(
-                f"-fuse {fuse or 'with an empty value'} is neither on nor off.",
-                remedy="Write -fuse, or -fuse off; compare and sweep also take -fuse off,on.",
-            )
-    return switches
+            spec = model if isinstance(model, NetSpec) else model.spec_for(options)
+        if self.given.get("phase") is None and options.phase == "TRAIN":
+            spec = replace(spec, notes=(*spec.notes, *about_test_only_layers(spec, options)))
+        return with_caffemodels(spec, self.paths("weights"))
+
+    def _opened(self) -> ModelFile | ModelText | Source | NetSpec:
+        model = self["model"]
+        if model is None or (isinstance(model, str) and not model):
+            remedy = "Give a prototxt or an ONNX model, or try -model caffenet."
+            raise InputError("-model is missing.", remedy=remedy)
+        if isinstance(model, ModelFile | ModelText | Source | NetSpec):
+            return model
+        return open_model(arguments.path("model", model))
 
 
-def one_fusion(fuse: Any) -> bool | None:
-    switches = fusions(fuse)
-    if len(switches) > 1:
-        raise InputError(
-            f"-fuse {fuse} is a list, which only compare and sweep take.",
-            remedy="Write -fuse, or -fuse off.",
-        )
-    return switches[0] if switches else None
+def _options_in(record: Any) -> list[str]:
+    return [field.name for field in fields(record) if field.name in DEFAULTS]
 
 
-def rivals_of(
-    request: Request, engines_by_default: bool, net: NetSpec | None = None
-) -> list[Rival]:
-    """Without -precision, each runs in the one that the net has by default on its device."""
-    base = replace(request, conv=None, precision=None, layout=None, launch=None).device_options()
-    gpus = [_gpu_of(device) for device in listed(request.devices)]
-    if gpus and base.gpu is not None:
-        raise InputError("Give -gpu or -devices, not both.")
-    gpus = gpus or [base.gpu]
-    engines = _names("-conv", request.conv)
-    stated = _names("-precision", request.precision)
-    precisions = stated or ["fp32"]
+@dataclass(frozen=True)
+class ModelText:
+    """A prototxt that is in no file. Only Python takes one: in a shell, a brace is a slip."""
 
-    def precision_on(gpu: int | None) -> str:
-        return net.precision_on(device_kind(gpu)) if net and not stated else precisions[0]
+    text: str
 
-    layouts, launches = _names("-layout", request.layout), _names("-launch", request.launch)
-    switches = fusions(request.fuse)
-    nothing_else_varies = not (
-        gpus[1:] or precisions[1:] or layouts[1:] or launches[1:] or switches[1:]
-    )
-    if engines_by_default and not engines and nothing_else_varies:
-        engines = list(engine_names(device_kind(gpus[0]), precision_on(gpus[0])))
-    rivals = combine_rivals(
-        base, gpus, engines or [None], precisions, layouts or [None], launches or [None], switches
-    )
-    if stated:
-        return rivals
-    own = [replace(rival.options, precision=precision_on(rival.options.gpu)) for rival in rivals]
-    return [replace(rival, options=options) for rival, options in zip(rivals, own, strict=True)]
+    def spec_for(self, options: NetOptions) -> NetSpec:
+        return load_text(self.text, options)
 
 
-def with_precisions_shown(rivals: list[Rival]) -> list[Rival]:
-    """Rivals may differ in that although no flag says so, and then their labels must."""
-    if len({rival.options.precision for rival in rivals}) == 1:
-        return rivals
-    return [
-        rival
-        if rival.options.precision in rival.label.split()
-        else replace(rival, label=f"{rival.label} {rival.options.precision}")
-        for rival in rivals
-    ]
+def text_or_file(model: Any) -> Any:
+    return ModelText(model) if is_prototxt_text(model) else model
 
 
-def baseline_of(request: Request) -> Request:
-    """Of the lists, only `fuse` has a say in the plan."""
-    return replace(request, fuse=fusions(request.fuse)[:1])
+class UnknownKeywordError(InputError, TypeError):
+    """Python's own is a `TypeError`."""
 
 
-def _names(flag: str, given: object) -> list[str]:
-    return arguments.names(flag, listed(given))
-
-
-def _gpu_of(device: object) -> int | None:
-    if not isinstance(device, str):
-        return arguments.count('each of -devices, unless it is "cpu",', device, 0)
-    name = device.strip()
-    if name.lower() == "cpu":
-        return None
-    number = name.lower().removeprefix("gpu").strip(" :")
-    if not (number.isascii() and number.isdigit() and len(number) < 6):
-        raise InputError(
-            f"-devices has {name or 'an empty name'}.", remedy="Write cpu or a GPU's number: cpu,0."
-        )
-    return int(number)
+def request_from(command: str, keywords: Mapping[str, Any]) -> Request:
+    """For a call in Python."""
+    known = [name for name, option in options_of(command).items() if not option.in_python]
+    for name in keywords:
+        if name not in known:
+            instead = {option.name: option.in_python for option in OPTIONS}.get(name)
+            remedy = instead or did_you_mean(name, known) or f"It takes {', '.join(known)}."
+            raise UnknownKeywordError(f"{command} has no keyword {name}.", remedy=remedy)
+    return Request(command, keywords)

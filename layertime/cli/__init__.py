@@ -1,1 +1,1 @@
-"""The command line: flags in, a library call, a report out. One command a file."""
+"""The command line: words in, one call to `api/`, a report out."""

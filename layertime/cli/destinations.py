@@ -7,11 +7,10 @@ import re
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import click
-
+from layertime.api.request import Request
 from layertime.errors import InputError, did_you_mean
+from layertime.options.table import options_of
 from layertime.reports import figure_names
 from layertime.reports.figure_names import kind_of
 from layertime.reports.kinds import require_report_extra
@@ -21,74 +20,9 @@ from layertime.support.files import check_writable, descriptor_of, is_same_file,
 from layertime.support.streams import STDERR, STDOUT, Stream
 from layertime.support.units import listing
 
-_FILE_AND_NAME = re.compile(r"(.*?\.(?:png|svg)):(.+)", re.IGNORECASE | re.DOTALL)
-
-
-def path_and_name(written: str) -> tuple[str, str | None]:
-    """Whatever ends as a figure's file does is a file, though it may hold a colon too."""
-    if files.is_figure(written):
-        return written, None
-    if not (parts := _FILE_AND_NAME.fullmatch(written)):
-        remedy = ""
-        if kind_of(written) in figure_names.EVERY_NAME:
-            remedy = f"For that figure, give a file too: {_flag(written, 'figure.png')}."
-        cause = (
-            f"-plot {written} must end in .png or .svg, or in that, a colon and a figure's name."
-        )
-        raise InputError(cause, remedy=remedy)
-    _refuse_if_never_drawn(parts[2])
-    return parts[1], parts[2]
-
-
-def is_file_and_name(written: str) -> bool:
-    parts = _FILE_AND_NAME.fullmatch(written)
-    return parts is not None and kind_of(parts[2]) in figure_names.EVERY_NAME
-
-
-def named_by_file(path: str, names: Sequence[str]) -> str | None:
-    """The figure that a file such as roofline.png is named after, if the result has it."""
-    stem = os.path.splitext(os.path.basename(path))[0].lower()
-    stem = re.split("[=:]", stem)[0]  # as in roofline=out.png
-    if stem in names:
-        return stem
-    return next((name for name in names if kind_of(name) == stem), None)
-
-
-def _flag(name: str, path: str) -> str:
-    return f"-plot {shlex.quote(f'{path}:{name}')}"
-
-
-def _figures_of_command() -> tuple[str, Sequence[str], Sequence[str]]:
-    """The running command, the names that it may draw, and those that it may draw for a run."""
-    context = click.get_current_context()
-    command = context.command.name or ""
-    if command == "time":
-        return command, figure_names.OF_A_RUN, ()
-    if command == "sweep":
-        return command, figure_names.OF_A_SWEEP, ()
-    if command == "compare":
-        return command, figure_names.OF_A_COMPARISON, figure_names.OF_A_RUN
-    if command != "explain":  # a saved result may be of any kind
-        return command, figure_names.EVERY_NAME, figure_names.OF_A_RUN
-    if context.params["layer"] is None and not context.params["input"]:
-        return "explain, for a whole net,", figure_names.OF_A_RUN, ()
-    return "explain, for one layer,", figure_names.OF_A_LAYER, ()
-
-
-def _refuse_if_never_drawn(name: str) -> None:
-    command, names, of_runs = _figures_of_command()
-    kind, has_run, run = name.partition(":")
-    if name in names or (has_run and run and kind in of_runs):
-        return
-    choices = listing([*names, *(f"{each}:LABEL" for each in of_runs)], most=20)
-    raise InputError(
-        f"-plot: {command} draws no figure named {name}.",
-        remedy=f"{did_you_mean(name, names)} Its figures are {choices}.".lstrip(),
-    )
-
-
 STANDARD_STREAM = "-"
 PROTOTXT = "prototxt"
+_FILE_AND_NAME = re.compile(r"(.*?\.(?:png|svg)):(.+)", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -108,22 +42,29 @@ class Destination:
         return self.stream is not None or is_stream(self.path)
 
 
-def destinations_from(flags: dict[str, Any], formats: Sequence[str]) -> list[Destination]:
+def destinations_from(
+    request: Request, formats: Sequence[str], inputs: Iterable[str]
+) -> list[Destination]:
     """Reports first, then figures. Without -output, the report goes to a standard stream."""
-    reports, figures = [], [_plot(written) for written in flags.get("plot", ())]
-    for path in flags["output"]:
-        if _names_a_figure(path) and "plot" in flags:
-            figures.append(_plot(path))
-        else:
-            reports.append(path)
-    wanted = [_report(path, flags["format"], formats) for path in reports or [STANDARD_STREAM]]
-    wanted += figures
+    draws = "plot" in options_of(request.command)
+    figures = [path for path in request["output"] if draws and _names_a_figure(path)]
+    reports = [path for path in request["output"] if path not in figures] or [STANDARD_STREAM]
+    asked = PROTOTXT if PROTOTXT in formats else request["format"]
+    wanted = [_report(path, asked, formats) for path in reports]
+    wanted += [_figure(written, request) for written in (*request["plot"], *figures)]
     destinations: list[Destination] = []
     for destination in wanted:
         if destination.path != STANDARD_STREAM:
             check_writable(destination.path)
         if not any(_repeats(destination, earlier) for earlier in destinations):
             destinations.append(destination)
+    refuse_overwriting(destinations, inputs)
+    for destination in destinations:
+        if destination.path != STANDARD_STREAM:
+            check_replaceable(destination.path, replaces_prototxt=destination.format == PROTOTXT)
+    streams = [destination.stream for destination in destinations if destination.stream]
+    if len(streams) == len(destinations):  # with no file to write, a run would be in vain
+        streams[0].check_open()
     return destinations
 
 
@@ -139,18 +80,8 @@ def refuse_overwriting(destinations: Sequence[Destination], inputs: Iterable[str
                 )
 
 
-def refuse_losing_files(destinations: Sequence[Destination]) -> None:
-    for destination in destinations:
-        if destination.path != STANDARD_STREAM:
-            check_replaceable(destination.path, replaces_prototxt=destination.format == PROTOTXT)
-
-
-def _names_a_figure(written: str) -> bool:
-    return files.is_figure(written) or is_file_and_name(written)
-
-
 def _report(path: str, asked: str | None, formats: Sequence[str]) -> Destination:
-    if asked == PROTOTXT and PROTOTXT in formats and files.misleads(path, PROTOTXT):
+    if PROTOTXT in formats and files.misleads(path, PROTOTXT):
         raise InputError(
             f"-output {path}: this command writes a prototxt.", remedy="End its name in .prototxt."
         )
@@ -177,13 +108,66 @@ def _report(path: str, asked: str | None, formats: Sequence[str]) -> Destination
     return Destination(path, name, _stream_of(path))
 
 
-def _plot(written: str) -> Destination:
-    return _figure(*path_and_name(written))
-
-
-def _figure(path: str, name: str | None = None) -> Destination:
+def _figure(written: str, request: Request) -> Destination:
+    """Whatever ends as a figure's file does is a file, though it may hold a colon too."""
+    if files.is_figure(written):
+        path, name = written, None
+    elif parts := _FILE_AND_NAME.fullmatch(written):
+        path, name = parts.groups()
+        _refuse_if_never_drawn(parts[2], request)
+    else:
+        remedy = ""
+        if kind_of(written) in figure_names.EVERY_NAME:
+            example = shlex.quote(f"figure.png:{written}")
+            remedy = f"For that figure, give a file too: -plot {example}."
+        cause = (
+            f"-plot {written} must end in .png or .svg, or in that, a colon and a figure's name."
+        )
+        raise InputError(cause, remedy=remedy)
     require_report_extra(f"The figure {path}")
     return Destination(path, files.extension_of(path), _stream_of(path), name)
+
+
+def _names_a_figure(written: str) -> bool:
+    parts = _FILE_AND_NAME.fullmatch(written)
+    return files.is_figure(written) or bool(parts and kind_of(parts[2]) in figure_names.EVERY_NAME)
+
+
+def _refuse_if_never_drawn(name: str, request: Request) -> None:
+    command, names, of_runs = _figures_of(request)
+    kind, has_run, run = name.partition(":")
+    if name in names or (has_run and run and kind in of_runs):
+        return
+    choices = listing([*names, *(f"{each}:LABEL" for each in of_runs)], most=20)
+    raise InputError(
+        f"-plot: {command} draws no figure named {name}.",
+        remedy=f"{did_you_mean(name, names)} Its figures are {choices}.".lstrip(),
+    )
+
+
+def _figures_of(request: Request) -> tuple[str, Sequence[str], Sequence[str]]:
+    """The command, the names that it may draw, and those that it may draw for a run."""
+    command = request.command
+    if command == "time":
+        return command, figure_names.OF_A_RUN, ()
+    if command == "sweep":
+        return command, figure_names.OF_A_SWEEP, ()
+    if command == "compare":
+        return command, figure_names.OF_A_COMPARISON, figure_names.OF_A_RUN
+    if command != "explain":  # a saved result may be of any kind
+        return command, figure_names.EVERY_NAME, figure_names.OF_A_RUN
+    if request["layer"] is None and not request["input"]:
+        return "explain, for a whole net,", figure_names.OF_A_RUN, ()
+    return "explain, for one layer,", figure_names.OF_A_LAYER, ()
+
+
+def named_by_file(path: str, names: Sequence[str]) -> str | None:
+    """The figure that a file such as roofline.png is named after, if the result has it."""
+    stem = os.path.splitext(os.path.basename(path))[0].lower()
+    stem = re.split("[=:]", stem)[0]  # as in roofline=out.png
+    if stem in names:
+        return stem
+    return next((name for name in names if kind_of(name) == stem), None)
 
 
 def _stream_of(path: str) -> Stream | None:

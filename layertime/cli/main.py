@@ -13,7 +13,7 @@ def run(words: list[str]) -> int:
 
 def main() -> None:
     try:
-        from layertime.cli import interrupts
+        from layertime.support import interrupts
 
         interrupts.catch()
     except KeyboardInterrupt:
@@ -22,7 +22,7 @@ def main() -> None:
         from layertime.support.streams import occupy_closed_descriptors
 
         occupy_closed_descriptors()
-        # For an OpenBLAS whose limit cpu/blas_threads.py cannot reach, such as Debian's.
+        # For an OpenBLAS whose limit the CPU backend cannot reach, such as Debian's.
         os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
         status = run(sys.argv[1:])
         interrupts.ignore()

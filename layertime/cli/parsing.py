@@ -1,18 +1,17 @@
-"""Reads a command's words as Caffe reads them."""
+"""Reads a command's words as Caffe reads them: `-model x`, `--model x`, `-model=x`, `--model=x`."""
 
 from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import click
-from click.core import ParameterSource
-
-from layertime.cli.output import tell
+from layertime.api.request import Request
 from layertime.errors import InputError, did_you_mean
-from layertime.support.streams import STDOUT
+from layertime.options.table import Option, flag_of, options_of, switch
+from layertime.support.arguments import one_or_more
 
 # Scripts pass these to Caffe's logging. True marks those that take a value.
 LOGGING_FLAGS = {
@@ -21,97 +20,83 @@ LOGGING_FLAGS = {
     "colorlogtostderr": False,
     "minloglevel": True,
     "stderrthreshold": True,
-    "log-dir": True,
+    "log_dir": True,
     "v": True,
 }
-FORK_SPELLINGS = {"forward-only": "inference"}  # Intel Caffe's
+OTHER_SPELLINGS = {"forward_only": "inference", "h": "help"}  # the first is Intel Caffe's
+HELP = Option("help", "", "", "Show this message and exit.", switch)
+_WANTED: dict[object, str] = {int: "a whole number", float: "a number", switch: "true or false"}
 
 
-class CarefulHelp(click.Command):
-    """Prints its help as a report is printed, in case stdout is closed or full."""
-
-    def get_help_option(self, ctx: click.Context) -> click.Option | None:
-        option = super().get_help_option(ctx)
-        if option is not None:
-            option.callback = _show_help
-        return option
-
-
-def _show_help(ctx: click.Context, option: click.Parameter, wanted: Any) -> None:
-    if wanted:
-        STDOUT.write(ctx.get_help() + "\n")
-        ctx.exit()
+@dataclass(frozen=True)
+class Command:
+    name: str
+    run: Callable[[Line], None]
+    formats: Sequence[str]
+    examples: Sequence[str]
+    arguments: str  # the words that belong to no flag, as the help shows them
 
 
-class Switch(click.Option):
-    """A flag that takes on or off, and means on without a value."""
+@dataclass(frozen=True)
+class Line:
+    """A command line, once it has been read."""
+
+    request: Request
+    formats: Sequence[str]  # those that the command can write
+    inputs: Sequence[str]  # every file that it names to be read, even if a later flag overrides it
+    remarks: Sequence[str]  # about what it says in vain
 
 
-class Group(CarefulHelp, click.Group):
-    """The program itself."""
+def read_line(command: Command, words: Sequence[str]) -> Line:
+    options = {**options_of(command.name), "help": HELP}
+    typed, arguments = _sort_words(command, options, words)
+    given, inputs = {}, list(arguments)
+    for name, written in typed.items():
+        option = options[name]
+        if option.is_input:
+            inputs += [file for word in written for file in one_or_more(_value(option, word))]
+        if option.repeatable:
+            given[name] = [_value(option, word) for word in written]
+        elif (value := _value(option, written[-1])) is not None and value is not False:
+            given[name] = value
+    if "help" not in given:
+        _check_arguments(command, arguments)
+    request = Request(command.name, given, tuple(arguments))
+    return Line(request, command.formats, inputs, list(_remarks(options, typed, request)))
 
 
-class Command(CarefulHelp):
-    """Takes `-model x`, `--model x`, `-model=x` and `--model=x` alike.
+def _sort_words(
+    command: Command, options: dict[str, Option], line: Sequence[str]
+) -> tuple[dict[str, list[str]], list[str]]:
+    """Each option's words, and those that belong to none."""
+    typed: dict[str, list[str]] = {}
+    arguments: list[str] = []
+    words = deque(line)
+    while words and (word := words.popleft()) != "--":
+        written, has_value, value = word.lstrip("-").partition("=")
+        name = written.replace("-", "_")
+        name = OTHER_SPELLINGS.get(name, name)
+        if not word.startswith("-") or word == "-":
+            arguments.append(word)
+        elif name in LOGGING_FLAGS:
+            if LOGGING_FLAGS[name] and not has_value and words:
+                words.popleft()
+        elif name in options:
+            value = value if has_value else _next_word(command, options[name], words)
+            typed.setdefault(name, []).append(value)
+        else:
+            hint = did_you_mean(flag_of(name), map(flag_of, options))
+            raise _misuse(command, f"{command.name} has no flag -{written}. {hint}".rstrip())
+    return typed, [*arguments, *words]
 
-    Its function also gets `input_files`: what -model and -weights name, overridden values too.
-    """
 
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        given, arguments = self._sort_words(ctx, args)
-        normal = []
-        for option, values in given.items():
-            flag = option.opts[0]
-            if not option.multiple and len(values) > 1:
-                last = values[-1] or "an empty value"
-                tell(
-                    f"warning: {flag} is given {len(values)} times; only the last is used: {last}."
-                )
-            for value in values if option.multiple else values[-1:]:
-                if not option.is_flag:
-                    normal += [flag, value]
-                elif click.BOOL.convert(value, option, ctx):
-                    normal.append(flag)
-        rest = super().parse_args(ctx, [*normal, "--", *arguments])
-        ctx.params["input_files"] = _input_files({o.opts[0]: given[o] for o in given})
-        return rest
-
-    def _sort_words(
-        self, ctx: click.Context, args: list[str]
-    ) -> tuple[dict[click.Option, list[str]], list[str]]:
-        """Each flag's values, and the words that belong to no flag."""
-        options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
-        known = {spelling.lstrip("-"): option for option in options for spelling in option.opts}
-        known |= {theirs: known[ours] for theirs, ours in FORK_SPELLINGS.items() if ours in known}
-        given: dict[click.Option, list[str]] = {}
-        arguments: list[str] = []
-        words = deque(args)
-        while words:
-            word = words.popleft()
-            written, has_value, value = word.lstrip("-").partition("=")
-            name = written.replace("_", "-")
-            if word == "--":
-                arguments += words
-                words.clear()
-            elif not word.startswith("-") or word == "-":
-                arguments.append(word)
-            elif name in LOGGING_FLAGS:
-                if LOGGING_FLAGS[name] and not has_value and words:
-                    words.popleft()
-            elif name not in known:
-                hint = did_you_mean(f"-{name}", [f"-{flag}" for flag in known])
-                raise click.UsageError(f"{self.name} has no flag -{written}. {hint}".rstrip(), ctx)
-            elif has_value:
-                given.setdefault(known[name], []).append(value)
-            elif known[name].is_flag:
-                given.setdefault(known[name], []).append("true")
-            elif isinstance(known[name], Switch) and not (words and _is_value(words[0])):
-                given.setdefault(known[name], []).append("on")
-            elif words:
-                given.setdefault(known[name], []).append(words.popleft())
-            else:
-                raise click.UsageError(f"-{name} needs a value.", ctx)
-        return given, arguments
+def _next_word(command: Command, option: Option, words: deque[str]) -> str:
+    is_optional = option.metavar.startswith("[")
+    if not option.metavar or (is_optional and not (words and _is_value(words[0]))):
+        return "on"
+    if not words:
+        raise _misuse(command, f"{option.flag} needs a value.")
+    return words.popleft()
 
 
 def _is_value(word: str) -> bool:
@@ -121,25 +106,36 @@ def _is_value(word: str) -> bool:
     return not (word.startswith("-") or "." in word or os.path.exists(word))
 
 
-def _input_files(given: dict[str, list[str]]) -> Sequence[str]:
-    files = list(given.get("-model", []))
-    for weights in given.get("-weights", []):
-        files.append(weights)
-        files += [name.strip() for name in weights.split(",")]  # Caffe takes a list
-    return files
+def _value(option: Option, word: str) -> Any:
+    try:
+        return option.parse(word)
+    except ValueError:
+        if option.parse not in _WANTED:  # it has said what is wrong
+            raise
+        raise InputError(f"{option.flag} must be {_WANTED[option.parse]}, not {word!r}.") from None
 
 
-def typed_flags() -> list[str]:
-    """Those on the running command's line, even if they repeat a default."""
-    context = click.get_current_context()
-    return [
-        option.opts[0]
-        for option in context.command.params
-        if isinstance(option, click.Option)
-        and context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
-    ]
+def _check_arguments(command: Command, arguments: Sequence[str]) -> None:
+    if command.arguments[:1].isalpha() and not arguments:
+        raise _misuse(command, f"{command.name} needs {command.arguments.rstrip('.')}.")
+    if "..." not in command.arguments and (extra := arguments[1 if command.arguments else 0 :]):
+        raise _misuse(command, f"{extra[0] or 'An empty word'} belongs to no flag.")
 
 
-def refuse_if_typed(flag: str, because: str, remedy: str = "Leave it out.") -> None:
-    if flag in typed_flags():
-        raise InputError(f"{flag} has no effect, because {because}.", remedy=remedy)
+def _misuse(command: Command, cause: str) -> InputError:
+    return InputError(cause, remedy=f"See `layertime {command.name} --help`.")
+
+
+def _remarks(
+    options: dict[str, Option], typed: dict[str, list[str]], request: Request
+) -> Iterator[str]:
+    single = {options[name].flag: typed[name] for name in typed if not options[name].repeatable}
+    for word in typed.get("shape", ()):
+        blob, _, sizes = word.rpartition("=")
+        single.setdefault(f"-shape {blob}", []).append(sizes)
+    for flag, words in single.items():
+        if len(words) > 1:
+            last = words[-1] or "an empty value"
+            yield f"warning: {flag} is given {len(words)} times; only the last is used: {last}."
+    if (gpu := request["gpu"]) is not None and not (word := typed["gpu"][-1]).isdigit():
+        yield f"note: of -gpu {word}, only GPU {gpu} is used, as in `caffe time`."

@@ -75,10 +75,6 @@ def is_plugin(name: str) -> bool:
     return name in ENGINES and ENGINES[name].is_plugin
 
 
-def is_built_in(name: str) -> bool:
-    return name in ENGINES and not ENGINES[name].is_plugin
-
-
 def engine_names(device: str, precision: str) -> list[str]:
     """The engines that can run there, the default first."""
     return [name for name, engine in ENGINES.items() if engine.runs(device, precision)]

@@ -1,6 +1,6 @@
-"""What a user may choose, checked once for the command line and the Python API.
+"""The checked values of the options that the net and the device depend on.
 
-There is one field for each flag; `docs/commands.md` describes them.
+Each field has the name of its row in `table.py`, and gets its value by that name.
 """
 
 from __future__ import annotations
@@ -10,14 +10,15 @@ from dataclasses import dataclass, field
 
 from layertime.errors import InputError, did_you_mean
 from layertime.options.engines import AUTO, ENGINES, INT8, PRECISIONS, engine_names
+from layertime.options.table import DEFAULTS, count_or_word
 from layertime.support import arguments
 from layertime.support.units import listing, parse_bytes
 
 TRAIN, TEST = 0, 1  # as in pycaffe
 PHASES = ("TRAIN", "TEST")
 BACKWARD_MODES = ("full", "caffe", "none")
-LAYOUTS = ("nchw", "nhwc")  # of images on a GPU; the first is the default
-GRAPH, EAGER = LAUNCHES = ("graph", "eager")  # of a GPU's whole passes; likewise
+LAYOUTS = ("nchw", "nhwc")  # of images on a GPU
+GRAPH, EAGER = LAUNCHES = ("graph", "eager")  # of a GPU's whole passes
 MOST_THREADS = 1024
 UNBATCHED = "none"  # as -batch-axis: the input is one image
 
@@ -26,17 +27,17 @@ UNBATCHED = "none"  # as -batch-axis: the input is one image
 class NetOptions:
     """What is computed. A plan depends on these alone, so rivals can share one."""
 
-    phase: str = "TRAIN"
+    phase: str = DEFAULTS["phase"]
     stage: Sequence[str] = ()
-    level: int = 0
+    level: int = DEFAULTS["level"]
     batch: int | None = None
     batch_axis: int | str | None = None  # None leaves it to be found
     shape: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    width: float = 1.0
-    skip_unsupported: bool = False
-    backward: str = "full"
-    seed: int = 0
-    fuse: bool = False
+    width: float = DEFAULTS["width"]
+    skip_unsupported: bool = DEFAULTS["skip_unsupported"]
+    backward: str = DEFAULTS["backward"]
+    seed: int = DEFAULTS["seed"]
+    fuse: bool = DEFAULTS["fuse"]
     # No flag: the commands reuse the arrays that are no longer needed, and a `Net` keeps them all.
     share_arrays: bool = False
 
@@ -65,7 +66,7 @@ class DeviceOptions:
 
     gpu: int | None = None
     conv: str | None = None
-    precision: str = "fp32"
+    precision: str = DEFAULTS["precision"]
     threads: int | None = None
     memory: str | float | None = None
     workspace: str | int | None = None
@@ -98,12 +99,12 @@ class DeviceOptions:
     @property
     def gpu_layout(self) -> str | None:
         """The layout in use, asked for or not. The CPU offers no choice."""
-        return None if self.gpu is None else self.layout or LAYOUTS[0]
+        return None if self.gpu is None else self.layout or DEFAULTS["layout"]
 
     @property
     def gpu_launch(self) -> str | None:
         """How whole passes are to be launched, asked for or not. The CPU launches nothing."""
-        return None if self.gpu is None else self.launch or GRAPH
+        return None if self.gpu is None else self.launch or DEFAULTS["launch"]
 
     @property
     def float_precision(self) -> str:
@@ -161,8 +162,9 @@ class DeviceOptions:
             remedy="Write 0.7 for 70%, or 2GiB.",
         )
 
-    def workspace_bytes(self) -> int | None:
-        return None if self.workspace is None else parse_bytes(self.workspace, "-workspace")
+    def workspace_bytes(self) -> int:
+        size = DEFAULTS["workspace"] if self.workspace is None else self.workspace
+        return parse_bytes(size, "-workspace")
 
 
 def device_kind(gpu: int | None) -> str:
@@ -194,11 +196,20 @@ def _layout_hint(name: object) -> str:
     )
 
 
+def phase_name(phase: object) -> str:
+    if isinstance(phase, str):
+        return phase.upper()
+    wanted = "layertime.TRAIN or layertime.TEST"
+    if (number := arguments.number("phase", phase, wanted)) not in (TRAIN, TEST):
+        raise arguments.wrong_type("phase", wanted, phase)
+    return PHASES[int(number)]
+
+
 def batch_axis_of(value: object) -> int | str | None:
     if not isinstance(value, str):
         return arguments.optional_count('-batch-axis, unless it is "none",', value, 0)
-    if value.isascii() and value.isdigit() and len(value) < 10:
-        return int(value)
+    if isinstance(axis := count_or_word(value), int):
+        return batch_axis_of(axis)
     if value.lower() != UNBATCHED:
         remedy = "Count the first input's axes from 0, or write none for one unbatched image."
         raise InputError(f"-batch-axis {value} is not an axis.", remedy=remedy)
@@ -219,11 +230,6 @@ def _shape(name: object, sizes: object) -> tuple[int, ...]:
         raise arguments.wrong_type("each key of -shape", "a blob's name", name)
     listed = arguments.items(f"-shape {name}", "a sequence such as (1, 3, 64, 64)", sizes)
     return tuple(arguments.count(f"each size in -shape {name}", size, 1) for size in listed)
-
-
-def check_count(what: str, value: object, least: int, most: int = arguments.MOST_COUNT) -> None:
-    """Refuse anything but None or a whole number in range."""
-    arguments.optional_count(what, value, least, most)
 
 
 def parse_shapes(written: Sequence[str]) -> dict[str, tuple[int, ...]]:

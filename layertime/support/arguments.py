@@ -68,11 +68,23 @@ def items(what: str, wanted: str, value: Any) -> list[object]:
     raise wrong_type(what, wanted, value)
 
 
+def one_or_more(value: Any) -> list[Any]:
+    """None is an empty list."""
+    if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1:
+        return list(value)
+    return [] if value is None else [value]
+
+
+def listed(value: Any) -> list[Any]:
+    """A list may also be written as on the command line, with commas."""
+    return value.split(",") if isinstance(value, str) else one_or_more(value)
+
+
 def names(what: str, value: object, wanted: str = "a name or a list of names") -> list[str]:
-    listed = [value] if isinstance(value, str) else items(what, wanted, value)
-    if not all(isinstance(name, str) for name in listed):
+    found = [value] if isinstance(value, str) else items(what, wanted, value)
+    if not all(isinstance(name, str) for name in found):
         raise wrong_type(what, wanted, value)
-    return [str(name) for name in listed]
+    return [str(name) for name in found]
 
 
 def path(what: str, value: Any) -> str:

@@ -53,10 +53,8 @@ class Stream:
         if self.is_closed:
             raise self._failure("it is closed")
 
-    def write(self, text: str, as_utf8: bool = False) -> None:
-        """Files and pipes get UTF-8 if asked; a terminal gets what it can show."""
-        encoding = "utf-8" if as_utf8 and not self.is_terminal else self.encoding
-        self.write_bytes(text.encode(encoding, "backslashreplace"))
+    def write(self, text: str) -> None:
+        self.write_bytes(text.encode(self.encoding, "backslashreplace"))
 
     def write_bytes(self, content: bytes) -> None:
         """It is no failure if a reader such as `head` has seen enough."""

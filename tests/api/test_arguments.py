@@ -1,5 +1,6 @@
 """What the Python API accepts, warns about and refuses."""
 
+import inspect
 import subprocess
 import sys
 import warnings
@@ -29,6 +30,14 @@ from layertime import *
 assert Net.__name__ == "Net" and TEST == 1
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
+
+
+def test_net_shows_and_takes_only_its_documented_keywords():
+    page = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
+    listed = page.partition("The keywords are the flags")[2].partition(";")[0].split("`")[1::2]
+    assert set(inspect.signature(layertime.Net).parameters) == {"model", "phase", *listed}
+    with pytest.raises(TypeError, match="iterations"):
+        layertime.Net("lenet", iterations=3)
 
 
 @pytest.mark.parametrize("integer", [np.int64, np.uint8, np.array])

@@ -1,16 +1,14 @@
-"""`inspect`, `explain`, `compare`, `sweep` and `report` as Python functions."""
+"""`time`, `inspect`, `explain`, `compare`, `sweep` and `report` as Python functions."""
 
 import os
 import warnings
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import layertime
 from layertime import InputError
-from layertime.api import keywords, lone_convolution
-from layertime.cli.dispatch import COMMANDS
+from layertime.options.table import options_of
 from tests.helpers import DATA, SMALL_CAFFENET, conv, inputs, layer, result_of
 
 QUICK = {"iterations": 3, "warmup": 0}
@@ -23,15 +21,47 @@ def test_inspect_counts_as_by_hand():
     assert (found.parameters, found.forward_macs) == (4 * 27 + 4, 5 * 64 * 4 * 27)
 
 
-@pytest.mark.parametrize("name", ["inspect", "explain", "compare", "sweep"])
+@pytest.mark.parametrize("name", ["time", "inspect", "explain", "compare", "sweep", "report"])
 def test_every_flag_is_a_keyword_or_says_what_to_use_instead(name):
-    own = {"model", "layer", "over", "files", "plugin", "help"}
-    flags = {option.name for option in COMMANDS[name].params} - own
-    assert flags <= {*keywords.RIVALS, *lone_convolution.KEYWORDS, *keywords._INSTEAD}
-    with pytest.raises(InputError, match="no keyword nonesuch") as refusal:
-        getattr(layertime, name)("lenet", nonesuch=1)
-    taken = str(refusal.value).partition("It takes ")[2].removesuffix(" and plugin.").split(", ")
-    assert set(taken) - own == flags - set(keywords._INSTEAD)
+    def remedy_for(keyword):
+        with pytest.raises(InputError, match=f"no keyword {keyword}") as refusal:
+            getattr(layertime, name)("lenet", **{keyword: 1})
+        return refusal.value.problems[0].remedy
+
+    for_output = {"format", "output", "plot", "fail_if_slower"} & set(options_of(name))
+    assert all("result" in remedy_for(keyword) for keyword in for_output)
+    taken = remedy_for("nonesuch").removeprefix("It takes ").rstrip(".").split(", ")
+    assert set(taken) == set(options_of(name)) - for_output
+
+
+def test_time_is_the_command(cli, small):
+    line = "-batch 3 -inference -conv dft -iterations 2 -warmup 0 -epoch-size 30 -label mine"
+    saved = cli(f"time -model small.prototxt {line} -format json").json
+    flags = {"batch": 3, "inference": True, "conv": "dft", "epoch_size": 30, "label": "mine"}
+    for model in (small, SMALL_CAFFENET, layertime.Net(small, batch=5)):
+        run = layertime.time(model, iterations=2, warmup=0, **flags)
+        assert vars(run.settings) == {key: saved["settings"][key] for key in vars(run.settings)}
+        assert (run.label, run.net.batch, run.settings.epoch_size) == ("mine", 3, 30)
+        assert (run.settings.conv, run.settings.iterations, run.backward_s) == ("dft", 2, None)
+
+
+def test_time_has_the_documented_defaults():
+    for run in (layertime.time(TINY), layertime.time_net(layertime.Net(TINY))):
+        settings = run.settings
+        assert (settings.iterations, settings.warmup, settings.conv) == (50, 1, "im2col")
+        assert (settings.phase, settings.backward, settings.precision) == ("TRAIN", "full", "fp32")
+
+
+def test_top_shortens_the_tables_as_the_flag_does_and_nothing_else(cli, tmp_path):
+    run = layertime.time(SMALL_CAFFENET, top=2, **QUICK)
+    assert "9 other layers" in str(run) and "9 other layers" in run._repr_html_()
+    assert len(run.records()) == len(run.layers) == 11
+    layertime.save_result(run, tmp_path / "a.json")
+    assert str(run).startswith(cli("report a.json -top 2").out.rstrip())
+    assert str(layertime.report("a.json", top=2)) == str(run)
+    assert "other layers" in str(layertime.compare(run, run, top=2))
+    for whole in (layertime.report("a.json"), layertime.report("a.json", top="all")):
+        assert "other layers" not in str(whole)
 
 
 def test_keywords_reach_the_run():
@@ -164,6 +194,10 @@ RESULT = result_of({"a": [1.0]})
 @pytest.mark.parametrize(
     ("function", "given", "flags", "message"),
     [
+        ("time", [TINY], {"top": 0}, "-top"),
+        ("time", [TINY], {"top": "3"}, "-top"),
+        ("time", [TINY], {"repeats": 0}, "-repeats"),
+        ("time", [TINY], {"devices": "cpu"}, "no keyword devices"),
         ("inspect", [None], {}, "-model is missing"),
         ("inspect", [3], {}, "model must be"),
         ("inspect", [TINY], {"batchsize": 2}, "Did you mean batch"),
@@ -267,7 +301,7 @@ def test_nets_of_two_phases_are_labelled_so():
 
 def test_devices_replace_the_gpu_of_a_net():
     net = layertime.Net(TINY)
-    net._request = replace(net._request, gpu=0)
+    net._request = net._request.having(gpu=0)
     race = layertime.compare(net, devices=["cpu"], conv=["im2col", "dft"], **QUICK)
     assert [run.machine["device"] for run in race.runs] == ["cpu", "cpu"]
 
@@ -279,7 +313,7 @@ def test_explain_runs_for_about_five_seconds(monkeypatch):
 
 
 def test_an_installed_plug_in_that_fails_is_a_warning(monkeypatch):
-    monkeypatch.setattr(keywords, "load_installed", lambda: ["It failed to load."])
+    monkeypatch.setattr("layertime.api.request.load_installed", lambda: ["It failed to load."])
     with pytest.warns(UserWarning, match="It failed to load"):
         layertime.inspect(TINY)
 

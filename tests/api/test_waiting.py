@@ -1,6 +1,8 @@
 """Progress and interrupts: in a program, at a prompt, and in a real notebook kernel."""
 
 import sys
+import threading
+from types import SimpleNamespace
 
 import nbformat
 import pytest
@@ -16,6 +18,7 @@ LONG = {"iterations": 5, "warmup": 0}
 # The sample that is interrupted, and the iterations that each run has by then.
 CALLS = {
     "time_net": (lambda: layertime.time_net(layertime.Net(NET), **LONG), 3, [2]),
+    "time": (lambda: layertime.time(NET, **LONG), 3, [2]),
     "explain": (lambda: layertime.explain(NET, **LONG), 4, [3]),
     "explain a layer": (lambda: layertime.explain(NET, "y", **LONG), 8, [2, 2, 2]),
     "compare": (lambda: layertime.compare(NET, conv="im2col,dft", **LONG), 6, [2, 2]),
@@ -67,15 +70,19 @@ def test_with_nothing_finished_a_prompt_is_interrupted_too(interrupt_at, monkeyp
         layertime.explain(NET, **LONG)
 
 
-def test_a_notebooks_bar_changes_with_the_task_and_otherwise_once_a_second(monkeypatch):
-    shown, now = [], [0.0]
-    monkeypatch.setattr(progress, "monotonic", lambda: now[0])
-    monkeypatch.setattr(progress.NotebookBar, "_display", lambda _, each: shown.append(each))
-    bar = progress.NotebookBar()
-    for now[0], task, done in [(0, "a", 0), (0.5, "a", 1), (1.1, "a", 2), (1.2, "<b>", 3)]:
+def test_a_notebooks_bar_changes_with_the_task_or_once_a_second_and_has_no_thread(
+    monkeypatch, capsys
+):
+    now, threads = [0.0], set(threading.enumerate())
+    monkeypatch.setattr("tqdm.std.time", lambda: now[0])
+    monkeypatch.setattr(progress, "_shell", lambda: SimpleNamespace(kernel=None))
+    bar = progress.Bar()
+    for now[0], task, done in [(0, "a", 0), (0.5, "a", 1), (1.1, "a", 2), (1.2, "b", 3)]:
         bar.show(task, done, 4)
-    assert [each["text/plain"].split("%")[0] for each in shown] == ["a: 0", "a: 50", "<b>: 75"]
-    assert shown[2]["text/html"] == '<progress value="75" max="100"></progress> &lt;b&gt;: 75%'
+    assert set(threading.enumerate()) <= threads
+    bar.clear()
+    shown = [line.split("%")[0].split() for line in capsys.readouterr().err.split("\r")]
+    assert list(filter(None, shown)) == [["a:", "0"], ["a:", "50"], ["b:", "75"]]
 
 
 CELLS = [
@@ -103,17 +110,12 @@ net = layertime.Net('{inputs(x=(2, 3)).strip().replace("'", '"')}'
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
 def test_a_real_notebook_shows_progress_keeps_an_interrupted_run_and_displays_it():
-    class Watching(NotebookClient):
-        def process_message(self, message, *more):
-            shown.append(message["content"].get("data", {}).get("text/html", ""))
-            return super().process_message(message, *more)
-
-    shown, book = [], nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
-    Watching(book, timeout=120).execute()
+    book = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
+    NotebookClient(book, timeout=120).execute()
     _, timing, displayed, listed, figure = (cell.outputs for cell in book.cells)
-    assert any("<progress" in each and "timing" in each for each in shown)
-    bar, warning = timing
-    assert bar.data["text/html"] == "" and "UserWarning: Interrupted" in warning.text
+    bars, _, left = "".join(output.text for output in timing).rpartition("\r")
+    assert "timing:" in bars and bars.rpartition("\r")[2].isspace()
+    assert "UserWarning: Interrupted" in left
     assert "Interrupted after 3" in displayed[0].data["text/html"]
     assert "images/s" in displayed[0].data["text/plain"]
     assert listed[0].data["text/plain"].startswith("[<Result: net")

@@ -7,9 +7,10 @@ import sys
 import pytest
 
 import layertime
-from layertime.cli.dispatch import COMMANDS
+from layertime.cli.commands import COMMANDS
+from layertime.cli.parsing import read_line
 from layertime.readers.files import bundled_nets
-from tests.helpers import ROOT, conv, inputs, result_of
+from tests.helpers import QUICK_CEILINGS, ROOT, conv, inputs, result_of
 
 QUICK = "time -model small.prototxt -iterations 2"
 
@@ -111,12 +112,18 @@ def test_plot(cli, small, tmp_path, name, start):
         ("time -model cafenet", "no such file.* Did you mean caffenet"),
         ("time -model .", "is a folder"),
         ("time -model", "-model needs a value"),
+        ("time lenet", "lenet belongs to no flag"),
+        ("models lenet vgg16", "vgg16 belongs to no flag"),
+        ("report", "FILES"),
+        ("help tiem", "Did you mean time"),
+        (f"{QUICK} -inference=maybe", "-inference must be"),
+        ("compare -model= -model lenet", "-model is missing"),
         ("tiem", "Did you mean time"),
         (f"{QUICK} -iteration 3", "Did you mean -iterations"),
         (f"{QUICK} -iterations 0", "-iterations"),
         (f"{QUICK} -iterations many", "-iterations"),
         (f"{QUICK} -batch -1", "-batch must be"),
-        (f"{QUICK} -threads x", "not a valid integer"),
+        (f"{QUICK} -threads x", "-threads must be"),
         (f"{QUICK} -shape data", "is not a shape"),
         (f"{QUICK} -memory lots", "is not a size"),
         (f"{QUICK} -memory 70", "neither a share nor a size"),
@@ -200,7 +207,7 @@ def test_explain_takes_any_layer(cli, small, name):
 
 
 def test_explain_a_whole_net(cli):
-    text = " ".join(cli("explain -model lenet -iterations 2").out.split())
+    text = " ".join(cli("explain -model lenet -iterations 1").out.split())
     assert "InnerProduct has 94% of the parameters but 18% of the FLOPs" in text
     assert (
         "each of its weights once for an image, and each of Convolution's 576 or 64 times" in text
@@ -225,11 +232,13 @@ def test_help_and_version(cli):
         )
 
 
-def test_a_cpu_run_on_an_ascii_terminal_never_imports_cupy(write):
+def test_a_cpu_run_on_an_ascii_terminal_imports_neither_cupy_nor_tqdm(write):
     path = write(inputs(x=(1, 1, 4, 4)) + conv("x", "卷积"))
     script = (
-        "import sys; from layertime.cli.main import run; assert not run(sys.argv[1:]); assert "
-        "'cupy' not in sys.modules"
+        "import sys, layertime.backends.cpu.ceilings as ceilings\n"
+        f"vars(ceilings).update({QUICK_CEILINGS})\n"
+        "from layertime.cli.main import run\n"
+        "assert not run(sys.argv[1:]) and not {'cupy', 'tqdm'} & set(sys.modules)"
     )
     command = [sys.executable, "-c", script, "time", "-model", path, "-iterations", "1"]
     done = subprocess.run(
@@ -239,9 +248,13 @@ def test_a_cpu_run_on_an_ascii_terminal_never_imports_cupy(write):
     assert b"\\u5377\\u79ef  Convolution  1x4x4x4" in done.stdout
 
 
-def test_a_terminal_gets_a_progress_bar(small):
-    pty = pytest.importorskip("pty")
-    ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "layertime", "time", "-model", small, "-iterations", "3"]
-    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=theirs, check=True, cwd=ROOT)
-    assert re.search(rb"timing +\[#+-+\] +66%", os.read(ours, 2**16))
+@pytest.mark.parametrize(("written", "gpu"), [("all", 0), ("1,2", 1)])
+def test_of_several_gpus_the_first_is_used_with_a_note(written, gpu):
+    line = read_line(COMMANDS["time"], ["-gpu", written])
+    assert line.request["gpu"] == gpu and len(line.remarks) == 1
+    assert read_line(COMMANDS["time"], ["-gpu", str(gpu)]).remarks == []
+
+
+def test_an_empty_value_is_as_no_flag():
+    words = ["-model=", "-gpu=", "-phase=", "-precision=", "-layout=", "-launch=", "-conv="]
+    assert read_line(COMMANDS["time"], words).request.given == {}

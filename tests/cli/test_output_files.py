@@ -7,8 +7,9 @@ import shutil
 import pytest
 
 from layertime.cli import output
-from layertime.cli.dispatch import COMMANDS
+from layertime.cli.commands import COMMANDS
 from layertime.errors import RunError
+from layertime.options.table import options_of
 from tests.helpers import ROOT, SMALL_CAFFENET
 
 QUICK = "time -model small.prototxt -iterations 1"
@@ -51,7 +52,7 @@ def inputs(write, small, saved):
 def test_an_input_is_never_written_over(cli, inputs, tmp_path, line):
     before = contents(tmp_path)
     done = cli(f"{line} -format csv")
-    assert done.status == 2 and "Write to another file." in done.err
+    assert done.status == 2 and line.split()[-1] in done.err
     assert contents(tmp_path) == before
 
 
@@ -156,10 +157,10 @@ def test_the_last_of_a_repeated_flag_wins_and_says_so(cli):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_single_valued_flag_reports_a_repeat(cli, command):
-    flags = [param.opts[0] for param in COMMANDS[command].params if param.opts[0][0] == "-"]
+    flags = [option.flag for option in options_of(command).values() if option.name != "plugin"]
     done = cli(command, *(f"{flag}={value}" for flag in flags for value in "01"), "-help")
     warned = {line.split()[1] for line in done.err.splitlines()}
-    repeatable = {"-output", "-plot", "-shape", "-stage", *["-model"] * (command == "compare")}
+    repeatable = {"-output", "-plot", "-stage", *["-model"] * (command == "compare")}
     assert warned == set(flags) - repeatable
 
 

@@ -1,14 +1,16 @@
 """`time -repeats`, with real processes."""
 
 import json
+import os
 import tempfile
 from datetime import datetime, timedelta, timezone
 
 import psutil
 import pytest
 
-from layertime.cli import repeats
-from tests.helpers import SMALL_CAFFENET
+import layertime
+from layertime.api import repeats
+from tests.helpers import SMALL_CAFFENET, layer
 from tests.readers.onnx.graphs import small_cnn
 
 RUN = "time -model small.prototxt -iterations 4 -warmup 0 -output a.json"
@@ -52,7 +54,7 @@ def test_each_repeat_is_a_fresh_process_and_all_are_kept(children, cli, tmp_path
     children()
     done = cli(f"{RUN} -repeats 3 -label mine")
     result = saved(tmp_path)
-    assert done.status == 0 and "12 iterations in 3 processes" in done.out
+    assert done.status == 0 and result["settings"]["iterations"] == 12
     assert len(set((tmp_path / "pids").read_text().split())) == 3
     assert [process["iterations"] for process in result["processes"]] == [4, 4, 4]
     assert len(result["layers"][1]["backward"]["stage_samples_ms"]["weight_gemm"]) == 12
@@ -68,11 +70,30 @@ def test_an_onnx_model_keeps_its_batch(children, cli, tmp_path):
     assert cli(line, small_cnn().save()).status == 0 and saved(tmp_path)["net"]["batch"] == 3
 
 
-def test_a_model_in_a_pipe_is_read_once(shell, tmp_path):
-    line = "time -model /dev/stdin -iterations 1 -repeats 2 -output a.json"
-    assert (
-        shell(line, input=SMALL_CAFFENET).returncode == 0 and len(saved(tmp_path)["processes"]) == 2
-    )
+@pytest.mark.skipif(os.name != "posix", reason="needs /dev/fd")
+def test_a_model_in_a_pipe_is_read_once(children, cli, tmp_path):
+    children()
+    reader, writer = os.pipe()
+    os.write(writer, SMALL_CAFFENET.encode())
+    os.close(writer)
+    done = cli(f"time -model /dev/fd/{reader} -iterations 1 -repeats 2 -output a.json")
+    os.close(reader)
+    assert done.status == 0 and len(saved(tmp_path)["processes"]) == 2
+
+
+def test_python_gets_the_processes_that_finished_and_a_warning(children, cli):
+    children((2, 1), "1 / 0")
+    with pytest.warns(UserWarning, match="ZeroDivisionError"):
+        result = layertime.time(SMALL_CAFFENET, repeats=3, iterations=2, warmup=0)
+    assert [process.iterations for process in result.processes] == [2]
+
+
+def test_a_layer_that_only_this_process_has_is_not_left_out(children, cli, plugins):
+    children()
+    layertime.register_layer("Twice", lambda x: 2 * x)
+    net = SMALL_CAFFENET + layer("Twice", "prob", "more")
+    with pytest.raises(layertime.InputError, match="lack Twice"):
+        layertime.time(net, repeats=2, iterations=1, skip_unsupported=True)
 
 
 def test_a_signal_keeps_the_finished_iterations_and_leaves_nothing(

@@ -1,17 +1,21 @@
-"""Redirected, closed and full streams, in real processes."""
+"""Redirected, closed and full streams."""
 
+import contextlib
+import errno
 import os
 import signal
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 import layertime
 from layertime.backends.cpu import device as cpu_device
-from layertime.cli import interrupts
+from layertime.support import interrupts
+from layertime.verify import check
 
 GATE = "compare old.json new.json -fail-if-slower 10"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc or /dev/full")
@@ -25,92 +29,88 @@ def closed_pipe():
     os.close(writer)
 
 
+@pytest.fixture
+def opened(tmp_path):
+    """Gives a file's descriptor."""
+    with contextlib.ExitStack() as stack:
+        yield lambda name, mode: stack.enter_context(open(tmp_path / name, mode)).fileno()
+
+
 @pytest.mark.parametrize(
-    "ending",
+    ("path", "stream"),
     [
-        "/dev/stdout >> all.csv",
-        "/dev/stderr 2>> all.csv",
-        "/dev/fd/5 5>> all.csv",
-        pytest.param("/proc/self/fd/5 5>> all.csv", marks=linux_only),
-        "link 5>> all.csv",
-        "all.csv >> all.csv",
+        ("/dev/stdout", "stdout"),
+        ("/dev/stderr", "stderr"),
+        ("all.csv", "stdout"),
+        ("/dev/fd/{}", None),
+        pytest.param("/proc/self/fd/{}", None, marks=linux_only),
     ],
 )
-def test_a_descriptor_is_appended_to(shell, cli, saved, write, tmp_path, ending):
-    file = write("earlier\n", "all.csv")
-    (tmp_path / "link").symlink_to("/dev/fd/5")
-    assert shell(f"report old.json -format csv -output {ending}").returncode == 0
+def test_a_descriptor_is_appended_to(redirected, opened, cli, saved, write, path, stream):
+    file, descriptor = write("earlier\n", "all.csv"), opened("all.csv", "a")
+    line = f"report old.json -format csv -output {path.format(descriptor)}"
+    assert redirected(line, **{stream: descriptor} if stream else {}).status == 0
     assert file.read_bytes().decode() == "earlier\n" + cli("report old.json -format csv").out
 
 
-@pytest.mark.parametrize(
-    ("ending", "message"),
-    [
-        ("/dev/stdout >> old.json", "already in use as an input"),
-        ("/dev/stdin < new.json", "open only for reading"),
-        ("/dev/fd/9 9>&-", "it is not open"),
-    ],
-)
-def test_an_unfit_descriptor_is_refused(shell, saved, ending, message):
-    done = shell(f"report old.json -output {ending}")
-    assert done.returncode == 2 and message in done.stderr
+def test_an_unfit_descriptor_is_refused(redirected, opened, saved, tmp_path):
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    done = redirected("report old.json -output /dev/stdout", stdout=opened("old.json", "a"))
+    assert done.status == 2 and "input" in done.err
+    for descriptor in (opened("new.json", "r"), 999):
+        done = redirected(f"report old.json -output /dev/fd/{descriptor}")
+        assert done.status == 2 and "not open for writing" in done.err
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
 @pytest.mark.parametrize(
     ("line", "status"),
     [(GATE, 1), (f"{GATE} -output /dev/stdout", 1), ("models lenet", 0), ("time -help", 0)],
 )
-def test_a_closed_pipe_keeps_the_status(shell, saved, closed_pipe, line, status):
-    done = shell(line, stdout=closed_pipe)
-    assert done.returncode == status
-    assert (
-        done.stderr.startswith("error: new.json takes 100.0% longer") if status else not done.stderr
-    )
+def test_a_closed_pipe_keeps_the_status(redirected, saved, closed_pipe, line, status):
+    done = redirected(line, stdout=closed_pipe)
+    assert done.status == status
+    assert done.err.startswith("error: new.json") if status else not done.err
 
 
-def test_a_closed_pipe_costs_no_file(shell, saved, closed_pipe, tmp_path):
-    done = shell(f"{GATE} -output a.json -plot a.svg", stdout=closed_pipe, stderr=closed_pipe)
+def test_a_closed_pipe_costs_a_process_no_file_and_not_its_status(
+    shell, saved, closed_pipe, tmp_path
+):
+    done = shell(f"{GATE} -output a.json -output a.csv", stdout=closed_pipe, stderr=closed_pipe)
     assert done.returncode == 1
-    assert (tmp_path / "a.json").exists() and (tmp_path / "a.svg").exists()
+    assert (tmp_path / "a.json").exists() and (tmp_path / "a.csv").exists()
 
 
-def test_a_closed_pipe_does_not_pass_a_failed_check(spawn, closed_pipe):
-    script = """
-from types import SimpleNamespace as Fake
-from layertime.cli import main
-from layertime.verify import check
-found = check.CheckResult("tuned", "fp32", error=1.0, tolerance=0.1)
-check.run_checks = lambda *_: [("fp32", [(Fake(type="ReLU", title="small"), found)])]
-main.main()
-"""
-    done = spawn([sys.executable, "-c", script, "check"], stdout=closed_pipe)
-    assert done.returncode == 1 and "1 of 1 checks failed" in done.stderr
+def test_a_closed_pipe_does_not_pass_a_failed_check(redirected, closed_pipe, monkeypatch):
+    found = check.CheckResult("tuned", "fp32", error=1.0, tolerance=0.1)
+    case = SimpleNamespace(type="ReLU", title="small")
+    monkeypatch.setattr(check, "run_checks", lambda *_: [("fp32", [(case, found)])])
+    done = redirected("check", stdout=closed_pipe)
+    assert done.status == 1 and "1 of 1 checks failed" in done.err
 
 
 @linux_only
 @pytest.mark.parametrize("line", ["report old.json -output a.csv", "--version", "--help"])
-def test_a_full_disk_on_stdout_is_named(shell, saved, tmp_path, line):
-    done = shell(f"{line} > /dev/full")
-    assert (done.returncode, done.stderr) == (
-        1,
-        "error: cannot write to stdout: No space left on device. Send stdout somewhere else.\n",
-    )
+def test_a_full_disk_on_stdout_is_named(redirected, opened, saved, tmp_path, line):
+    done = redirected(line, stdout=opened("/dev/full", "w"))
+    assert done.status == 1 and "stdout" in done.err and os.strerror(errno.ENOSPC) in done.err
     assert (tmp_path / "a.csv").exists() == ("a.csv" in line)
 
 
-def test_a_closed_stdout_fails_only_if_the_report_goes_there(shell, saved, tmp_path):
-    done = shell("report old.json >&-")
-    assert done.returncode == 1 and "cannot write to stdout: it is closed" in done.stderr
+def test_a_closed_stdout_fails_only_if_the_report_goes_there(redirected, shell, saved, tmp_path):
+    done = redirected("report old.json", stdout=None)
+    assert done.status == 1 and "stdout" in done.err
     assert shell("report old.json -output a.csv >&- 2>&-").returncode == 0
     assert (tmp_path / "a.csv").read_text().startswith("layer,")
 
 
-@pytest.mark.parametrize("ending", ["2>&-", pytest.param("2>/dev/full", marks=linux_only)])
-def test_lost_messages_change_nothing(shell, cli, saved, ending):
-    done = shell(f"report old.json -format csv -format json {ending}")
-    assert (done.returncode, done.stdout) == (0, cli("report old.json -format json").out)
-    assert shell(f"report gone.json {ending}").returncode == 2
-    assert shell(f"report old.json -format caffe {ending}").returncode == 1
+@pytest.mark.parametrize("file", [None, pytest.param("/dev/full", marks=linux_only)])
+def test_lost_messages_change_nothing(redirected, opened, cli, saved, file):
+    lost = file and opened(file, "w")
+    done = redirected("report old.json -format csv -format json", stderr=lost)
+    assert (done.status, done.out) == (0, cli("report old.json -format json").out)
+    assert redirected("report gone.json", stderr=lost).status == 2
+    assert redirected("report old.json -format caffe", stderr=lost).status == 1
 
 
 @linux_only

@@ -4,8 +4,6 @@ import contextlib
 import os
 import re
 import struct
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,7 +13,7 @@ from layertime.reports.document import Document, Table, shortened
 from layertime.reports.formats import terminal
 from layertime.reports.kinds import document_of
 from layertime.results.comparison import Comparison
-from layertime.support.progress import bar_line
+from layertime.support.progress import Bar
 from tests.helpers import result_of
 
 HEADERS = ["layer", "type", "forward ms", "spread", "", "verdict"]
@@ -68,22 +66,8 @@ def test_no_line_is_wider_than_the_window(window, encoding):
         assert max(map(wcswidth, text.splitlines())) <= window
 
 
-@pytest.mark.parametrize(
-    ("room", "line"),
-    [
-        (79, "timing  [###############---------------]   50%  0:01:05 left"),
-        (40, "timing  [#####-----]   50%  0:01:05 left"),
-        (25, "timing  50%  0:01:05 left"),
-        (15, "timing  50%"),
-        (5, " 50%"),
-    ],
-)
-def test_the_bar_gives_way_to_the_window(room, line):
-    assert bar_line("timing", 0.5, 65, room) == line
-
-
 @pytest.fixture
-def in_window(spawn):
+def in_window(redirected):
     """What a command shows on one of its streams, in a terminal of some width."""
     termios, fcntl = pytest.importorskip("termios"), pytest.importorskip("fcntl")
 
@@ -97,11 +81,10 @@ def in_window(spawn):
     def call(line, stream, columns):
         ours, theirs = os.openpty()
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
-        streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, stream: theirs}
         with ThreadPoolExecutor() as pool:
             shown = pool.submit(read_all, ours)
             try:
-                spawn([sys.executable, "-m", "layertime", *line.split()], check=True, **streams)
+                assert redirected(line, **{stream: theirs}).status == 0
             finally:
                 os.close(theirs)
         os.close(ours)
@@ -119,11 +102,27 @@ def test_only_the_terminal_loses_columns(in_window, cli, saved, tmp_path, monkey
     assert (tmp_path / "a.txt").read_text(encoding="utf-8") == piped
 
 
-def test_the_bar_stays_on_one_line_and_leaves_none(in_window, small):
-    shown = in_window("time -model small.prototxt -iterations 3", "stderr", 24)
+@pytest.mark.parametrize(("columns", "room"), [(12, 12), (24, 24), (200, 80), (0, 80)])
+def test_the_bar_stays_on_one_line_and_leaves_none(in_window, small, columns, room):
+    shown = in_window("time -model small.prototxt -iterations 3", "stderr", columns)
     drawn, _, remarks = shown.rpartition(" \r")
-    assert "timing  66%" in drawn and "\n" not in drawn and "timing  " not in remarks
-    assert max(map(len, drawn.split("\r"))) < 24
+    assert "timing:" in drawn and "\n" not in drawn and "timing:" not in remarks
+    assert max(map(len, drawn.split("\r"))) < room and drawn.rpartition("\r")[2].isspace()
+
+
+def test_a_terminal_that_goes_away_does_not_cost_the_run(redirected, small, monkeypatch):
+    ours, theirs = os.openpty()
+    show, open_ends = Bar.show, [ours]
+
+    def show_and_hang_up(*arguments):
+        show(*arguments)
+        while open_ends:
+            os.close(open_ends.pop())
+
+    monkeypatch.setattr(Bar, "show", show_and_hang_up)
+    done = redirected("time -model small.prototxt -iterations 1", stderr=theirs)
+    os.close(theirs)
+    assert done.status == 0 and "images/s" in done.out
 
 
 def test_a_column_of_dashes_goes_first():

@@ -3,23 +3,22 @@
 import pytest
 
 import layertime
-from layertime.api.keywords import RIVALS
-from layertime.cli.dispatch import COMMANDS
+from layertime.options.table import options_of
 
-FOR_SAVED_FILES = {"format", "output", "plot", "top", "fail_if_slower", "files"}
+FOR_SAVED_FILES = {"format", "output", "plot", "top", "fail_if_slower"}
 PLUGIN = "import layertime\nlayertime.register_layer('Same', lambda x: x)\n"
 
 
 def test_saved_results_take_no_flag_of_a_run(cli, saved, write, plugins):
     write(PLUGIN, "1")
     assert cli("compare old.json new.json -top 3 -format csv").status == 0
-    for option in COMMANDS["compare"].params:
+    for option in options_of("compare").values():
         if option.name not in FOR_SAVED_FILES:
-            done = cli(f"compare old.json new.json {option.opts[0]}=1")
-            assert done.status == 2 and option.opts[0] in done.err
+            done = cli(f"compare old.json new.json {option.flag}=1")
+            assert done.status == 2 and option.flag in done.err
 
 
-@pytest.mark.parametrize("keyword", [*RIVALS, "plugin"])
+@pytest.mark.parametrize("keyword", sorted({*options_of("compare")} - {"model", *FOR_SAVED_FILES}))
 def test_nor_do_they_in_python(saved, tmp_path, keyword):
     name = keyword.replace("_", ".")
     with pytest.raises(layertime.InputError, match=f"{name}( 1 has no effect| cannot change)"):

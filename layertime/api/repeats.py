@@ -18,50 +18,52 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import IO, Any
 
-from layertime.cli import interrupts
+from layertime.api.listeners import Listener
 from layertime.errors import InputError, Interrupted, LayertimeError, RunError
 from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan
+from layertime.layers.base import Layer
 from layertime.measure.schedule import Schedule
 from layertime.measure.timing import time_plan
+from layertime.options.engines import ENGINES
 from layertime.options.records import DeviceOptions
 from layertime.plugins.loading import load_files, load_installed
 from layertime.results.repeats import joined
 from layertime.results.result import Result
 from layertime.saved.json_form import from_json, to_json
-from layertime.support.progress import Progress
+from layertime.support import interrupts
+from layertime.support.units import listing
 
 MOST_REPEATS = 1000
 # It takes this process's import path, so that it runs the very same layertime.
 _START = """
 import sys
 sys.path[:] = sys.argv[1:]
-from layertime.cli import interrupts
+from layertime.support import interrupts
 interrupts.catch()
-from layertime.cli.repeats import work
+from layertime.api.repeats import work
 work()
 """
 
 
 class Processes:
-    """If one fails after others have finished, their result stands and `failure` says why."""
+    """If one fails after others have finished, their result stands and the listener hears why."""
 
     def __init__(
         self,
         plan: Plan,
         options: DeviceOptions,
         schedule: Schedule,
-        progress: Progress,
-        plugins: Sequence[str] = (),
+        plugins: Sequence[str],
+        listener: Listener,
     ) -> None:
         options.check_can_compute(plan.options)
         assert plan.spec
-        spec, net = plan.spec, plan.options
-        spec = replace(spec, source=None)  # it has its shapes built in
-        self._job, self._progress = (spec, net, options, schedule), progress
-        self._plugins = list(plugins)
+        spec = replace(plan.spec, source=None)  # it has its shapes built in
+        needed = _registered() & {options.conv, *(step.type for step in plan.unfused)}
+        self._job = (plugins, needed, spec, plan.options, options, schedule)
+        self._listener = listener
         self._runs: list[Result] = []
-        self.failure: LayertimeError | None = None
 
     def run(self, count: int) -> Result:
         try:
@@ -73,7 +75,7 @@ class Processes:
         except LayertimeError as error:
             if not self._runs:
                 raise
-            self.failure = error
+            self._listener.fail(error)
             return self._result(count, "Stopped by an error")
         return joined(self._runs)
 
@@ -85,7 +87,7 @@ class Processes:
     def _run_all(self, count: int) -> None:
         try:
             with tempfile.TemporaryFile() as job:
-                pickle.dump((self._plugins, self._job), job)
+                pickle.dump(self._job, job)
                 job.flush()
                 for number in range(1, count + 1):
                     self._run_one(job, f"process {number} of {count}")
@@ -103,7 +105,8 @@ class Processes:
                 for line in child.stdout:
                     said = self._hear(line)
                     if "task" in said:
-                        self._progress(f"{name}: {said['task']}", said["done"], said["total"])
+                        task = f"{name}: {said['task']}"
+                        self._listener.progress(task, said["done"], said["total"])
                 child.wait()
             except KeyboardInterrupt:
                 child.terminate()  # it answers with the iterations that have finished
@@ -149,9 +152,14 @@ def work() -> None:
         say(task=task, done=done, total=total)
 
     try:
-        plugins, (spec, net, options, schedule) = pickle.load(sys.stdin.buffer)
+        plugins, needed, spec, net, options, schedule = pickle.load(sys.stdin.buffer)
         load_installed()  # the first process has said which of them fail
         load_files(plugins)
+        if missing := sorted(needed - _registered()):
+            raise InputError(
+                f"The fresh processes of -repeats lack {listing(missing)}.",
+                remedy="Register your own engines and layers in a file, and give that as plugin.",
+            )
         try:
             result = time_plan(make_plan(spec, net), options, schedule, progress)
         except Interrupted as stop:
@@ -165,3 +173,7 @@ def work() -> None:
             str(error) if isinstance(error, LayertimeError) else f"{type(error).__name__}: {error}"
         )
         say(error=text, is_input=isinstance(error, InputError))
+
+
+def _registered() -> set[str]:
+    return {*ENGINES, *Layer.registry}

@@ -1,0 +1,156 @@
+"""The commands as Python calls them: a model and keywords become a request for `commands.py`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from layertime.api import commands
+from layertime.api.listeners import Listener, run_with_listener
+from layertime.api.net import Net
+from layertime.api.request import Path, Request, request_from, text_or_file
+from layertime.errors import InputError, partial_as
+from layertime.results.comparison import Comparison
+from layertime.results.displayable import Displayable
+from layertime.results.explanation import Explanation, Inspection, NetExplanation
+from layertime.results.result import Result
+from layertime.results.sweep import Sweep
+from layertime.saved import files
+from layertime.saved.json_form import Record
+from layertime.support import arguments
+from layertime.support.files import extension_of
+
+Model = Path | Net  # a file, a bundled name, a prototxt's text, or the model of a net
+Shown = TypeVar("Shown", bound=Displayable)
+
+
+def time(model: Model, **flags: Any) -> Result:
+    """Time every layer forward and backward, and report images/s.
+
+    `model` is a file, a bundled name, a prototxt's text or a `Net`. The keywords are the command's
+    flags:
+
+        time("caffenet", batch=16, top=10)
+    """
+    return _run(commands.time, request_from("time", flags).for_model(_model(model)))
+
+
+def inspect(model: Model, **flags: Any) -> Inspection:
+    """Show shapes, parameters, MACs, gradients and memory, without running.
+
+    `model` is a file, a bundled name, a prototxt's text or a `Net`. The keywords are the command's
+    flags:
+
+        inspect("caffenet", batch=16, inference=True)
+    """
+    return _run(commands.inspect, request_from("inspect", flags).for_model(_model(model)))
+
+
+def explain(
+    model: Model | None = None, layer: str | None = None, **flags: Any
+) -> Explanation | NetExplanation:
+    """Show why a layer, or a whole net, costs what it does.
+
+    `model` is a file, a bundled name, a prototxt's text or a `Net`. The keywords are the command's
+    flags:
+
+        explain("caffenet", batch=16)
+        explain("caffenet", layer="conv2", conv="dft")
+        explain(input=(16, 96, 27, 27), kernel=5, filters=256, pad=2, group=2)
+    """
+    request = request_from("explain", flags | {"layer": layer})
+    return _run(commands.explain, request.for_model(_model(model)))
+
+
+def sweep(
+    model: Model | None = None,
+    over: Mapping[str, Iterable[float]] | str | None = None,
+    **flags: Any,
+) -> Sweep:
+    """Time a net, or one convolution, over a range of one setting; find the crossover.
+
+    `model` is a file, a bundled name, a prototxt's text or a `Net`. `over` varies batch, width,
+    size, threads, kernel or filters. The other keywords are the command's flags too, and `conv`,
+    `devices`, `precision`, `layout`, `launch` and `fuse` take lists:
+
+        sweep("lenet", over={"batch": [1, 8, 64]}, conv=["im2col", "dft"], iterations=10)
+        sweep(input=(16, 64, 28, 28), filters=64, over={"kernel": [1, 3, 5]})
+    """
+    request = request_from("sweep", flags | {"over": over})
+    return _run(commands.sweep, request.for_model(_model(model)))
+
+
+def compare(*models: Model | Result | Sequence[Model | Result], **flags: Any) -> Comparison:
+    """Say which is faster, where, and whether that is real. The first rival is the baseline.
+
+    A model is a file, a bundled name, a prototxt's text or a `Net`. The keywords are the command's
+    flags. Several models, and the lists in `conv`, `devices`, `precision`, `layout`, `launch` and
+    `fuse`, run interleaved; with none of them, the device's engines do. Results, and files that end
+    in .json or .log, are compared as they were timed.
+
+        compare("caffenet", conv=["im2col", "dft"], batch=16)
+        compare("old.onnx", "new.onnx", inference=True)
+        compare("old.json", time_net(net))
+    """
+    listed = (*models, flags.pop("model", None))
+    given = [each for model in listed for each in arguments.one_or_more(model)]
+    request = request_from("compare", flags)
+    if not given:
+        raise InputError("There is nothing to compare.", remedy="Give a model, or several results.")
+    if not any(map(_has_been_timed, given)):
+        return _run(commands.compare, request.having(model=list(map(_model, given))))
+    if not all(map(_has_been_timed, given)):
+        raise InputError(
+            "Give either models, to run now, or results and files that end in .json or .log.",
+            remedy="To set a model against a result, time it first, with layertime.time.",
+        )
+    saved = [each if isinstance(each, Result) else arguments.path("a file", each) for each in given]
+    return _run(commands.compare, replace(request, saved=tuple(saved)))
+
+
+def report(
+    file: Path, *, batch: int | None = None, batch_axis: int | str | None = None, **flags: Any
+) -> Record:
+    """Open whatever a saved file holds: a run, a comparison, a sweep or an explanation.
+
+    A log of `caffe time` that has several runs gives a comparison of them. `batch` and
+    `batch_axis` are for a log that does not show its own.
+    """
+    request = request_from("report", flags | {"batch": batch, "batch_axis": batch_axis})
+    request = replace(request, saved=(arguments.path("file", file),))
+    return _run(lambda request, _: commands.report(request)[0], request)
+
+
+def load_result(path: Path) -> Result:
+    """Open a result saved as JSON, or a log of `caffe time`."""
+    return run_with_listener(lambda _: files.load_result(path))
+
+
+def _run(command: Callable[[Request, Listener], Shown], request: Request) -> Shown:
+    top = request.top()
+
+    def shown(result: Shown) -> Shown:
+        result.top = top or None
+        return result
+
+    def work(listener: Listener) -> Shown:
+        with partial_as(shown):
+            return shown(command(request, listener))
+
+    return run_with_listener(work)
+
+
+def _model(model: object) -> object:
+    """Every function's model, as `Request.for_model` takes it."""
+    if hasattr(model, "state_dict"):
+        remedy = "Make a net of it first: layertime.from_torch(module, example_input)."
+        raise InputError("The model is a PyTorch module.", remedy=remedy)
+    return model._request if isinstance(model, Net) else text_or_file(model)
+
+
+def _has_been_timed(given: object) -> bool:
+    if isinstance(given, str | os.PathLike):
+        return extension_of(os.fsdecode(given)) in ("json", "log")
+    return isinstance(given, Result)
