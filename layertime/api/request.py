@@ -68,9 +68,14 @@ class Request:
 
     def top(self) -> int | None:
         """How many rows tables are to show. 0 stands for every row."""
-        if isinstance(self["top"], str) and self["top"] == "all":
+        top = self["top"]
+        if isinstance(top, str) and top == "all":
             return 0
-        return arguments.optional_count("-top, unless it is all,", self["top"], 1)
+        try:
+            return arguments.optional_count("-top", top, 1)
+        except InputError:
+            cause = f"-top {arguments.described(top)} is not a count of rows."
+            raise InputError(cause, remedy="Give one such as 20, or all.") from None
 
     def schedule(self) -> Schedule:
         return Schedule(**{name: self[name] for name in _options_in(Schedule)})

@@ -25,6 +25,7 @@ class Bar:
 
     def __init__(self) -> None:
         self._bar: Any = None
+        self._cell_output: Any = None
 
     def show(self, task: str, done: int, total: int) -> None:
         in_notebook = hasattr(_shell(), "kernel")
@@ -39,12 +40,12 @@ class Bar:
             bar.update(done - bar.n)
             return
         self.clear()
-        terminal = SimpleNamespace(write=STDERR.write_if_possible, encoding=STDERR.encoding)
+        write = self._display if in_notebook else STDERR.write_if_possible
         self._bar = _tqdm()(
             desc=task,
             total=total,
             initial=done,
-            file=sys.stderr if in_notebook else terminal,
+            file=SimpleNamespace(write=write, encoding=STDERR.encoding),
             ncols=columns,
             bar_format="{l_bar}{bar}| {remaining} left",
             leave=False,
@@ -57,6 +58,15 @@ class Bar:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+    def _display(self, line: str) -> None:
+        """What a cell prints stays in the notebook, but what it displays can be replaced."""
+        content = {"text/plain": line.strip()}
+        if self._cell_output:
+            self._cell_output.update(content, raw=True)
+        else:
+            display = sys.modules["IPython"].display.display
+            self._cell_output = display(content, raw=True, display_id=True)
 
 
 @cache

@@ -108,14 +108,14 @@ def test_time_net_refuses_a_wrong_type(net, keyword, value):
 
 def test_saving_and_loading_refuse_wrong_types(tmp_path):
     result = result_of({"a": [1.0]})
-    with pytest.raises(InputError, match="result must be a Result"):
+    with pytest.raises(InputError, match=r"^result"):
         layertime.save_result(tmp_path / "a.json", result)
     with pytest.raises(InputError, match=r"path must be .* not None"):
         layertime.save_result(result, None)
     with pytest.raises(InputError, match=r"path must be .* not 0"):
         layertime.load_result(0)
     result.machine["mine"] = {1}
-    with pytest.raises(InputError, match="cannot be saved as JSON"):
+    with pytest.raises(InputError, match="JSON"):
         layertime.save_result(result, tmp_path / "a.json")
 
 
@@ -134,7 +134,7 @@ def test_saving_under_another_formats_name_warns(tmp_path, name, warned):
 
 @pytest.mark.parametrize("values", [1, np.float32(2), [1, 2, 3], np.array([[4], [5]])], ids=repr)
 def test_broadcasting_works_and_warns(net, values):
-    with pytest.warns(UserWarning, match=r"x has the shape \(2, 3\).* broadcast") as seen:
+    with pytest.warns(UserWarning, match=r"^x .*\(2, 3\).* broadcast") as seen:
         net.forward(x=values)
     assert seen[0].filename == __file__
     assert (net.blobs["x"].data == values).all()

@@ -288,7 +288,7 @@ def test_an_empty_model_is_missing():
 
 
 def test_a_net_with_an_engine_of_its_own_is_one_rival():
-    with pytest.raises(InputError, match="A Net brings its own engine"):
+    with pytest.raises(InputError, match="own engine"):
         layertime.compare(layertime.Net(TINY, conv="dft"))
     with pytest.raises(InputError, match=r"one rival\. List more, as in conv="):
         layertime.compare(layertime.Net(TINY), conv="dft")

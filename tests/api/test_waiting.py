@@ -70,10 +70,9 @@ def test_with_nothing_finished_a_prompt_is_interrupted_too(interrupt_at, monkeyp
         layertime.explain(NET, **LONG)
 
 
-def test_a_notebooks_bar_changes_with_the_task_or_once_a_second_and_has_no_thread(
-    monkeypatch, capsys
-):
-    now, threads = [0.0], set(threading.enumerate())
+def test_a_notebooks_bar_changes_with_the_task_or_once_a_second_and_has_no_thread(monkeypatch):
+    lines, now, threads = [], [0.0], set(threading.enumerate())
+    monkeypatch.setattr(progress.Bar, "_display", lambda _, line: lines.append(line))
     monkeypatch.setattr("tqdm.std.time", lambda: now[0])
     monkeypatch.setattr(progress, "_shell", lambda: SimpleNamespace(kernel=None))
     bar = progress.Bar()
@@ -81,7 +80,7 @@ def test_a_notebooks_bar_changes_with_the_task_or_once_a_second_and_has_no_threa
         bar.show(task, done, 4)
     assert set(threading.enumerate()) <= threads
     bar.clear()
-    shown = [line.split("%")[0].split() for line in capsys.readouterr().err.split("\r")]
+    shown = [line.split("%")[0].split() for line in lines]
     assert list(filter(None, shown)) == [["a:", "0"], ["a:", "50"], ["b:", "75"]]
 
 
@@ -110,12 +109,17 @@ net = layertime.Net('{inputs(x=(2, 3)).strip().replace("'", '"')}'
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
 def test_a_real_notebook_shows_progress_keeps_an_interrupted_run_and_displays_it():
-    book = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
-    NotebookClient(book, timeout=120).execute()
+    class Watching(NotebookClient):
+        def process_message(self, message, *more):
+            shown.append(message["content"].get("data", {}).get("text/plain", ""))
+            return super().process_message(message, *more)
+
+    shown, book = [], nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
+    Watching(book, timeout=120).execute()
     _, timing, displayed, listed, figure = (cell.outputs for cell in book.cells)
-    bars, _, left = "".join(output.text for output in timing).rpartition("\r")
-    assert "timing:" in bars and bars.rpartition("\r")[2].isspace()
-    assert "UserWarning: Interrupted" in left
+    assert any(each.startswith("timing:") for each in shown)
+    bar, warning = timing
+    assert bar.data == {"text/plain": ""} and "UserWarning: Interrupted" in warning.text
     assert "Interrupted after 3" in displayed[0].data["text/html"]
     assert "images/s" in displayed[0].data["text/plain"]
     assert listed[0].data["text/plain"].startswith("[<Result: net")

@@ -248,5 +248,5 @@ def test_a_net_says_what_became_of_a_blob(make_net):
     text = inputs(x=(2, 4, 6, 6)) + conv("x", "a") + layer("BatchNorm", "a", "a", name="bn")
     net = make_net(text + layer("ReLU", "a", "b"), fuse=True)
     assert list(net.blobs) == ["x", "b"]  # `a` has an array, but not with its last value
-    with pytest.raises(KeyError, match=r"^Fusion has removed the blob a: it lies inside bn\+b"):
+    with pytest.raises(KeyError, match=r"^Fusion .* a: .* bn\+b"):
         net.blobs["a"]

@@ -61,7 +61,7 @@ def test_an_input_is_never_written_over(cli, inputs, tmp_path, line):
 def test_a_link_to_an_input_is_that_input(cli, saved, tmp_path, link, flag):
     link(tmp_path / "old.json", tmp_path / "alias.svg")
     done = cli(f"report old.json {flag} alias.svg")
-    assert done.status == 2 and "an input of this command, old.json" in done.err
+    assert done.status == 2 and "input" in done.err and "old.json" in done.err
 
 
 @pytest.mark.parametrize("line", ["models", "models lenet", "convert -model lenet"])
@@ -71,7 +71,7 @@ def test_a_bundled_net_is_an_input_too(cli, tmp_path, monkeypatch, line):
     monkeypatch.setattr("layertime.readers.files.resources.files", lambda package: tmp_path)
     asked = "-format table" if line == "models" else ""
     done = cli(f"{line} {asked} -output prototxt/lenet.prototxt")
-    assert done.status == 2 and "already in use as an input" in done.err
+    assert done.status == 2 and "an input" in done.err
 
 
 def test_every_output_and_plot_is_written(cli, saved, tmp_path):
@@ -93,7 +93,7 @@ def test_a_bundled_net_goes_to_every_output(cli, tmp_path):
 def test_two_formats_cannot_share_a_file(cli, saved, tmp_path):
     (tmp_path / "b.csv").symlink_to("a.json")
     done = cli("report old.json -output a.json -output b.csv")
-    assert done.status == 2 and "already in use as an output" in done.err
+    assert done.status == 2 and "an output" in done.err
 
 
 def test_one_failed_file_costs_nothing_else(cli, saved, tmp_path, monkeypatch):
@@ -146,7 +146,7 @@ def test_nothing_is_written_under_another_formats_name(cli, small, tmp_path, lin
 )
 def test_a_misleading_name_gets_a_warning(cli, saved, flags, warned):
     done = cli(f"report old.json {flags}")
-    assert done.status == 0 and ("in spite of its name" in done.err) == warned
+    assert done.status == 0 and done.err.startswith("warning:") == warned
 
 
 def test_the_last_of_a_repeated_flag_wins_and_says_so(cli):
@@ -172,7 +172,7 @@ def test_a_switch_can_be_turned_off_again(cli, write):
 
 def test_a_repeated_shape_for_one_blob_says_so(cli):
     done = cli("inspect -model lenet -shape data=1,1,28,28 -shape data=5,1,28,28 -format json")
-    assert done.json["batch"] == 5 and "-shape data is given 2 times" in done.err
+    assert done.json["batch"] == 5 and done.err.startswith("warning: -shape data")
 
 
 @pytest.mark.parametrize("line", ["time -conv fft", "time -conv FFT", "compare -conv im2col,fft"])

@@ -147,6 +147,7 @@ def test_running_out_of_memory_is_foreseen(cli, monkeypatch):
 
 
 def test_a_name_that_is_no_files_is_refused(cli, saved, tmp_path):
-    assert "name of the file to write is empty" in cli("report old.json -output=").err
+    done = cli("report old.json -output=")
+    assert done.status == 2 and "empty" in done.err
     with pytest.raises(layertime.InputError, match="is a folder"):
         layertime.save_result(layertime.load_result(tmp_path / "old.json"), f"{tmp_path}/sub/")

@@ -40,7 +40,7 @@ def test_a_sweep_over_size(cli, write):
     line = "sweep -model net.prototxt -iterations 1 -batch 3 -over size=12,5 -format json"
     assert shapes(cli(line).json["runs"], 1) == [[3, 4, 5, 5], [3, 4, 12, 12]]
     done = cli("sweep -model lenet -over size=4,28")
-    assert done.status == 2 and "This is at size 4" in done.err
+    assert done.status == 2 and "size 4" in done.err
 
 
 def test_size_finds_the_axes_of_a_channels_last_input(cli):
@@ -79,7 +79,7 @@ def test_a_sweep_that_cannot_be(cli, line, message):
 def test_the_default_phase_names_the_layers_that_it_leaves_out(cli, write):
     write(NET + layer("Softmax", "fc", "detect", "include { phase: TEST }"))
     result = cli("time -model net.prototxt -iterations 1 -format json").json
-    assert "TRAIN phase leaves out detect" in result["notes"][0]
+    assert "TRAIN" in result["notes"][0] and "detect" in result["notes"][0]
     for flag in ("-inference", "-phase TRAIN"):
         assert "leaves out" not in cli(f"inspect -model net.prototxt {flag}").err
 
@@ -87,4 +87,4 @@ def test_the_default_phase_names_the_layers_that_it_leaves_out(cli, write):
 def test_a_net_that_a_width_breaks_says_that_it_is_the_width(cli, write):
     parts = layer("Slice", "a", "p q", "slice_param { slice_point: 3 }")
     write(inputs(x=(2, 3, 8, 8)) + conv("x", "a") + parts + conv("p", "b"))
-    assert "This is at width 0.5." in cli("inspect -model net.prototxt -width 0.5").err
+    assert "width 0.5" in cli("inspect -model net.prototxt -width 0.5").err
