@@ -10,9 +10,9 @@ import sys
 import pytest
 
 from layertime.backends.cpu.device import KERNELS
-from layertime.cli.dispatch import COMMANDS
 from layertime.layers.base import Layer
 from layertime.layers.convolution import Convolution
+from layertime.options.table import OPTIONS
 from tests.helpers import ROOT
 from tests.readers.onnx.graphs import small_cnn
 
@@ -88,7 +88,7 @@ def test_every_layer_is_listed_with_its_cpu_kernel():
 
 
 def test_every_flag_is_documented():
-    flags = {option.opts[0] for command in COMMANDS.values() for option in command.params}
+    flags = {option.flag for option in OPTIONS}
     assert {
         flag for flag in flags if flag[0] == "-" and f"`{flag}" not in text_of("docs/commands.md")
     } == set()

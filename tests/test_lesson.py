@@ -14,9 +14,9 @@ ON_A_GPU = 2  # commands, whose cells do nothing without one
 SMALL = f"""
 import functools, sys
 sys.path.insert(0, {str(ROOT)!r})
-import layertime.backends.cpu.ceilings, layertime.api.commands
+import layertime.backends.cpu.ceilings
 vars(layertime.backends.cpu.ceilings).update({QUICK_CEILINGS})
-layertime.api.commands.ITERATIONS = 3
+layertime.explain = functools.partial(layertime.explain, iterations=3)
 layertime.sweep = functools.partial(layertime.sweep, iterations=3)
 BATCH, BATCHES, ITERATIONS = 2, [1, 2], 3
 """

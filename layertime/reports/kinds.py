@@ -211,7 +211,8 @@ def title(result: AnyResult) -> str:
 def table(result: AnyResult) -> str:
     """In characters that `print` can write."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return terminal.render_with_remarks(document_of(result), encoding).rstrip("\n")
+    page = document_of(result, View(result.top))
+    return terminal.render_with_remarks(page, encoding).rstrip("\n")
 
 
 def records(result: AnyResult) -> list[dict[str, Any]]:
@@ -231,7 +232,7 @@ def html(result: AnyResult) -> str:
     except RunError as missing:
         text = escape(f"{table(result)}\n\n{missing}")
         return f"<pre>{text}</pre>"
-    return html_of(result, in_notebook=True)
+    return html_of(result, View(result.top), in_notebook=True)
 
 
 def wrong_results_in(outcome: object) -> str:

@@ -18,6 +18,8 @@ def _display() -> ModuleType:
 class Displayable:
     """A dataclass that inherits this needs `repr=False`."""
 
+    top: int | None = None  # its tables show only so many of the costliest rows; it is not saved
+
     def records(self) -> list[dict[str, Any]]:
         """Flat rows with the CSV's columns, as for `pandas.DataFrame(result.records())`."""
         rows: list[dict[str, Any]] = _display().records(self)

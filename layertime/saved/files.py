@@ -11,7 +11,7 @@ from typing import Any
 
 from layertime.errors import InputError, Place
 from layertime.errors.places import shown_name
-from layertime.options.records import batch_axis_of, check_count
+from layertime.options.records import batch_axis_of
 from layertime.readers.files import decode_text, read_bytes
 from layertime.results.comparison import Comparison
 from layertime.results.matching import distinct
@@ -154,7 +154,7 @@ def _read_all(
     files: Sequence[str], batch: int | None, batch_axis: object
 ) -> dict[str, Record | Log]:
     """A run's own batch stands, so `batch` is refused unless some log's run has got it."""
-    check_count("-batch", batch, 1)
+    arguments.optional_count("-batch", batch, 1)
     stated = Stated(batch, batch_axis_of(batch_axis))
     contents = {file: _read(file, stated) for file in dict.fromkeys(files)}
     logs = [content for content in contents.values() if isinstance(content, Log)]

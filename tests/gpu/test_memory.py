@@ -5,8 +5,9 @@ import gc
 import pytest
 
 from layertime.binding.memory import open_device
-from layertime.cli.dispatch import COMMANDS
+from layertime.cli.commands import COMMANDS
 from layertime.options.records import DeviceOptions
+from layertime.options.table import options_of
 from tests.helpers import SMALL_CAFFENET
 from tests.simulator.commands import command_on
 
@@ -34,11 +35,7 @@ def test_a_command_leaves_nothing_on_the_card(card, start, cli, small, line):
 
 
 def test_no_command_that_takes_a_gpu_is_forgotten():
-    on_gpu = {
-        name
-        for name, command in COMMANDS.items()
-        if any("-gpu" in option.opts for option in command.params)
-    }
+    on_gpu = {name for name in COMMANDS if "gpu" in options_of(name)}
     assert on_gpu == {line.split()[0] for line in LINES} | {"check"}  # in test_check.py
 
 

@@ -46,7 +46,6 @@ from layertime.layers.dense import InnerProduct
 from layertime.options.engines import DEFAULT_ENGINE, ENGINES, INT8
 from layertime.options.records import GRAPH, DeviceOptions
 
-DEFAULT_WORKSPACE = 2**30
 LIBRARY_RESERVE = 2**28  # for the code and buffers that CUDA, cuBLAS and cuDNN load as they go
 # The compute capability that brought a precision. cuDNN's int8 needs 6.1's four-way dot product.
 FIRST_WITH = {"tf32": 80, INT8: 61}
@@ -174,8 +173,7 @@ class Gpu(Device):
         return []
 
     def workspace_limit(self) -> int:
-        asked = self.options.workspace_bytes()
-        return DEFAULT_WORKSPACE if asked is None else asked
+        return self.options.workspace_bytes()
 
     def memory_limit(self) -> int:
         with self.running():
