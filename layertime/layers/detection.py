@@ -11,10 +11,7 @@ from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Arrays, Layer, Shape, Tensors, Values, count_values
 from layertime.layers.pooling import Pool
 from layertime.layers.window import Window
-from layertime.layers.work import (
-    Wanted,
-    Work,
-)
+from layertime.layers.work import Wanted, Work
 from layertime.support.units import ceil_div
 
 

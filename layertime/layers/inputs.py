@@ -7,20 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from layertime.layers.base import (
-    MANY,
-    Array,
-    Arrays,
-    Layer,
-    Param,
-    Shape,
-    Strict,
-    Tensors,
-    Values,
-)
-from layertime.layers.work import (
-    Work,
-)
+from layertime.layers.base import MANY, Array, Arrays, Layer, Param, Shape, Strict, Tensors, Values
+from layertime.layers.work import Work
 from layertime.spec.netspec import LayerSpec
 from layertime.support.units import shape_text
 

@@ -21,9 +21,7 @@ from layertime.layers.base import (
     labels,
 )
 from layertime.layers.dense import indices
-from layertime.layers.work import (
-    Wanted,
-)
+from layertime.layers.work import Wanted
 from layertime.spec.schema import LARGEST_INTEGER
 
 

@@ -17,10 +17,7 @@ from layertime.layers.base import (
     labels,
 )
 from layertime.layers.dense import indices
-from layertime.layers.work import (
-    Wanted,
-    Work,
-)
+from layertime.layers.work import Wanted, Work
 
 
 class Split(Layer):

@@ -8,6 +8,7 @@ from time import perf_counter
 
 from layertime.backends.device import Profile
 from layertime.errors import InputError
+from layertime.options.table import DEFAULTS
 from layertime.results.gate import Gate
 from layertime.results.statistics import mean_uncertainty, speedup, tests_for_look
 from layertime.support import arguments
@@ -22,9 +23,9 @@ Iteration = tuple[Profile, Profile]  # forward, backward
 
 @dataclass(frozen=True)
 class Schedule:
-    iterations: int | str | Gate = 50  # or "auto"; or until a gate can tell
-    warmup: int = 1
-    time_limit: float = 60  # seconds, unless the iterations are counted
+    iterations: int | str | Gate = DEFAULTS["iterations"]  # or "auto"; or until a gate can tell
+    warmup: int = DEFAULTS["warmup"]
+    time_limit: float = DEFAULTS["time_limit"]  # seconds, unless the iterations are counted
     epoch_size: int | None = None
     clock: Callable[[], float] = perf_counter
     label: str = ""  # for the result

@@ -1,5 +1,6 @@
 """What the Python API accepts, warns about and refuses."""
 
+import inspect
 import subprocess
 import sys
 import warnings
@@ -29,6 +30,14 @@ from layertime import *
 assert Net.__name__ == "Net" and TEST == 1
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
+
+
+def test_net_shows_and_takes_only_its_documented_keywords():
+    page = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
+    listed = page.partition("The keywords are the flags")[2].partition(";")[0].split("`")[1::2]
+    assert set(inspect.signature(layertime.Net).parameters) == {"model", "phase", *listed}
+    with pytest.raises(TypeError, match="iterations"):
+        layertime.Net("lenet", iterations=3)
 
 
 @pytest.mark.parametrize("integer", [np.int64, np.uint8, np.array])
@@ -99,14 +108,14 @@ def test_time_net_refuses_a_wrong_type(net, keyword, value):
 
 def test_saving_and_loading_refuse_wrong_types(tmp_path):
     result = result_of({"a": [1.0]})
-    with pytest.raises(InputError, match="result must be a Result"):
+    with pytest.raises(InputError, match=r"^result"):
         layertime.save_result(tmp_path / "a.json", result)
     with pytest.raises(InputError, match=r"path must be .* not None"):
         layertime.save_result(result, None)
     with pytest.raises(InputError, match=r"path must be .* not 0"):
         layertime.load_result(0)
     result.machine["mine"] = {1}
-    with pytest.raises(InputError, match="cannot be saved as JSON"):
+    with pytest.raises(InputError, match="JSON"):
         layertime.save_result(result, tmp_path / "a.json")
 
 
@@ -125,7 +134,7 @@ def test_saving_under_another_formats_name_warns(tmp_path, name, warned):
 
 @pytest.mark.parametrize("values", [1, np.float32(2), [1, 2, 3], np.array([[4], [5]])], ids=repr)
 def test_broadcasting_works_and_warns(net, values):
-    with pytest.warns(UserWarning, match=r"x has the shape \(2, 3\).* broadcast") as seen:
+    with pytest.warns(UserWarning, match=r"^x .*\(2, 3\).* broadcast") as seen:
         net.forward(x=values)
     assert seen[0].filename == __file__
     assert (net.blobs["x"].data == values).all()

@@ -23,11 +23,7 @@ from layertime.readers.loading import load_spec
 from layertime.readers.prototxt.printer import to_prototxt
 from layertime.verify.cases import FusedCase
 from layertime.verify.check import CASES
-from tests.binding.sharing import (
-    assert_alike,
-    assert_sharing_changes_nothing,
-    results_of,
-)
+from tests.binding.sharing import assert_alike, assert_sharing_changes_nothing, results_of
 from tests.graph.fusable import fusable_nets
 from tests.helpers import FORCE, conv, dense, inputs, layer, plan_of
 from tests.layers.cases import DIFFERENTIABLE

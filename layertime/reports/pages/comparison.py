@@ -6,11 +6,7 @@ from layertime.options.records import EAGER, GRAPH
 from layertime.reports.document import Document, Table, Text, Tile, ms_text, remarks_of
 from layertime.reports.pages import comparison_tables as tables
 from layertime.reports.pages.comparison_tables import difference_text
-from layertime.reports.pages.header import (
-    partial_mark,
-    remarks_of_runs,
-    shared_facts,
-)
+from layertime.reports.pages.header import partial_mark, remarks_of_runs, shared_facts
 from layertime.reports.pages.timing import speed_tile
 from layertime.reports.pages.verdicts import no_verdict_lines, speedup_cells
 from layertime.reports.view import View
