@@ -29,7 +29,7 @@ sys.path.insert(0, str(ROOT))
 
 from gpu_parts import SKIPPED_STATUS, Part, device_part, parts_for, targets  # noqa: E402
 
-from layertime.verify.anonymity import anonymous  # noqa: E402
+from layertime.errors.places import anonymous  # noqa: E402
 
 GRACE_S = 4  # for a part that is stopped to save what it has, and again for it to die
 FREE_TEXT = ("warnings", "notes", "problems", "why_eager")  # what may quote a library's message

@@ -38,6 +38,7 @@ class Overview:
 
 def convert(request: Request, listener: Listener) -> str:
     request.load_plugins(listener)
+    request = request.in_own_mode()
     options = request.net_options()
     spec = request.spec(options, listener)
     warnings, notes = spec.warnings, spec.notes
@@ -48,8 +49,12 @@ def convert(request: Request, listener: Listener) -> str:
         if not spec.source and (options.batch or options.shape):
             spec = with_planned_inputs(spec, plan)
         spec = with_width(spec, options)
-    listener.remark(list(map(str, warnings)), list(map(str, notes)))
-    return to_prototxt(with_proper_types(spec))
+    # A prototxt can say neither of these, and its defaults would time other work.
+    flags = ["-inference"] if request.wants_inference else []
+    flags += [] if options.batch_axis is None else [f"-batch-axis {options.batch_axis}"]
+    advice = [f"To do the model's own work, time this net with {' '.join(flags)}."] if flags else []
+    listener.remark(list(map(str, warnings)), [*map(str, notes), *advice])
+    return "".join(f"# {line}\n" for line in advice) + to_prototxt(with_proper_types(spec))
 
 
 def models(request: Request, listener: Listener) -> Overview | str:

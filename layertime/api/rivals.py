@@ -115,9 +115,16 @@ def baseline_of(request: Request) -> Request:
 
 def _plans_for_a_race(requests: Mapping[Key, Request], listener: Listener) -> dict[Key, Plan]:
     opened = {key: baseline_of(request).in_own_mode() for key, request in requests.items()}
-    if any(request.wants_inference for request in opened.values()):
+    own_modes = {request.wants_inference for request in opened.values()}
+    if True in own_modes:
         opened = {key: request.forward_only() for key, request in opened.items()}
-    plans = _plans(opened, listener)
+    try:
+        plans = _plans(opened, listener)
+    except InputError as error:
+        cause = "One model is for inference, so all run in phase TEST."
+        advice = [Problem(Kind.NOTE, cause, "To train them all, pass -phase TRAIN.")]
+        is_forced = len(own_modes) > 1 and error.problems[0].kind is Kind.MISSING_BLOB
+        raise with_advice(error, advice if is_forced else []) from None
     chosen = [plan.batch for plan in plans.values() if _has_chosen_batch(plan)]
     if chosen:  # a Net that was left at its own batch, beside one that was not, is meant so
         chosen += [plans[key].batch for key in plans if isinstance(opened[key]["model"], NetSpec)]

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import getpass
 import linecache
 import os
+import platform
+import re
 import sys
 import sysconfig
 import traceback
@@ -162,3 +166,22 @@ def _cell_name(file: str) -> str:
         _label, name = found
         return str(name)
     return ""
+
+
+# An absolute path up to its last separator.
+_FOLDERS = re.compile(r"""(?<![\w.])(?:~|[A-Za-z]:)?[/\\](?:[^\s/\\'"]*[/\\])+""")
+
+
+def anonymous(text: str) -> str:
+    """Without the names of folders, the user and the host, for text that is to be shared."""
+    home = os.path.expanduser("~")
+    if len(home) > 1:  # first, because it may hold spaces
+        text = text.replace(home + os.sep, f"~{os.sep}home{os.sep}")
+    text = _FOLDERS.sub("", text)
+    names = {platform.node(): "HOST"}
+    with contextlib.suppress(KeyError, OSError, ImportError):  # a user may have no name
+        names[getpass.getuser()] = "USER"
+    for name, mask in names.items():
+        if name:
+            text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", mask, text)
+    return text

@@ -33,8 +33,8 @@ from layertime.results.result import (
 from layertime.saved.json_form import LARGEST
 from layertime.support.units import listing
 from layertime.support.version import VERSION
-from layertime.verify.judging import CheckResult, relative_error
 from layertime.verify.net import Findings
+from layertime.verify.reference import CheckResult, relative_error
 
 ERROR_DECIMALS = 12
 

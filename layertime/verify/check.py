@@ -15,6 +15,7 @@ from layertime.backends.plain import Plain
 from layertime.binding.allocation import allocate
 from layertime.binding.memory import open_device
 from layertime.errors import LayertimeError, RunError
+from layertime.errors.places import anonymous
 from layertime.graph.layout import place_among_images
 from layertime.graph.plan import Plan
 from layertime.graph.planner import isolate, make_plan
@@ -27,10 +28,9 @@ from layertime.options.records import GRAPH, LAYOUTS, DeviceOptions, NetOptions
 from layertime.support.progress import Progress, silent
 from layertime.support.units import listing
 from layertime.verify import cases as check_cases
-from layertime.verify.anonymity import anonymous
 from layertime.verify.cases import FUSED_CASES, Case, FusedCase
-from layertime.verify.judging import CheckResult
 from layertime.verify.layer import layer_agreement
+from layertime.verify.reference import CheckResult
 
 # In every precision and layout, this budget holds the columns of some images but not all. The
 # batch is a prime, so the last chunk is then shorter than the others.

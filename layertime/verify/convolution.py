@@ -22,15 +22,18 @@ from layertime.graph.planner import isolate
 from layertime.layers.base import Array, Tensors, Values
 from layertime.options.engines import DEFAULT_ENGINE
 from layertime.options.records import DeviceOptions
-from layertime.verify.judging import (
+from layertime.verify.reference import (
+    IMAGES,
     CheckResult,
     agreement_in,
     judge,
+    on_first_images,
+    plain_reference,
+    reference_forward,
     relative_error,
     with_margin,
     worst_of,
 )
-from layertime.verify.reference import IMAGES, on_first_images, plain_reference, reference_forward
 
 MOST_PLAIN_VALUES = 2**25
 LEAST_INPUT = 1e-20  # near the denormal numbers, precision is lost anyway

@@ -16,7 +16,7 @@ from layertime.backends.fused import FusedConvolutionKernel
 from layertime.backends.kernel import AnyKernel
 from layertime.layers.base import Array, Arrays, Layer, Tensors
 from layertime.options.engines import WIDE_TOLERANCES
-from layertime.verify.judging import CheckResult, relative_error
+from layertime.verify.reference import CheckResult, relative_error
 
 Finding = tuple[str, float]  # an array's name, and its error
 

@@ -17,8 +17,14 @@ from layertime.layers.activation import Dropout
 from layertime.layers.base import Array, Layer, Shape, Tensors
 from layertime.layers.fused import Fused
 from layertime.options.records import DeviceOptions
-from layertime.verify.judging import CheckResult, agreement_of, judge, relative_error
-from layertime.verify.reference import plain_reference, reference_forward
+from layertime.verify.reference import (
+    CheckResult,
+    agreement_of,
+    judge,
+    plain_reference,
+    reference_forward,
+    relative_error,
+)
 from layertime.verify.replay import capture_and_check
 
 KINK_REACH = 0.01  # well beyond the rounding of half precision

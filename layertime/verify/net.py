@@ -29,10 +29,9 @@ from layertime.support.progress import Progress, silent
 from layertime.support.units import listing
 from layertime.verify.convolution import check_convolution, check_first_images, check_mix
 from layertime.verify.fold import convolution_of, with_fold
-from layertime.verify.judging import CheckResult, with_margin
 from layertime.verify.layer import layer_agreement
 from layertime.verify.plugins import check_engine, check_slope, plugin_behind
-from layertime.verify.reference import on_first_images
+from layertime.verify.reference import CheckResult, on_first_images, with_margin
 
 MOST_MACS = 10**10  # for all checks on first images together: a few seconds of NumPy
 MOST_VALUES = 2**18  # a larger layer is tried on its first images

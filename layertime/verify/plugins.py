@@ -17,7 +17,7 @@ from layertime.graph.plan import Plan
 from layertime.layers.base import Array, Arrays, Tensors, Values
 from layertime.plugins.kernels import PluginConvolution, PluginLayer
 from layertime.verify.convolution import check_mix
-from layertime.verify.judging import CheckResult, agreement_of
+from layertime.verify.reference import CheckResult, agreement_of
 
 STEP = 1e-7  # so small that few values cross a kink
 GRADIENT_TOLERANCE = 1e-3

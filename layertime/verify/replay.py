@@ -19,7 +19,7 @@ from layertime.graph.plan import Slot, Step
 from layertime.layers.base import Array
 from layertime.layers.inputs import Constant, Input
 from layertime.options.engines import TOLERANCES
-from layertime.verify.judging import relative_error
+from layertime.verify.reference import relative_error
 
 NOISE_MARGIN = 10
 Calls = Sequence[Sequence[Call]]  # of each pass

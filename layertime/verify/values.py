@@ -13,8 +13,8 @@ from layertime.graph.plan import Edge, Step
 from layertime.layers.base import Array, Arrays, Values
 from layertime.layers.inputs import Constant
 from layertime.support.units import plural
-from layertime.verify.judging import agreement_of, relative_error
 from layertime.verify.net import Findings
+from layertime.verify.reference import agreement_of, relative_error
 
 MOST_DENORMALS = 1e-3
 SNAPSHOT_ELEMENTS = 2**16

@@ -196,7 +196,7 @@ def test_rounding_at_a_kink_is_no_fault(monkeypatch):
     text = inputs(x=(8, 4, 100, 100)) + layer("Scale", "x", "y") + layer("ReLU", "y", "z")
     plan, row = plan_of(FORCE + text, fuse=True), FusedNormalizationKernel.row
     monkeypatch.setattr(FusedNormalizationKernel, "row", lambda self, v: row(self, v + 1e-5))
-    monkeypatch.setattr("layertime.verify.judging.TOLERANCES", {"fp32": 1e-3})
+    monkeypatch.setattr("layertime.verify.reference.TOLERANCES", {"fp32": 1e-3})
     assert layer_agreement(plan, plan.steps[-1], DeviceOptions()).passed
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from layertime.backends.device import TimerCheck
+from layertime.errors.places import anonymous
 from layertime.graph.planner import make_plan
 from layertime.layers.base import Layer
 from layertime.layers.inputs import Constant, Input
@@ -17,7 +18,6 @@ from layertime.measure.sampler import Sampler
 from layertime.measure.setup import set_up
 from layertime.options.records import LAYOUTS, DeviceOptions, NetOptions
 from layertime.support.progress import silent
-from layertime.verify.anonymity import anonymous
 from layertime.verify.cases import CASES, OTHER_CASES
 from layertime.verify.check import check_device
 from tests.helpers import inputs, layer

@@ -7,7 +7,7 @@ import pytest
 
 import layertime
 from layertime.plugins.kernels import PluginConvolution
-from layertime.verify.judging import agreement_of
+from layertime.verify.reference import agreement_of
 from tests.helpers import assert_close, conv, inputs
 
 

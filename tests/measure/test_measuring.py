@@ -13,8 +13,8 @@ from layertime.measure.schedule import Schedule
 from layertime.measure.setup import set_up
 from layertime.measure.timing import time_bound
 from layertime.options.records import DeviceOptions
-from layertime.verify.judging import relative_error
 from layertime.verify.net import Findings
+from layertime.verify.reference import relative_error
 from tests.helpers import SMALL_CAFFENET, plan_of
 
 

@@ -9,8 +9,8 @@ import pytest
 from layertime.backends.cpu.convolution.dft import DftConvolution
 from layertime.backends.cpu.kernels.elementwise import ActivationKernel
 from layertime.measure import rivals
-from layertime.verify.judging import agreement_of
 from layertime.verify.net import Findings
+from layertime.verify.reference import agreement_of
 
 QUICK = "-model small.prototxt -iterations 3"
 

@@ -77,3 +77,18 @@ def test_the_result_says_how_the_weights_are_stored(element, stored):
     assert (run.net.stored_precision, run.settings.precision) == (stored, "fp32")
     assert f"stored in {stored}" in str(run)
     assert layertime.inspect(PROTOTXT).stored_precision is None
+
+
+def test_a_converted_export_says_how_to_time_it(cli):
+    model = small_cnn().save()
+    done = cli("convert -batch-axis 0 -model", model)
+    comment = done.out.splitlines()[0]
+    assert comment.startswith("#") and "-inference -batch-axis 0" in comment
+    assert done.err == f"note: {comment.removeprefix('# ')}\n"
+    assert cli("convert -phase TRAIN -model", model).out.startswith("name")
+
+
+def test_a_rival_that_fails_in_an_exports_phase_is_told_whose_that_is(cli, write):
+    write(PROTOTXT.replace("input_param", "include { phase: TRAIN } input_param"))
+    done = cli("compare -model net.prototxt -model", small_cnn().save())
+    assert done.status == 2 and "One model is for inference" in done.err
