@@ -1,14 +1,18 @@
 PYTHON ?= python3
 TEST_EXTRAS ?= dev,report
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test lint gpu-report
+.PHONY: demo test test-slow lint gpu-report
 
 demo: .venv/has-report,onnx
 	$(BIN)/layertime time -model prototxt/caffenet.prototxt -iterations 3
 
 test: .venv/has-$(TEST_EXTRAS)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/has-$(TEST_EXTRAS)
+	$(PYTEST) -m slow
 
 lint: .venv/has-$(TEST_EXTRAS)
 	$(BIN)/ruff check .

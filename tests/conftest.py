@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import json
 import sys
@@ -8,10 +9,21 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import layertime
+from layertime.backends.cpu.device import Cpu
 from layertime.cli.main import run
 from layertime.layers.base import Layer
 from layertime.options.engines import ENGINES
 from tests.helpers import QUICK_CEILINGS, SMALL_CAFFENET
+
+# All the tests in these are slow. Elsewhere a test says so with `pytest.mark.slow`.
+SLOW_FILES = (
+    "tests/gpu/*",
+    "test_*browser.py",
+    "test_legibility.py",  # in a browser too
+    "test_*torch*.py",
+    "test_ladder.py",  # one of its engines imports PyTorch
+)
+WITH_BLAS_THREADS = ("tests/backends/cpu/*", "tests/plugins/*")
 
 settings.register_profile(
     "seeded",
@@ -21,9 +33,37 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+gc.set_threshold(20_000)  # figures and plans make many objects, and few are garbage
 
 
-def pytest_collection_finish():
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: `make test-slow` runs it, and `make test` does not")
+
+
+def _is_slow(file):
+    return any(map(file.match, SLOW_FILES))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Neither half of the tests pays for importing the other."""
+    if not collection_path.match("test_*.py"):
+        return None
+    if _is_slow(collection_path):
+        return config.option.markexpr == "not slow" or None
+    if config.option.markexpr == "slow":
+        return "mark.slow" not in collection_path.read_text(encoding="utf-8") or None
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if _is_slow(item.path):
+            item.add_marker("slow")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
     """Or every full garbage collection would walk all the tests, and all that they import."""
     gc.collect()
     gc.freeze()
@@ -35,6 +75,16 @@ def quick_ceilings(monkeypatch):
     monkeypatch.setattr("layertime.measure.ceilings._latest", {})
     for name, value in QUICK_CEILINGS.items():
         monkeypatch.setattr(f"layertime.backends.cpu.ceilings.{name}", value)
+
+
+@pytest.fixture(autouse=True)
+def one_blas_thread(request, monkeypatch):
+    """Its threads spin while they wait for each other, and for a core that another test has.
+
+    Our own kernels keep their threads.
+    """
+    if not any(map(request.path.match, WITH_BLAS_THREADS)):
+        monkeypatch.setattr(Cpu, "for_plain_products", lambda _: contextlib.nullcontext())
 
 
 @dataclass

@@ -60,7 +60,7 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
 def test_the_readmes_engine_is_right(plugins):
     *definitions, race = python_in("README.md").splitlines()
     exec("\n".join(definitions), scope := {})
-    assert eval(race, scope).comparisons[0].agrees
+    assert eval(f"{race.removesuffix(')')}, batch=2, iterations=3)", scope).comparisons[0].agrees
 
 
 def has_kernel(kind, tuned):
@@ -100,6 +100,7 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_wheel_times_a_bundled_net_elsewhere(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("layertime", "prototxt"):
@@ -114,9 +115,8 @@ def test_the_wheel_times_a_bundled_net_elsewhere(tmp_path):
         )
 
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", ".", source)
-    python(
-        "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl")
-    )
+    flags = ("--no-deps", "--no-index", "--no-compile", "--target", site)
+    python("-m", "pip", "install", *flags, *tmp_path.glob("*.whl"))
     files = [path.relative_to(source) for path in (source / "layertime").rglob("*.*")]
     assert [file for file in files if not (site / file).exists()] == []
     shutil.rmtree(source)

@@ -1,6 +1,5 @@
 """The lesson's notebook is in step with its page, and runs."""
 
-import os
 import re
 
 import nbformat
@@ -12,9 +11,12 @@ from tools.make_lesson import NOTEBOOK, PAGE, notebook_text, python_for
 
 ON_A_GPU = 2  # commands, whose cells do nothing without one
 SMALL = f"""
-import functools, sys
+import contextlib, functools, gc, sys
+gc.set_threshold(20_000)
 sys.path.insert(0, {str(ROOT)!r})
 import layertime.backends.cpu.ceilings, layertime.api.commands
+from layertime.backends.cpu.device import Cpu
+Cpu.for_plain_products = lambda _: contextlib.nullcontext()  # as in conftest.py
 vars(layertime.backends.cpu.ceilings).update({QUICK_CEILINGS})
 layertime.api.commands.ITERATIONS = 3
 layertime.sweep = functools.partial(layertime.sweep, iterations=3)
@@ -54,10 +56,13 @@ def test_a_command_becomes_a_call(command, code):
     assert python_for(command) == code
 
 
-@pytest.mark.skipif(not os.environ.get("LAYERTIME_TEST_ALL"), reason="takes a minute; CI runs it")
+@pytest.mark.slow
 def test_it_runs_at_a_small_batch(tmp_path):
     book = nbformat.read(NOTEBOOK, 4)
     page = PAGE.read_text(encoding="utf-8")
+    for cell in book.cells:  # only `time` keeps all of CaffeNet's 60 million weights
+        cell.source = re.sub(r'(?<!Net)\("caffenet",', r"\g<0> width=0.25,", cell.source)
+        cell.source = cell.source.replace("input=(16,", "input=(BATCH,")
     book.cells[1].source = f"{SMALL}\n{book.cells[1].source}\n{SMALL}"
     NotebookClient(book, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     experiments = [c for c in book.cells if re.match(r"layertime\.|net = |result = ", c.source)]

@@ -7,16 +7,21 @@ import sys
 from functools import cache
 
 import pytest
+from threadpoolctl import ThreadpoolController
 
+from tests.gpu.helpers import REAL_GPU, ROUND
 from tests.simulator.card import Card
 from tests.simulator.commands import command_on
-
-REAL_GPU = os.environ.get("LAYERTIME_TEST_GPU")
 
 
 @cache
 def _installed():
     return Card().install()
+
+
+@cache
+def _blas():
+    return ThreadpoolController()
 
 
 @pytest.fixture
@@ -31,15 +36,12 @@ def simulator_parts():
 
 
 @pytest.fixture
-def card(simulator_parts, monkeypatch):
+def card(simulator_parts):
     simulated = _installed()
-    # Every run measures the ceilings twice, and simulated ones mean nothing.
-    for name, value in {"LARGEST_SIDE": 256, "LARGEST_COPY": 2**20, "LAUNCHES": 10}.items():
-        monkeypatch.setattr(f"layertime.backends.cuda.ceilings.{name}", value)
-    monkeypatch.setattr("layertime.backends.cuda.timeline.TRIALS", 1)  # its lengths never vary
     simulated.log.clear()
     simulated.queue.stalls.clear()
-    yield simulated
+    with _blas().limit(limits=1):  # its products are small, and more threads would only spin
+        yield simulated
     faults, simulated.faults = simulated.faults, []
     assert not faults, faults[0]
 
@@ -51,6 +53,14 @@ def gpu(request):
         return int(REAL_GPU)
     request.getfixturevalue("card")
     return 0
+
+
+@pytest.fixture
+def quick(gpu, monkeypatch):
+    monkeypatch.setattr("layertime.backends.cuda.device.Gpu.ceilings", lambda *_: ROUND)
+    monkeypatch.setattr("layertime.backends.cuda.sensors.MEASURING_S", 0.01)
+    monkeypatch.setattr("layertime.backends.cuda.sensors.SETTLING_S", 0)
+    monkeypatch.setattr("gc.collect", lambda: 0)
 
 
 @pytest.fixture

@@ -2,10 +2,7 @@
 
 import gc
 import json
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -16,13 +13,10 @@ from layertime.measure.setup import set_up
 from layertime.options.records import DeviceOptions, NetOptions
 from layertime.readers.loading import load_spec
 from layertime.reports.pages.header import gpu_facts
-from tests.helpers import ROOT, SMALL_CAFFENET, conv, inputs, plan_of, result_of
+from tests.gpu.helpers import apart, convolutions
+from tests.helpers import SMALL_CAFFENET, conv, inputs, plan_of, result_of
 
 QUICK = "-model small.prototxt -iterations 3"
-
-
-def convolutions(result):
-    return [layer for layer in result["layers"] if layer["type"] == "Convolution"]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "fp64"])
@@ -273,13 +267,6 @@ def test_running_out_of_memory_midway_gives_advice(card, cli, small, monkeypatch
     )
     done = cli(f"time {QUICK} -gpu 0 -memory 64MiB")
     assert done.status == 1 and "ran out of memory" in done.err and "-batch" in done.err
-
-
-def apart(module, line, **environment):
-    command = [sys.executable, "-m", module, *line.split()]
-    return subprocess.run(
-        command, capture_output=True, text=True, cwd=ROOT, env=os.environ | environment
-    )
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What NVRTC makes of our kernels. Elsewhere the simulator runs them without compiling them."""
 
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -77,9 +78,13 @@ def test_every_kernel_compiles(benchmark, precision, architecture, index_bits):
         if not any(parameter.is_fixed for parameter in parameters):
             examples[name] = Variant(name, bits, index_bits, ())
     assert examples.keys() == {name for name, (file, _) in declarations().items() if file != "int8"}
+    entries = defaultdict(str)  # a file's kernels share a program, since parsing takes longest
     for variant in examples.values():
         program = variant._replace(index_bits=index_bits).program()
-        assert_lean(variant, benchmark.compile_program(program, architecture))
+        code, opening, entry = program.rpartition('extern "C"')
+        entries[declarations()[variant.name].file, code] += opening + entry
+    for (file, code), entry_points in entries.items():
+        assert_lean(file, benchmark.compile_program(code + entry_points, architecture))
 
 
 @pytest.mark.parametrize(

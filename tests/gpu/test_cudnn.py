@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.gpu.test_commands import apart, convolutions
+from tests.gpu.helpers import apart, convolutions
 from tests.helpers import conv, inputs
 from tests.simulator import builds
 

@@ -6,23 +6,15 @@ import pytest
 
 from layertime.binding.memory import open_device
 from layertime.options.records import LAYOUTS, DeviceOptions
+from tests.gpu.helpers import ROUND
 from tests.helpers import FORCE, conv, inputs, plan_of
 from tests.layers.test_work import CASES, N
 from tests.reports.claims import check_claims
 from tests.reports.test_explanations import CONVOLUTIONS, EVERY_TYPE, explain_last_layer, variants
 
-ROUND = {"gemm_flops_per_s": 2e8, "memory_bytes_per_s": 1e8, "call_overhead_s": 1e-5}
 TUNED = {
     name: text for name, text in CONVOLUTIONS.items() if name not in ("strided", "many filters")
 }
-
-
-@pytest.fixture
-def quick(gpu, monkeypatch):
-    monkeypatch.setattr("layertime.backends.cuda.device.Gpu.ceilings", lambda *_: ROUND)
-    monkeypatch.setattr("layertime.backends.cuda.sensors.MEASURING_S", 0.01)
-    monkeypatch.setattr("layertime.backends.cuda.sensors.SETTLING_S", 0)
-    monkeypatch.setattr("gc.collect", lambda: 0)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -13,9 +13,7 @@ from layertime.measure.setup import set_up
 from layertime.options.records import LAYOUTS, DeviceOptions
 from layertime.verify.layer import layer_agreement
 from layertime.verify.net import verify_net
-from tests.gpu.test_explanations import quick  # noqa: F401
-from tests.gpu.test_int8 import read, write
-from tests.gpu.test_numbers import STORAGE, assert_step_agrees
+from tests.gpu.helpers import STORAGE, assert_step_agrees, read, write
 from tests.graph.fusable import fusable_nets
 from tests.graph.test_fusion import (
     BLOCK,
@@ -179,7 +177,7 @@ def test_a_net_folds_and_quantizes_the_parameters_that_it_holds_now(
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_int8_reports_fused_rows(quick, gpu, cli, tmp_path, engine):  # noqa: F811
+def test_int8_reports_fused_rows(quick, gpu, cli, tmp_path, engine):
     (tmp_path / "n.prototxt").write_text(BLOCK)
     line = f"time -model n.prototxt -gpu {gpu} -inference -fuse -precision int8 -conv {engine}"
     result = cli(f"{line} -iterations 1 -format json").json

@@ -12,7 +12,7 @@ from layertime.layers.activation import Activation
 from layertime.layers.base import Layer
 from layertime.options.records import DeviceOptions
 from tests.gpu import strided_layers as layers
-from tests.gpu.test_numbers import STORAGE, assert_agrees, assert_step_agrees
+from tests.gpu.helpers import STORAGE, assert_agrees, assert_step_agrees
 from tests.helpers import FORCE, conv, inputs, layer, plan_of
 from tests.layers.cases import one, own
 

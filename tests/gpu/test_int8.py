@@ -11,7 +11,7 @@ from layertime.binding.memory import open_device
 from layertime.measure.setup import set_up
 from layertime.options.records import LAYOUTS, DeviceOptions
 from tests.backends.geometries import convolutions
-from tests.gpu.test_numbers import bytes_of_nan
+from tests.gpu.helpers import bytes_of_nan, read, write
 from tests.helpers import SMALL_CAFFENET, assert_close, conv, dense, inputs, layer, plan_of
 
 ENGINES = ["im2col", "cudnn"]
@@ -41,14 +41,6 @@ def int8_net(gpu, make_net, monkeypatch):
     return lambda text, **options: make_net(
         text, gpu=gpu, precision="int8", backward="none", **options
     )
-
-
-def write(net, name, index, values):
-    net._bound.device.upload(net.params[name][index].data, values)
-
-
-def read(net, blob):
-    return np.array(net._bound.device.download(blob.data))
 
 
 def output(net, **given):

@@ -10,8 +10,7 @@ from layertime.binding.memory import open_device
 from layertime.graph.layout import place_among_images
 from layertime.options.records import LAYOUTS, DeviceOptions
 from layertime.verify.layer import layer_agreement
-from tests.gpu.test_explanations import quick  # noqa: F401
-from tests.gpu.test_numbers import assert_agrees
+from tests.gpu.helpers import assert_agrees
 from tests.helpers import FORCE, conv, inputs, layer, plan_of
 from tests.layers.cases import one
 

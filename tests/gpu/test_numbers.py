@@ -7,16 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layertime.binding.bound import BoundNet
 from layertime.binding.memory import open_device
-from layertime.graph.layout import place_among_images
 from layertime.measure.sampler import Sampler
 from layertime.measure.setup import set_up
 from layertime.options.records import LAYOUTS, DeviceOptions
 from layertime.verify import check
-from layertime.verify.layer import layer_agreement
 from tests.backends.geometries import convolutions, other_layers, poolings
-from tests.gpu.conftest import REAL_GPU
+from tests.gpu.helpers import REAL_GPU, STORAGE, assert_agrees
 from tests.helpers import FORCE, conv, inputs, plan_of
 from tests.layers.cases import DIFFERENTIABLE
 from tests.layers.other_cases import OTHER_CASES
@@ -78,41 +75,6 @@ def test_check_passes_and_reaches_every_kernel(gpu, cli, request, monkeypatch):
         assert min(errors) > 2e-5, "the simulator rounds to TF32 if allowed, so fp32 was strict"
 
 
-def bytes_of_nan(device, count):
-    """Other layers leave anything in the arena, so padding must be written before it is read."""
-    memory = device.xp.empty(count, np.uint8)
-    if count:
-        memory.data.memset_async(0xFF, count)
-    return memory
-
-
-def assert_agrees(text, **options):
-    plan = plan_of(text)
-    place_among_images(plan.steps[-1])
-    return assert_step_agrees(plan, plan.steps[-1], **options)
-
-
-def assert_step_agrees(plan, step, **options):
-    backward = BoundNet.backward
-
-    def after_other_layers(net):
-        for buffer in net.kernels[-1].buffers:
-            if not buffer.kept and buffer.array.size and net.device.xp is not np:
-                buffer.array.data.memset_async(0xFF, buffer.array.nbytes)
-        backward(net)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("layertime.backends.cuda.device.Gpu.bytes", bytes_of_nan)
-        patch.setattr(BoundNet, "backward", after_other_layers)
-        found = layer_agreement(plan, step, DeviceOptions(**options))
-    assert found.engine != "plain" and found.passed, found
-    return found
-
-
-# A pack holds 4, 8 and 2 values.
-STORAGE = st.fixed_dictionaries(
-    {"precision": st.sampled_from(["fp32", "fp16", "fp64"]), "layout": st.sampled_from(LAYOUTS)}
-)
 ANY_CONVOLUTION = (
     convolutions()
     | convolutions(depthwise=True)

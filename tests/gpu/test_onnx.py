@@ -6,7 +6,7 @@ import pytest
 
 import layertime
 from layertime.options.records import LAYOUTS
-from tests.gpu.conftest import REAL_GPU
+from tests.gpu.helpers import REAL_GPU
 from tests.helpers import assert_close
 from tests.readers.onnx.graphs import Graph, random_feeds, runtime_outputs
 from tests.simulator.plain_layers import plain_layers_in_numpy

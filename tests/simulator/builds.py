@@ -1,4 +1,8 @@
-"""Builds our CUDA sources and the cuDNN stand-in for the host, with g++."""
+"""Builds our CUDA sources and the cuDNN stand-in for the host, with g++.
+
+Each is built when first needed. `python -m tests.simulator.builds` builds the kernels ahead, and
+needs nothing installed.
+"""
 
 import ctypes
 import hashlib
@@ -123,3 +127,8 @@ def cudnn_stand_in():
     linking = ("-Wl,--no-as-needed", str(folder / "libcudnn.so.9"), f"-Wl,-rpath,{folder}")
     code = (HERE / "cudnn_stand_in.cpp").read_text()
     return build(code, "-Wno-deprecated-declarations", *cudnn_includes(), *linking)
+
+
+if __name__ == "__main__":
+    for bits in ((32, 32), (16, 32), (64, 32), (32, 64)):
+        _all_kernels(*bits)

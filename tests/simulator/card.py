@@ -5,13 +5,16 @@ if SIMULATED_NVRTC is set. GEMM runs in NumPy. CuPy's own kernels are compiled, 
 foreign, but do not run.
 """
 
+import atexit
 import bisect
 import ctypes
 import itertools
 import mmap
 import os
 import re
+import shutil
 import sys
+import tempfile
 import threading
 import traceback
 import weakref
@@ -241,12 +244,36 @@ class Card:
             self._kept.append(ctypes.CFUNCTYPE(None, *types)(listener))
             library.send_jobs_to(self._kept[-1])
 
+    def _watch_compiler(self, compiler):
+        real_compile, real_nvrtc = (
+            compiler._compile_module_with_cache,
+            compiler._NVRTCProgram.compile,
+        )
+        headers = tempfile.mkdtemp()
+        atexit.register(shutil.rmtree, headers)
+
+        def compile_and_remember(source, *arguments, **keywords):
+            self._compiling = source if "#define STORAGE_BITS" in source else None
+            source = builds.for_nvrtc(source) if self._compiling else source
+            return real_compile(source, *arguments, **keywords)
+
+        def nvrtc(program, options=(), *arguments, **keywords):
+            if "#include <cupy/" in program.src:  # CuPy's own code, which never runs here
+                options = (*options, "--Ofast-compile=max", "--pch", f"--pch-dir={headers}")
+            return real_nvrtc(program, options, *arguments, **keywords)
+
+        compiler._compile_module_with_cache = compile_and_remember
+        compiler._NVRTCProgram.compile = nvrtc
+
     def _after_import(self):
         import cupy
         from cupy_backends.cuda.libs import cublas
 
-        from layertime.backends.cuda import blas, device, timeline
+        from layertime.backends.cuda import blas, ceilings, device, timeline
 
+        # Every run measures the ceilings twice, and simulated ones mean nothing.
+        ceilings.LARGEST_SIDE, ceilings.LARGEST_COPY, ceilings.LAUNCHES = 256, 2**20, 10
+        timeline.TRIALS = 1  # cuDNN's lengths never vary here
         device.perf_counter = timeline.perf_counter = self.queue.host_clock
         blas.open_library, before = self.cublas.library, set(self.blocks)
         blas._handle(0)
@@ -264,14 +291,7 @@ class Card:
             setattr(
                 cupy.cuda.Stream, name, streams.reporting_damage(getattr(cupy.cuda.Stream, name))
             )
-        real_compile = cupy.cuda.compiler._compile_module_with_cache
-
-        def compile_and_remember(source, *arguments, **keywords):
-            self._compiling = source if "#define STORAGE_BITS" in source else None
-            source = builds.for_nvrtc(source) if self._compiling else source
-            return real_compile(source, *arguments, **keywords)
-
-        cupy.cuda.compiler._compile_module_with_cache = compile_and_remember
+        self._watch_compiler(cupy.cuda.compiler)
         cublas.create, cublas.getPointerMode = (lambda: 1), (lambda _: 0)
         cublas.destroy = cublas.setPointerMode = cublas.setMathMode = lambda *_: None
 

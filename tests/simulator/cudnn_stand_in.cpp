@@ -16,12 +16,15 @@
 #include <string.h>
 
 #include <functional>
+#include <string>
+#include <unordered_map>
 #include <vector>
 
 namespace {
 int the_handle;
 const size_t WORKSPACE_STEP = 4096;  // algorithm n needs n steps, and higher ones are "faster"
 const int UNSUPPORTED = 3;
+const size_t MOST_REMEMBERED_BYTES = 64 << 20;
 cudaStream_t the_stream;
 // The card runs a job at once, or else each time that it replays the graph which captured it.
 typedef std::function<void()> Job;
@@ -51,7 +54,7 @@ struct Problem {
   int n, c, h, w, k, group_c, r, s, pad_h, pad_w, down, across, gap_h, gap_w, groups, p, q;
   cudnnDataType_t type, y_type;
   cudnnMathType_t math;
-  bool channels_last;
+  int channels_last;  // not a bool, since padding would spoil `remembered`'s key
   int x_step[4], w_step[4], y_step[4];  // the strides of each array's four axes
 };
 
@@ -125,11 +128,15 @@ cudnnStatus_t workspace_for(const Problem& g, int output, int algorithm, size_t*
   return refused || algorithm == UNSUPPORTED ? CUDNN_STATUS_NOT_SUPPORTED : CUDNN_STATUS_SUCCESS;
 }
 
-// `arrays` are x, w and y or their gradients; the one at `output` is computed from the others.
-void compute(const Problem& g, int algorithm, double alpha, const void* const* arrays, int output, Epilogue after) {
+size_t count_of(const Problem& g, int array) {
   size_t counts[] = {(size_t)g.n * g.c * g.h * g.w, (size_t)g.k * g.group_c * g.r * g.s, (size_t)g.n * g.k * g.p * g.q};
+  return counts[array];
+}
+
+// `arrays` are x, w and y or their gradients; the one at `output` is computed from the others.
+std::vector<double> product(const Problem& g, const void* const* arrays, int output) {
   std::vector<double> v[3];
-  for (int i = 0; i < 3; i++) v[i] = i == output ? std::vector<double>(counts[i]) : load(g, arrays[i], counts[i]);
+  for (int i = 0; i < 3; i++) v[i] = i == output ? std::vector<double>(count_of(g, i)) : load(g, arrays[i], count_of(g, i));
   int first = (output + 1) % 3, second = (output + 2) % 3;
   for (int n = 0; n < g.n; n++) for (int k = 0; k < g.k; k++) for (int c = 0; c < g.group_c; c++)
     for (int r = 0; r < g.r; r++) for (int s = 0; s < g.s; s++) {
@@ -146,25 +153,48 @@ void compute(const Problem& g, int algorithm, double alpha, const void* const* a
           v[output][at[output] + i * step[output]] += v[first][at[first] + i * step[first]] * v[second][at[second] + i * step[second]];
       }
     }
+  return std::move(v[output]);
+}
+
+// Searches and timed passes ask for the same product of the same bytes again and again.
+std::vector<double> remembered(const Problem& g, const void* const* arrays, int output) {
+  static std::unordered_map<std::string, std::vector<double>> products;
+  static size_t bytes;
+  size_t item = g.type == CUDNN_DATA_DOUBLE ? 8 : g.type == CUDNN_DATA_FLOAT ? 4 : g.type == CUDNN_DATA_HALF ? 2 : 1;
+  std::string key = char(output) + std::string((const char*)&g, sizeof g);
+  for (int i = 0; i < 3; i++)
+    if (i != output) key.append((const char*)arrays[i], item * count_of(g, i));
+  if (bytes > MOST_REMEMBERED_BYTES) products.clear(), bytes = 0;
+  auto [found, is_new] = products.try_emplace(std::move(key));
+  if (is_new) {
+    found->second = product(g, arrays, output);
+    bytes += found->first.size() + sizeof(double) * found->second.size();
+  }
+  return found->second;
+}
+
+void compute(const Problem& g, int algorithm, double alpha, const void* const* arrays, int output, Epilogue after) {
+  std::vector<double> values = remembered(g, arrays, output);
   if (const char* share = getenv("STAND_IN_WINOGRAD_ERROR"); share && is_winograd(output, algorithm)) {
     double largest = 0;
-    for (double value : v[output]) largest = fmax(largest, fabs(value));
-    for (size_t i = 0; i < counts[output]; i++) v[output][i] += (i % 2 ? 1 : -1) * atof(share) * largest;
+    for (double value : values) largest = fmax(largest, fabs(value));
+    for (size_t i = 0; i < values.size(); i++) values[i] += (i % 2 ? 1 : -1) * atof(share) * largest;
   }
-  for (double& value : v[output]) value *= alpha * (getenv("STAND_IN_IS_WRONG") ? 1.1 : 1);
+  if (getenv("STAND_IN_IS_WRONG")) alpha *= 1.1;
+  for (double& value : values) value *= alpha;
   if (after.bias) {
     Problem exact = g;
     exact.math = CUDNN_FMA_MATH;
-    std::vector<double> bias = load(exact, after.bias, g.k), z = load(exact, after.z, after.z ? counts[2] : 0);
-    for (size_t i = 0; i < counts[2]; i++) {
-      v[2][i] += bias[i / g.y_step[1] % g.k] + (after.z ? z[i] : 0);
-      if (after.rectifies) v[2][i] = fmax(v[2][i], 0);
+    std::vector<double> bias = load(exact, after.bias, g.k), z = load(exact, after.z, after.z ? values.size() : 0);
+    for (size_t i = 0; i < values.size(); i++) {
+      values[i] += bias[i / g.y_step[1] % g.k] + (after.z ? z[i] : 0);
+      if (after.rectifies) values[i] = fmax(values[i], 0);
     }
   }
-  for (size_t i = 0; i < counts[output]; i++) {
-    if (g.type == CUDNN_DATA_DOUBLE) ((double*)arrays[output])[i] = v[output][i];
-    if (g.y_type == CUDNN_DATA_FLOAT) ((float*)arrays[output])[i] = v[output][i];
-    if (g.type == CUDNN_DATA_HALF) ((_Float16*)arrays[output])[i] = v[output][i];
+  for (size_t i = 0; i < values.size(); i++) {
+    if (g.type == CUDNN_DATA_DOUBLE) ((double*)arrays[output])[i] = values[i];
+    if (g.y_type == CUDNN_DATA_FLOAT) ((float*)arrays[output])[i] = values[i];
+    if (g.type == CUDNN_DATA_HALF) ((_Float16*)arrays[output])[i] = values[i];
   }
 }
 

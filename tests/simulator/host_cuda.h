@@ -1,4 +1,4 @@
-// Runs a CUDA kernel on the host. Each thread of a block is a fibre that yields at a barrier.
+// Runs a CUDA kernel on the host. In a block with barriers, each thread is a fibre that yields.
 #include <math.h>
 #include <setjmp.h>
 #include <stddef.h>
@@ -62,6 +62,34 @@ __attribute__((noinline)) static int resume(unsigned thread) {
   }
 }
 
+// Odd blocks run backwards, so that a missing barrier shows either way.
+static inline unsigned thread_at(unsigned turn) { return blockIdx.x % 2 ? THREADS - 1 - turn : turn; }
+
+// The first thread has met no barrier, so no other may, and they need no fibres.
+__attribute__((noinline)) static int run_the_others() {
+  switch (_setjmp(scheduler)) {
+    case 0: break;
+    case AT_BARRIER: return FINISHED | AT_BARRIER;
+    default: return MISALIGNED;
+  }
+  for (unsigned turn = 1; turn < THREADS; turn++) {
+    threadIdx.x = thread_at(turn);
+    body(arguments);
+  }
+  return FINISHED;
+}
+
+// Returns the states in which its threads have stopped.
+static int run_block() {
+  int states = resume(thread_at(0));
+  if (states == FINISHED) return run_the_others();
+  for (;;) {
+    for (unsigned turn = 1; turn < THREADS; turn++) states |= resume(thread_at(turn));
+    if (states != AT_BARRIER) return states;
+    states = resume(thread_at(0));
+  }
+}
+
 // A card stops a kernel whose vector access is not aligned to its size.
 static inline void* aligned(const void* place, size_t bytes) {
   if ((size_t)place % bytes) yield(MISALIGNED);
@@ -75,12 +103,7 @@ static const char* launch(void (*kernel)(void**), unsigned blocks, void** values
   started = true;
   body = kernel, arguments = values, gridDim.x = blocks;
   for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
-    int states;
-    do {
-      states = 0;  // Odd blocks run backwards, so that a missing barrier shows either way.
-      for (unsigned i = 0; i < THREADS; i++) states |= resume(blockIdx.x % 2 ? THREADS - 1 - i : i);
-    } while (states == AT_BARRIER);
-    if (states != FINISHED) {
+    if (int states = run_block(); states != FINISHED) {
       started = false;
       return states & MISALIGNED ? "misaligned address" : "only some threads reach a barrier";
     }
