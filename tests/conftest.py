@@ -22,6 +22,15 @@ SLOW_FILES = (
     "test_legibility.py",  # in a browser too
     "test_*torch*.py",
     "test_ladder.py",  # one of its engines imports PyTorch
+    # These start process after process, or a notebook's kernel.
+    "tests/cli/test_interrupts.py",
+    "tests/cli/test_repeats.py",
+    "tests/cli/test_streams.py",
+    "tests/cli/test_terminal.py",
+    "tests/api/test_waiting.py",
+    "tests/plugins/test_engines.py",
+    "tests/readers/onnx/test_standard.py",  # builds all of ONNX's own cases
+    "tests/reports/test_im2col_picture.py",  # draws dozens of figures
 )
 WITH_BLAS_THREADS = ("tests/backends/cpu/*", "tests/plugins/*")
 
@@ -60,6 +69,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if _is_slow(item.path):
             item.add_marker("slow")
+    # The longest goes first, or the other worker would stand idle at the end.
+    items.sort(key=lambda item: item.path.name != "test_lesson.py")
 
 
 @pytest.hookimpl(tryfirst=True)

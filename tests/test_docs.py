@@ -35,6 +35,7 @@ def cpu_commands():
     return sorted({line.strip() for line in lines if not re.search("-gpu|-devices", line)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", cpu_commands())
 def test_a_shown_command_runs_at_a_small_batch(cli, write, plugins, line):
     write(python_in("docs/convolution-cost.md"), "mine.py")

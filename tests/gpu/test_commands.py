@@ -85,7 +85,8 @@ def test_timed_passes_neither_allocate_nor_synchronise(card, model, engine):
 
     plan = plan_of(SMALL_CAFFENET)
     if model != "small":
-        plan = make_plan(load_spec(model), NetOptions(shape={"data": (1, 3, 16, 16)}))
+        options = NetOptions(shape={"data": (1, 3, 16, 16)}, width=0.25)
+        plan = make_plan(load_spec(model), options)
     net = set_up(plan, DeviceOptions(gpu=0, conv=engine))
     calls, requests = Sampler(net).calls(), []
     with net.running():

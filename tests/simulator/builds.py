@@ -59,7 +59,7 @@ def _all_kernels(storage_bits, index_bits):
     )
     kernels = sources.source(sources.FILES, storage_bits, index_bits)
     code = f'#include "host_cuda.h"\n{kernels}\n{exports}'
-    flags = (f"-I{HERE}", "-O1", "-U_FORTIFY_SOURCE", "-Wl,-Bsymbolic")
+    flags = (f"-I{HERE}", "-O1", "-Wl,-Bsymbolic")
     return ctypes.CDLL(str(build(code, *flags)))
 
 

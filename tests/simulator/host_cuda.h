@@ -1,6 +1,5 @@
 // Runs a CUDA kernel on the host. In a block with barriers, each thread is a fibre that yields.
 #include <math.h>
-#include <setjmp.h>
 #include <stddef.h>
 #include <ucontext.h>
 
@@ -26,13 +25,19 @@ static inline void atomicMax(unsigned* to, unsigned value) { *to = value > *to ?
 namespace host {
 const unsigned THREADS = 256;
 enum { FINISHED = 1, AT_BARRIER = 2, MISALIGNED = 4 };
-static jmp_buf scheduler, fibres[THREADS];
-static char stacks[THREADS][32768];
+typedef void* Place[5];  // for GCC's own setjmp, which takes a fraction of libc's time
+static Place scheduler, fibres[THREADS];
+static int reason;  // why a thread last yielded
+// With a power of two between them, their tops would all compete for a few lines of the cache.
+alignas(64) static char stacks[THREADS][32768 + 320];
 static void (*body)(void**);
 static void** arguments;
 
+[[noreturn]] __attribute__((noinline)) static void jump(Place to) { __builtin_longjmp(to, 1); }
+
 __attribute__((noinline)) static void yield(int why) {
-  if (!_setjmp(fibres[threadIdx.x])) _longjmp(scheduler, why);
+  reason = why;
+  if (!__builtin_setjmp(fibres[threadIdx.x])) jump(scheduler);
 }
 
 static void fibre() {
@@ -49,29 +54,25 @@ __attribute__((noinline)) static void start(unsigned thread) {
   context.uc_stack.ss_sp = stacks[thread];
   context.uc_stack.ss_size = sizeof stacks[thread];
   makecontext(&context, fibre, 0);
-  if (!_setjmp(scheduler)) setcontext(&context);
-}
-
-__attribute__((noinline)) static int resume(unsigned thread) {
-  threadIdx.x = thread;
-  switch (_setjmp(scheduler)) {
-    case 0: _longjmp(fibres[threadIdx.x], 1);
-    case FINISHED: return FINISHED;
-    case AT_BARRIER: return AT_BARRIER;
-    default: return MISALIGNED;
-  }
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
 // Odd blocks run backwards, so that a missing barrier shows either way.
 static inline unsigned thread_at(unsigned turn) { return blockIdx.x % 2 ? THREADS - 1 - turn : turn; }
 
+// Runs the threads of these turns until each yields, and returns their reasons.
+__attribute__((noinline)) static int resume(unsigned first, unsigned stop) {
+  static unsigned turn, reasons;  // locals would not survive a jump
+  turn = first, reasons = 0;
+  if (__builtin_setjmp(scheduler)) reasons |= reason;
+  if (turn == stop) return reasons;
+  threadIdx.x = thread_at(turn++);
+  jump(fibres[threadIdx.x]);
+}
+
 // The first thread has met no barrier, so no other may, and they need no fibres.
 __attribute__((noinline)) static int run_the_others() {
-  switch (_setjmp(scheduler)) {
-    case 0: break;
-    case AT_BARRIER: return FINISHED | AT_BARRIER;
-    default: return MISALIGNED;
-  }
+  if (__builtin_setjmp(scheduler)) return FINISHED | reason;
   for (unsigned turn = 1; turn < THREADS; turn++) {
     threadIdx.x = thread_at(turn);
     body(arguments);
@@ -81,13 +82,11 @@ __attribute__((noinline)) static int run_the_others() {
 
 // Returns the states in which its threads have stopped.
 static int run_block() {
-  int states = resume(thread_at(0));
+  int states = resume(0, 1);
   if (states == FINISHED) return run_the_others();
-  for (;;) {
-    for (unsigned turn = 1; turn < THREADS; turn++) states |= resume(thread_at(turn));
-    if (states != AT_BARRIER) return states;
-    states = resume(thread_at(0));
-  }
+  states |= resume(1, THREADS);
+  while (states == AT_BARRIER) states = resume(0, THREADS);
+  return states;
 }
 
 // A card stops a kernel whose vector access is not aligned to its size.
