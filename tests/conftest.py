@@ -3,6 +3,7 @@ import gc
 import json
 import sys
 from dataclasses import dataclass
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -53,6 +54,11 @@ def _is_slow(file):
     return any(map(file.match, SLOW_FILES))
 
 
+@cache
+def _marks_slow_tests(file):
+    return "mark.slow" in file.read_text(encoding="utf-8")
+
+
 def pytest_ignore_collect(collection_path, config):
     """Neither half of the tests pays for importing the other."""
     if not collection_path.match("test_*.py"):
@@ -60,7 +66,7 @@ def pytest_ignore_collect(collection_path, config):
     if _is_slow(collection_path):
         return config.option.markexpr == "not slow" or None
     if config.option.markexpr == "slow":
-        return "mark.slow" not in collection_path.read_text(encoding="utf-8") or None
+        return not _marks_slow_tests(collection_path) or None
     return None
 
 
@@ -69,6 +75,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if _is_slow(item.path):
             item.add_marker("slow")
+        elif item.get_closest_marker("slow") and not _marks_slow_tests(item.path):
+            raise pytest.UsageError(f"neither half would run {item.nodeid}: mark it in its file")
     # The longest goes first, or the other worker would stand idle at the end.
     items.sort(key=lambda item: item.path.name != "test_lesson.py")
 
