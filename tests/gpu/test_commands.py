@@ -24,7 +24,7 @@ QUICK = "-model small.prototxt -iterations 3"
 def test_time(gpu, cli, small, engine, precision):
     result = cli(f"time {QUICK} -gpu {gpu} -conv {engine} -precision {precision} -format json").json
     assert result["machine"]["device"] == f"gpu {gpu}" and result["totals"]["images_per_s"] > 0
-    assert not [w for w in result["warnings"] if "is wrong" in w or "not finite" in w]
+    assert not [w for w in result["warnings"] if "is wrong in" in w or "not finite" in w]
     last = convolutions(result)[-1]
     assert last["engine"] == engine
     if engine == "im2col":

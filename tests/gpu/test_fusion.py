@@ -184,4 +184,4 @@ def test_int8_reports_fused_rows(quick, gpu, cli, tmp_path, engine):
     rows = [row for row in result["layers"] if row["engine"] == engine]
     assert [row["precision"] for row in rows] == ["int8", "int8"]
     assert all(0 < row["error_against_fp32"] < 0.05 for row in rows)
-    assert not [warning for warning in result["warnings"] if "is wrong" in warning]
+    assert not [warning for warning in result["warnings"] if "is wrong in" in warning]

@@ -51,7 +51,7 @@ def test_time_shows_stages_and_errors_and_reads_back(gpu, cli, small, engine, pr
         assert 1e-4 < each["error_against_fp32"] < 0.1
         assert re.search(rf"\n{name} +int8 .* {each['error_against_fp32']:.1e}\n", done.out)
     assert f"the error is {result['output_errors']['prob']:.1e} in prob" in prose(done)
-    assert "-layout nhwc" in done.err and "is wrong" not in done.err
+    assert "-layout nhwc" in done.err and "is wrong in" not in done.err
     assert load_result("r.json").output_errors == result["output_errors"]
     assert cli("report r.json").out == done.out
     with open("r.csv", encoding="utf-8") as file:

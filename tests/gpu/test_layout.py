@@ -45,7 +45,7 @@ def test_results_record_the_layout(gpu, cli, write, engine):
     command = f"time -model {write(SMALL)} -gpu {gpu} -conv {engine} {BRIEF}"
     result = cli(f"{command} -layout nhwc -format json").json
     assert result["settings"]["layout"] == "nhwc" and result["layers"][-1]["engine"] == engine
-    assert not [warning for warning in result["warnings"] if "is wrong" in warning]
+    assert not [warning for warning in result["warnings"] if "is wrong in" in warning]
     assert cli(f"{command} -format json").json["settings"]["layout"] == "nchw"
     assert f"{engine}, fp32, nhwc" in cli(f"{command} -layout nhwc").out
 

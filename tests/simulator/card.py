@@ -48,13 +48,13 @@ class Card:
         self.log = []
         self.faults = []  # exceptions in callbacks, which cannot travel through C
         self.memory, self.blocks, self.starts, self.peak = 8 << 30, {}, [], 0
+        self.used = 0  # without the libraries' blocks, which stay until the process ends
         self.host_is_ahead = True
         self.queue = LaunchQueue()
         self.streams, self.cublas = Streams(self.queue, self.log), Cublas(self)
         self.cudnn_seconds = {}  # by algorithm, for a test that needs to know the fastest
         self._kept, self._functions, self._sources = [], {}, {}
         self._of_this_thread = threading.local()
-        self._lasting = set()  # the blocks of the libraries, which stay until the process ends
         self._ids = itertools.count(2)  # 0 and 1 are the default stream
 
     @property
@@ -68,10 +68,6 @@ class Card:
 
     def logged(self, *kinds):
         return [detail for kind, detail in self.log if kind in kinds]
-
-    @property
-    def used(self):
-        return sum(len(b) for start, b in self.blocks.copy().items() if start not in self._lasting)
 
     def block_at(self, address):
         start = self.starts[bisect.bisect(self.starts, address) - 1]
@@ -113,16 +109,19 @@ class Card:
         module.__pyx_capi__[name] = api.PyCapsule_New(pointer, ctypes.c_char_p(signature), None)
 
     def _malloc(self, size, *_):
-        block = mmap.mmap(-1, max(size, 1))
+        block = mmap.mmap(-1, taken := max(size, 1))
         address = ctypes.addressof(ctypes.c_char.from_buffer(block))
         self.blocks[address] = block
         bisect.insort(self.starts, address)
+        self.used += taken
         self.peak = max(self.peak, self.used)
         self.log.append(("malloc", size))
         return address
 
     def _free(self, address):
-        self.streams.freed(address, len(self.blocks[address]))
+        size = len(self.blocks[address])
+        self.used -= size
+        self.streams.freed(address, size)
         self.starts.remove(address)
         del self.blocks[address]
 
@@ -275,9 +274,9 @@ class Card:
         ceilings.LARGEST_SIDE, ceilings.LARGEST_COPY, ceilings.LAUNCHES = 256, 2**20, 10
         timeline.TRIALS = 1  # cuDNN's lengths never vary here
         device.perf_counter = timeline.perf_counter = self.queue.host_clock
-        blas.open_library, before = self.cublas.library, set(self.blocks)
+        blas.open_library, before = self.cublas.library, self.used
         blas._handle(0)
-        self._lasting = self.blocks.keys() - before
+        self.used = before
         streams = self.streams
 
         class Watcher(cupy.cuda.MemoryHook):
