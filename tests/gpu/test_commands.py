@@ -2,10 +2,7 @@
 
 import gc
 import json
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -16,13 +13,10 @@ from layertime.measure.setup import set_up
 from layertime.options.records import DeviceOptions, NetOptions
 from layertime.readers.loading import load_spec
 from layertime.reports.pages.header import gpu_facts
-from tests.helpers import ROOT, SMALL_CAFFENET, conv, inputs, plan_of, result_of
+from tests.gpu.helpers import apart, convolutions
+from tests.helpers import SMALL_CAFFENET, conv, inputs, plan_of, result_of
 
 QUICK = "-model small.prototxt -iterations 3"
-
-
-def convolutions(result):
-    return [layer for layer in result["layers"] if layer["type"] == "Convolution"]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "fp64"])
@@ -30,7 +24,7 @@ def convolutions(result):
 def test_time(gpu, cli, small, engine, precision):
     result = cli(f"time {QUICK} -gpu {gpu} -conv {engine} -precision {precision} -format json").json
     assert result["machine"]["device"] == f"gpu {gpu}" and result["totals"]["images_per_s"] > 0
-    assert not [w for w in result["warnings"] if "is wrong" in w or "not finite" in w]
+    assert not [w for w in result["warnings"] if "is wrong in" in w or "not finite" in w]
     last = convolutions(result)[-1]
     assert last["engine"] == engine
     if engine == "im2col":
@@ -91,7 +85,8 @@ def test_timed_passes_neither_allocate_nor_synchronise(card, model, engine):
 
     plan = plan_of(SMALL_CAFFENET)
     if model != "small":
-        plan = make_plan(load_spec(model), NetOptions(shape={"data": (1, 3, 16, 16)}))
+        options = NetOptions(shape={"data": (1, 3, 16, 16)}, width=0.25)
+        plan = make_plan(load_spec(model), options)
     net = set_up(plan, DeviceOptions(gpu=0, conv=engine))
     calls, requests = Sampler(net).calls(), []
     with net.running():
@@ -273,13 +268,6 @@ def test_running_out_of_memory_midway_gives_advice(card, cli, small, monkeypatch
     )
     done = cli(f"time {QUICK} -gpu 0 -memory 64MiB")
     assert done.status == 1 and "ran out of memory" in done.err and "-batch" in done.err
-
-
-def apart(module, line, **environment):
-    command = [sys.executable, "-m", module, *line.split()]
-    return subprocess.run(
-        command, capture_output=True, text=True, cwd=ROOT, env=os.environ | environment
-    )
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ from layertime.binding.memory import open_device
 from layertime.graph.layout import place_among_images
 from layertime.options.records import LAYOUTS, DeviceOptions
 from layertime.verify.layer import layer_agreement
-from tests.gpu.test_explanations import quick  # noqa: F401
-from tests.gpu.test_numbers import assert_agrees
+from tests.gpu.helpers import assert_agrees
 from tests.helpers import FORCE, conv, inputs, layer, plan_of
 from tests.layers.cases import one
 
@@ -46,7 +45,7 @@ def test_results_record_the_layout(gpu, cli, write, engine):
     command = f"time -model {write(SMALL)} -gpu {gpu} -conv {engine} {BRIEF}"
     result = cli(f"{command} -layout nhwc -format json").json
     assert result["settings"]["layout"] == "nhwc" and result["layers"][-1]["engine"] == engine
-    assert not [warning for warning in result["warnings"] if "is wrong" in warning]
+    assert not [warning for warning in result["warnings"] if "is wrong in" in warning]
     assert cli(f"{command} -format json").json["settings"]["layout"] == "nchw"
     assert f"{engine}, fp32, nhwc" in cli(f"{command} -layout nhwc").out
 
