@@ -11,16 +11,12 @@ import pytest
 
 from layertime.backends.cpu.device import KERNELS
 from layertime.layers.base import Layer
-from layertime.layers.convolution import Convolution
 from layertime.options.table import OPTIONS
 from tests.helpers import ROOT
+from tests.manual import has_kernel, text_of, tuned_in_docs
 from tests.readers.onnx.graphs import small_cnn
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def text_of(name):
-    return (ROOT / name).read_text(encoding="utf-8")
 
 
 def python_in(name):
@@ -62,24 +58,6 @@ def test_the_readmes_engine_is_right(plugins):
     *definitions, race = python_in("README.md").splitlines()
     exec("\n".join(definitions), scope := {})
     assert eval(f"{race.removesuffix(')')}, batch=2, iterations=3)", scope).comparisons[0].agrees
-
-
-def has_kernel(kind, tuned):
-    return kind in tuned or issubclass(kind, Convolution)  # those go to an engine
-
-
-def tuned_in_docs(column):
-    rows = [
-        line.split("|")[1:-1]
-        for line in text_of("docs/layers.md").splitlines()
-        if line.startswith("| `")
-    ]
-    return {
-        name: row[column].strip() != "plain"
-        for row in rows
-        if len(row) == 4
-        for name in re.findall(r"`(\w+)`", row[0])
-    }
 
 
 def test_every_layer_is_listed_with_its_cpu_kernel():

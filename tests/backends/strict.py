@@ -10,7 +10,7 @@ from layertime.binding.bound import BoundNet
 from layertime.graph.layout import BY_AXES
 from layertime.options.records import DeviceOptions
 from layertime.verify.layer import layer_agreement
-from tests.backends.cpu.test_kernels import shrunk
+from tests.backends.cpu.agreeing import shrunk
 from tests.helpers import plan_of
 
 # Threads, and by how much to shrink every piece.

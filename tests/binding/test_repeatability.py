@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from layertime.backends.cpu.threads import ThreadPool, Worker
-from tests.backends.cpu.test_kernels import shrunk
+from tests.backends.cpu.agreeing import shrunk
 from tests.helpers import conv, dense, inputs, layer
 
 NET = (

@@ -24,8 +24,7 @@ from layertime.reports.formats import trace
 from layertime.results.comparison import Comparison
 from layertime.verify.layer import layer_agreement
 from layertime.verify.net import Findings
-from tests.graph.fusable import fusable_nets
-from tests.graph.test_fusion import BLOCK, MODES
+from tests.graph.fusable import BLOCK, MODES, fusable_nets
 from tests.helpers import FORCE, assert_close, conv, inputs, layer, plan_of, result_of
 
 QUICK = "-model block.prototxt -iterations 3"

@@ -13,8 +13,8 @@ from layertime.backends.cuda.convolution import cudnn_library as c
 from layertime.backends.cuda.convolution.cudnn_library import candidates
 from layertime.backends.cuda.sensors import Sensors
 from layertime.layers.base import Layer
+from tests.manual import has_kernel, tuned_in_docs
 from tests.simulator import builds
-from tests.test_docs import has_kernel, tuned_in_docs
 
 
 def compile_assertions(header, assertions, prelude=""):

@@ -8,9 +8,9 @@ from layertime.binding.memory import open_device
 from layertime.options.records import LAYOUTS, DeviceOptions
 from tests.gpu.helpers import ROUND
 from tests.helpers import FORCE, conv, inputs, plan_of
-from tests.layers.test_work import CASES, N
+from tests.layers.counted import CASES, N
 from tests.reports.claims import check_claims
-from tests.reports.test_explanations import CONVOLUTIONS, EVERY_TYPE, explain_last_layer, variants
+from tests.reports.explaining import CONVOLUTIONS, EVERY_TYPE, explain_last_layer, variants
 
 TUNED = {
     name: text for name, text in CONVOLUTIONS.items() if name not in ("strided", "many filters")

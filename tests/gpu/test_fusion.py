@@ -14,12 +14,12 @@ from layertime.options.records import LAYOUTS, DeviceOptions
 from layertime.verify.layer import layer_agreement
 from layertime.verify.net import verify_net
 from tests.gpu.helpers import STORAGE, assert_step_agrees, read, write
-from tests.graph.fusable import fusable_nets
-from tests.graph.test_fusion import (
+from tests.graph.fusable import (
     BLOCK,
     INFERENCE,
     MODES,
     assert_equal_to_the_plain_net,
+    fusable_nets,
     results_of,
 )
 from tests.helpers import FORCE, assert_close, conv, inputs, layer, plan_of

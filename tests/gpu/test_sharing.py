@@ -9,7 +9,7 @@ from layertime.verify.cases import FusedCase
 from layertime.verify.check import CASES
 from tests.binding.sharing import assert_sharing_changes_nothing
 from tests.gpu.helpers import REAL_GPU
-from tests.graph.test_fusion import BLOCK, INFERENCE
+from tests.graph.fusable import BLOCK, INFERENCE
 from tests.helpers import SMALL_CAFFENET, plan_of
 from tests.simulator.plain_layers import plain_layers_in_numpy
 

@@ -7,50 +7,19 @@ from hypothesis import strategies as st
 
 import layertime
 from layertime.backends.plain import Plain
-from layertime.binding.filling import fill_net
-from layertime.measure.sampler import Sampler
 from layertime.measure.setup import set_up
 from layertime.options.records import DeviceOptions
 from layertime.verify.layer import layer_agreement
-from layertime.verify.reference import plain_reference
-from tests.backends.cpu.test_kernels import CUTS, shrunk
-from tests.graph.fusable import fusable_nets
+from tests.backends.cpu.agreeing import CUTS, shrunk
+from tests.graph.fusable import (
+    BLOCK,
+    INFERENCE,
+    MODES,
+    assert_equal_to_the_plain_net,
+    fusable_nets,
+    results_of,
+)
 from tests.helpers import FORCE, assert_close, conv, inputs, layer, plan_of
-
-MODES = st.sampled_from(
-    [{}, {"phase": "TEST"}, {"backward": "none"}, {"phase": "TEST", "backward": "none"}]
-)
-INFERENCE = {"phase": "TEST", "backward": "none"}
-BLOCK = (
-    inputs(x=(2, 4, 6, 6))
-    + conv("x", "a")
-    + layer("BatchNorm", "a", "a", name="bn")
-    + layer("Scale", "a", "a", "scale_param { bias_term: true }", name="scale")
-    + layer("ReLU", "a", "a", name="relu")
-    + conv("a", "b")
-    + layer("BatchNorm", "b", "b", name="bn2")
-    + layer("Eltwise", "x b", "sum")
-    + layer("ReLU", "sum", "sum", name="relu2")
-)
-
-
-def results_of(net):
-    net.run(Sampler(net).calls())
-    plan = net.plan
-    slots = [edge.data for edge in plan.outputs] + [edge.diff for edge in plan.inputs]
-    for step in plan.unfused:
-        slots += [slot for weight in step.weights for slot in (weight.data, weight.diff)]
-    return [net.arrays[slot] for slot in slots]
-
-
-def assert_equal_to_the_plain_net(got, text, mode):
-    plain = plain_reference(plan_of(text, **mode))
-    fill_net(plain)
-    wanted = results_of(plain)
-    # A bias before a BatchNorm has no gradient but rounding, which grows with the others.
-    rounding = 1e-11 * max(np.abs(array).max() for array in wanted)
-    for ours, theirs in zip(got, wanted, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=rounding, equal_nan=False)
 
 
 @given(fusable_nets(), MODES, st.booleans(), st.sampled_from(["im2col", "winograd", "dft"]), CUTS)

@@ -13,7 +13,7 @@ from layertime.measure.setup import set_up
 from layertime.options.records import DeviceOptions
 from layertime.verify.layer import layer_agreement
 from layertime.verify.reference import plain_reference
-from tests.backends.cpu.test_kernels import CUTS, assert_agrees, shrunk
+from tests.backends.cpu.agreeing import CUTS, assert_agrees, shrunk
 from tests.backends.geometries import MAPS
 from tests.graph.fusable import KINKED, SMOOTH
 from tests.helpers import FORCE, conv, inputs, layer, plan_of

@@ -1,8 +1,5 @@
 """Tuned kernels against the plain versions in float64, over random geometries."""
 
-import sys
-from contextlib import contextmanager
-
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -10,46 +7,10 @@ from hypothesis import strategies as st
 
 from layertime.backends.cpu.convolution import tiling
 from layertime.backends.cpu.convolution.winograd_rows import NarrowWinograd
-from layertime.options.records import DeviceOptions
-from layertime.verify.layer import layer_agreement
+from tests.backends.cpu.agreeing import CUTS, assert_agrees
 from tests.backends.geometries import convolutions, other_layers, poolings
 from tests.helpers import FORCE, assert_close, conv, inputs, layer, plan_of
 from tests.layers.cases import DIFFERENTIABLE, own
-
-# Threads, and by how much to shrink every piece, so that small layers are cut up as large ones are.
-CUTS = st.tuples(st.sampled_from([1, 2, 3, 7]), st.sampled_from([1, 64, 1024]))
-SIZES = (
-    "PIECE",
-    "LEAST_SHARED",
-    "LEAST_SHARED_MACS",
-    "IDEAL_ROWS",
-    "BLOCK",
-    "LEAST_TILES",
-    "SMALL_U",
-    "LONGEST_ROW",
-    "SHORTEST_ROW",
-    "LONG_PIXEL",
-)
-
-
-@contextmanager
-def shrunk(factor):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, module in list(sys.modules.items()):
-            for size in SIZES if name.startswith("layertime.backends.cpu.") else ():
-                if hasattr(module, size):
-                    patch.setattr(module, size, max(getattr(module, size) // factor, 1))
-        yield
-
-
-def assert_agrees(text, cuts, ran, engine=None, precision="fp32"):
-    plan = plan_of(text)
-    with shrunk(cuts[1]):
-        found = layer_agreement(
-            plan, plan.steps[-1], DeviceOptions(conv=engine, threads=cuts[0], precision=precision)
-        )
-    assert found.engine == ran
-    assert found.error <= (2e-5 if precision == "fp32" else 1e-11)
 
 
 @given(convolutions() | convolutions(kind="Deconvolution") | convolutions(1, 1, 1), CUTS)

@@ -6,7 +6,7 @@ import pytest
 import layertime
 from tests.helpers import assert_close, inputs, layer
 from tests.readers.onnx.graphs import Graph, random_feeds, small_cnn
-from tests.readers.onnx.test_patterns import CASES
+from tests.readers.onnx.taken_apart import CASES
 
 
 @pytest.mark.parametrize(
