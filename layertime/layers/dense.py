@@ -107,15 +107,19 @@ class Embed(Layer):
     def accepts(self, bottom: int) -> Values | None:
         return labels(self.words)
 
+    def _rows(self, t: Tensors) -> Array:
+        """As in ONNX, a negative index counts from the end."""
+        return indices(t, t.xp.where(t.x < 0, t.x + self.words, t.x), self.words)
+
     def forward(self, t: Tensors) -> Arrays:
-        y = t.w[indices(t, t.x, self.words)]
+        y = t.w[self._rows(t)]
         return [y if t.b is None else y + t.b]
 
     def backward(self, t: Tensors) -> Arrays:
         dy, dtable = t.dy.reshape(t.x.size, -1), None
         if t.dw is not None:
             dtable = t.xp.zeros_like(t.w)
-            t.xp.add.at(dtable, indices(t, t.x, self.words), dy)
+            t.xp.add.at(dtable, self._rows(t), dy)
         return [None, dtable, dy.sum(0)]
 
     def temporary_elements(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
 from collections.abc import Sequence
@@ -12,14 +13,20 @@ import numpy as np
 from onnx import defs, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from layertime.layers.base import Array
+from layertime.errors import InputError, Place
+from layertime.layers.base import Array, Layer, Tensors
 from layertime.readers.onnx.drafts import (
     FLOAT_TYPES,
+    IDENTITY,
+    Draft,
     InvalidNodeError,
     Node,
     UnsupportedNodeError,
     Value,
 )
+from layertime.readers.onnx.operators import TRANSLATIONS
+from layertime.spec.build import build_message
+from layertime.spec.netspec import layer_spec
 
 # Limits in values. They rise to the sizes of a model's own tensors, which are never too large.
 MOST_REPEATED = 2**28  # by ConstantOfShape or Expand, which take no memory until they are used
@@ -35,6 +42,11 @@ _MOST_IN_LOOPS = {
 # The shapes of their outputs depend on data, but their sizes are bound by their inputs'.
 SELECTING = ("NonZero", "Unique", "Compress")
 RANDOM = ("Random", "Bernoulli", "Multinomial")
+# The reference is wrong on some forms of these, mostly old ones, so our own layers compute them.
+_BY_OUR_LAYERS = (
+    *("Softmax", "LogSoftmax", "GroupNormalization", "LRN", "MaxPool", "AveragePool"),
+    *("ConvTranspose", "Resize", "Upsample", "Slice", "Squeeze", "Unsqueeze"),
+)
 
 
 class TooLargeError(Exception):
@@ -68,13 +80,9 @@ class ConstantEvaluator:
             if node.op == "ConstantOfShape" and node.x in self._stored and node.y.size:
                 # Models that are shared without weights have these in their place. Masks are whole.
                 from_weights = abs(float(results[0].flat[0])) % 0.5 > 0
-        elif node.op == "BatchNormalization" and (
-            node.get("training_mode") or node.proto.output[1:]
-        ):
-            results = [_standardize(node)]
         else:
             self._check_limits(node)
-            results = self._evaluate(node)
+            results = _corrected(node) or self._evaluate(node)
         return [
             Value.of(name, result, from_weights and _may_be_weights(node, result))
             for name, result in zip(node.proto.output, results, strict=False)
@@ -91,6 +99,8 @@ class ConstantEvaluator:
     def _evaluate(self, node: Node) -> list[Array]:
         names = [f"x{index}" if name else "" for index, name in enumerate(node.proto.input)]
         feeds = dict(zip(filter(None, names), (value.data for value in node.inputs), strict=True))
+        if node.op == "OneHot":  # the reference needs whole indices, and a depth with no axis
+            feeds |= {"x0": feeds["x0"].astype(np.int64), "x1": feeds["x1"].squeeze()}
         try:
             evaluator = self._evaluator(node, names)
             with np.errstate(all="ignore"), warnings.catch_warnings():
@@ -157,13 +167,57 @@ def _repeat(node: Node) -> Array:
     return np.broadcast_to(number, node.y.shape)
 
 
+def _corrected(node: Node) -> list[Array]:
+    """Nothing, where the reference is to be used."""
+    if node.op == "BatchNormalization":
+        return [_standardize(node)]
+    if node.op == "Hardmax" and node.opset < 13:  # the axis and all after it counted as one
+        rows = node.x.data.reshape(math.prod(node.x.shape[: node.get("axis", 1)]), -1)
+        is_best = np.arange(rows.shape[1]) == rows.argmax(1)[:, None]
+        return [is_best.astype(rows.dtype).reshape(node.x.shape)]
+    if node.op in _BY_OUR_LAYERS and len(node.outputs) == 1 and node.y.size:
+        with contextlib.suppress(UnsupportedNodeError):  # such as a cubic Resize
+            TRANSLATIONS[node.op](node)
+            data = node.x.data
+            for draft in node.drafts:  # each reads the one before
+                data = _forward(draft, data).reshape(draft.y.shape)
+            return [data.astype(node.x.data.dtype, copy=False)]
+    return []
+
+
+def _forward(draft: Draft, x: Array) -> Array:
+    if draft.type in ("Reshape", IDENTITY):
+        return x
+    kind = Layer.registry[draft.type]
+    fields = {"type": draft.type, "bottom": draft.x.name, "top": "y", kind.block: draft.settings}
+    try:
+        layer = kind(layer_spec(build_message("layer", fields, Place("")), "TEST"), [x.shape])
+    except InputError as error:
+        raise InvalidNodeError(error.problems[0].cause.rstrip(".")) from None
+    if draft.type != "StridedSlice":  # which keeps any type exact
+        x = x.astype(np.float64)
+    params = [value.data.astype(np.float64) for value in draft.params]
+    with np.errstate(all="ignore"):
+        return layer.forward(Tensors(np, np.zeros, [x], params, [], [], [], [], layer.constants()))[
+            0
+        ]
+
+
 def _standardize(node: Node) -> Array:
-    """As NFNets and BiT treat their weights. The reference mixes in the running statistics."""
+    """The reference mixes both kinds of statistics. NFNets treat weights with the batch's."""
     x = node.x.data.astype(np.float64)
-    axes = (0, *range(2, x.ndim))
-    scale, bias = (value.data.reshape(-1, *[1] * (x.ndim - 2)) for value in node.inputs[1:3])
-    deviation = np.sqrt(x.var(axes, keepdims=True) + node.get("epsilon", 1e-5))
-    return ((x - x.mean(axes, keepdims=True)) / deviation * scale + bias).astype(node.x.data.dtype)
+    try:
+        scale, bias, mean, variance = (
+            value.data.reshape(value.shape + (1,) * (x.ndim - 1 - value.rank))
+            for value in node.inputs[1:]
+        )
+        if node.get("training_mode") or any(node.proto.output[1:]):
+            axes = (0, *range(2, x.ndim))
+            mean, variance = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
+        y = (x - mean) / np.sqrt(variance + node.get("epsilon", 1e-5)) * scale + bias
+    except ValueError:
+        raise InvalidNodeError("its operands do not have one value for each channel") from None
+    return y.astype(node.x.data.dtype)
 
 
 def _may_be_weights(node: Node, result: Array) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import os
+import re
+from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -12,12 +14,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    TypeProto,
+    helper,
+    numpy_helper,
+)
 
 from layertime.errors import InputError, Place
 from layertime.readers.files import LFS_REMEDY, is_lfs_pointer
 from layertime.readers.onnx.drafts import Value, describe
-from layertime.support.units import shape_text
+from layertime.readers.onnx.naming import UniqueNames
+from layertime.support.units import ceil_div, shape_text
+
+MOST_IN_SPARSE = 2**28  # values, with the zeros: a few bytes in the file can ask for any number
 
 
 class TensorReader:
@@ -47,6 +61,22 @@ class TensorReader:
             raise self._damaged(value, "its data does not fit that shape and its type") from error
         return value
 
+    def read_sparse(self, name: str, tensor: SparseTensorProto) -> Value:
+        """Layers compute with its zeros too."""
+        values, places = self.read(name, tensor.values), self.read(name, tensor.indices).data
+        shape, element = tuple(tensor.dims), values.element
+        value = Value(name, shape, element, True, from_weights=element not in _INDEX_TYPES)
+        if min(shape, default=0) < 0 or value.size > MOST_IN_SPARSE:
+            raise self._damaged(value, f"a sparse one may have from 0 to {MOST_IN_SPARSE:,} values")
+        if values.data is not None and places is not None:
+            value.data = np.zeros(shape, values.data.dtype)
+            try:  # each place is a number, or a row of coordinates
+                flat = np.ravel_multi_index(places.T, shape) if places.ndim == 2 else places
+                value.data.reshape(-1)[flat] = values.data
+            except (ValueError, TypeError, IndexError):
+                raise self._damaged(value, "its indices do not fit that shape") from None
+        return value
+
     def _damaged(self, value: Value, cause: str) -> InputError:
         return InputError(
             f"tensor {value.name} is {shape_text(value.shape)}, but {cause}.",
@@ -67,7 +97,7 @@ class TensorReader:
                     cause = f"its data file {location} is a Git LFS pointer, not the weights."
                     raise InputError(cause, self.place, remedy=LFS_REMEDY)
                 size, start = os.fstat(file.fileno()).st_size, int(entries.get("offset", 0))
-                length = int(entries.get("length", size - start))
+                length = int(entries.get("length", 0)) or _byte_count(tensor)
                 if min(start, length) < 0 or start + length > size:
                     raise InputError(
                         f"its data file {location} has {size:,} bytes, but tensor {name} is said "
@@ -105,6 +135,13 @@ class TensorReader:
 
 
 _INDEX_TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL, TensorProto.STRING)
+
+
+def _byte_count(tensor: TensorProto) -> int:
+    """Types of fewer than 8 bits are packed."""
+    bits = re.search(r"\d+", TensorProto.DataType.Name(tensor.data_type))
+    unnumbered = {TensorProto.BOOL: 8, TensorProto.DOUBLE: 64}.get(tensor.data_type, 32)
+    return ceil_div(math.prod(tensor.dims) * (int(bits[0]) if bits else unnumbered), 8)
 
 
 EXPORT_AGAIN = "The graph is invalid: export the model again."
@@ -150,17 +187,24 @@ def parse_model(raw: bytes, name: str, path: Path | None) -> Model:
         raise InputError(cause, place, remedy="Copy or download it again.") from None
     _decode_names(proto)
     opsets = {_domain(entry.domain): entry.version for entry in proto.opset_import}
-    if not proto.graph.output or not opsets:
+    if not proto.graph.output:
         raise InputError(
-            f"this file has no ONNX {'opset' if proto.graph.output else 'graph with outputs'}, "
-            "so it is cut short or in another format.",
+            "this file has no ONNX graph with outputs, so it is cut short or in another format.",
             place,
             remedy="Copy or export it again. For TensorFlow's formats, use tf2onnx.",
+        )
+    if not opsets.get("") and not all(_domain(node.domain) for node in proto.graph.node):
+        raise InputError(
+            "it names no opset, and what an operator computes depends on that version.",
+            place,
+            remedy="Export it again, or add the opset that it was made for to its opset_import.",
         )
     if proto.functions or not _is_sorted(proto.graph):
         proto = _inlined_and_sorted(proto, place)
     tensors = TensorReader(place, path)
     top = proto.graph
+    if any(node.op_type == "If" for node in top.node):
+        _name_apart(top, UniqueNames(), ChainMap())
     graph = _read_graph(top, {info.name for info in top.input}, tensors)
     if proto.producer_name == "pytorch" and top.initializer:
         # Its parameters are all initializers. Constant nodes hold what `forward` made up.
@@ -211,6 +255,7 @@ def names_read(node: NodeProto) -> Iterator[str]:
         if attribute.HasField("g"):
             graph = attribute.g
             own = {item.name for item in graph.input} | {item.name for item in graph.initializer}
+            own.update(sparse.values.name for sparse in graph.sparse_initializer)
             own.update(name for inner in graph.node for name in inner.output)
             read = [name for inner in graph.node for name in names_read(inner)]
             read += [output.name for output in graph.output]
@@ -240,15 +285,31 @@ def _inlined_and_sorted(proto: ModelProto, place: Place) -> ModelProto:
 
     try:
         passes = onnx_ir.passes.Sequential(TopologicalSortPass(), InlinePass())
-        return onnx_ir.to_proto(passes(onnx_ir.from_proto(proto)).model)
+        result = onnx_ir.to_proto(passes(onnx_ir.from_proto(proto)).model)
     except (RuntimeError, ValueError) as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         reason = str(cause).partition("\n")[0].rstrip(".")
-        raise InputError(
-            f"its nodes cannot be put in one order: {reason}.", place, remedy=EXPORT_AGAIN
-        ) from None
+        failure = f"its functions cannot be inlined, or its nodes sorted: {reason}."
+        raise InputError(failure, place, remedy="Export the model again.") from None
+    result.graph.sparse_initializer.extend(proto.graph.sparse_initializer)  # onnx-ir drops them
+    return result
+
+
+def _name_apart(graph: GraphProto, names: UniqueNames, outer: ChainMap[str, str]) -> None:
+    """Each branch has names of its own, but a net has one set: a name stands for one tensor."""
+    given = [*graph.input, *graph.initializer, *(each.values for each in graph.sparse_initializer)]
+    own = [item.name for item in given] + [name for node in graph.node for name in node.output]
+    renamed = outer.new_child({name: names.take(name) for name in dict.fromkeys(own) if name})
+    for item in (*given, *graph.output):
+        item.name = renamed.get(item.name, item.name)
+    for node in graph.node:
+        for listed in (node.input, node.output):
+            listed[:] = [renamed.get(name, name) for name in listed]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _name_apart(attribute.g, names, renamed)
 
 
 def _read_graph(proto: GraphProto, given: set[str], tensors: TensorReader) -> Graph:
@@ -256,6 +317,8 @@ def _read_graph(proto: GraphProto, given: set[str], tensors: TensorReader) -> Gr
         return InputError(cause, tensors.place, remedy=EXPORT_AGAIN)
 
     stored = {tensor.name: tensors.read(tensor.name, tensor) for tensor in proto.initializer}
+    for sparse in proto.sparse_initializer:
+        stored[sparse.values.name] = tensors.read_sparse(sparse.values.name, sparse)
     graph = Graph([], stored, [output.name for output in proto.output])
     known = given | stored.keys()
     for original in proto.node:
@@ -288,6 +351,8 @@ def _constant(node: NodeProto, tensors: TensorReader) -> Value | None:
     name, attribute = node.output[0], node.attribute[0]
     if attribute.name == "value":
         return tensors.read(name, attribute.t)
+    if attribute.name == "sparse_value":
+        return tensors.read_sparse(name, attribute.sparse_tensor)
     if attribute.name in ("value_float", "value_floats", "value_int", "value_ints"):
         is_float = "float" in attribute.name
         data = np.array(helper.get_attribute_value(attribute), np.float32 if is_float else np.int64)

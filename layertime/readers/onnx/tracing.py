@@ -29,6 +29,8 @@ from layertime.readers.onnx.operators import TRANSLATIONS
 from layertime.support.units import listing, shape_text
 
 OLDEST_OPSET = 7
+# Runtimes take negative and unsorted axes in these before opset 11 too. ONNX's old rules do not.
+_CHECKED_AS_IN = dict.fromkeys(("Concat", "Squeeze", "Unsqueeze"), 11)
 MOST_SHAPE_VALUES = 4096  # a larger constant is not a list of sizes, so only its shape is passed
 
 
@@ -36,6 +38,7 @@ def schema_of(node: NodeProto, opsets: Mapping[str, int]) -> defs.OpSchema:
     if node.domain:
         raise UnsupportedNodeError(f"from the domain {node.domain}")
     opset = min(opsets.get("", 0), defs.onnx_opset_version())
+    opset = max(opset, _CHECKED_AS_IN.get(node.op_type, 0))
     try:
         schema = defs.get_schema(node.op_type, opset)
     except (defs.SchemaError, TypeError):
@@ -50,6 +53,9 @@ def infer_outputs(
 ) -> list[Value | None]:
     """None for an output whose shape depends on data, or that is not a tensor."""
     given = {name: value for name, value in zip(node.input, inputs, strict=True) if value}
+    if node.op_type == "GroupNormalization" and schema.deprecated and len(given) == 3:
+        x = given[node.input[0]]  # onnx disowns its first form, which runtimes still take
+        return [Value(name, x.shape, x.element) for name in node.output]
     swap = _stand_in_type(schema, given.values())
     try:
         types = {

@@ -20,6 +20,7 @@ class Graph:
     def __init__(self, opset=17, element=TensorProto.FLOAT, **shapes):
         self.opset, self.element, self.shapes = opset, element, shapes
         self.nodes, self.stored, self.random = [], [], np.random.default_rng(0)
+        self.types = {}  # of the inputs and outputs that are not of `element`
 
     def __getattr__(self, op):
         def add(*operands, out=None, parts=1, **attributes):
@@ -38,13 +39,22 @@ class Graph:
         self.stored.append(numpy_helper.from_array(np.asarray(values).astype(dtype), name))
         return name
 
+    def exactly(self, values, name=None):
+        """Stored in the array's own type."""
+        name = name or f"stored{len(self.stored)}"
+        self.stored.append(numpy_helper.from_array(np.asarray(values), name))
+        return name
+
     def weights(self, *shape, name=None):
         return self.store(self.random.uniform(-0.6, 0.6, shape), name)
 
     def model(self, *outputs):
-        inputs = [helper.make_tensor_value_info(n, self.element, s) for n, s in self.shapes.items()]
+        def declared(name, shape=None):
+            return helper.make_tensor_value_info(name, self.types.get(name, self.element), shape)
+
+        inputs = [declared(name, shape) for name, shape in self.shapes.items()]
         outputs = outputs or self.nodes[-1].output[:1]
-        results = [helper.make_tensor_value_info(name, self.element, None) for name in outputs]
+        results = [declared(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "graph", inputs, results, self.stored)
         opsets = {"": self.opset} | {node.domain: 1 for node in self.nodes if node.domain}
         imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
@@ -56,7 +66,10 @@ class Graph:
 
 
 def runtime_outputs(path, feeds):
-    session = onnxruntime.InferenceSession(path)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(names, feeds), strict=True))
 

@@ -132,7 +132,7 @@ def _resize(node: Node) -> None:
     coordinates = node.get("coordinate_transformation_mode", "half_pixel")
     rounding = node.get("nearest_mode", "round_prefer_floor")
     if is_old:
-        coordinates, rounding = "asymmetric", "ceil" if min(scales) < 1 else "floor"
+        coordinates, rounding = "asymmetric", "floor"
     settings: dict[str, Any] = {
         "mode": _member("ResizeMode", node.get("mode", "nearest").replace("bilinear", "linear")),
         "coordinates": _member("Coordinates", coordinates),
@@ -147,11 +147,16 @@ def _resize(node: Node) -> None:
             int(np.float32(length) * np.float32(changed[axis])) if axis in changed else length
             for axis, length in enumerate(x.shape)
         )
+    shrinking = [axis for axis in changed if changed[axis] < 1]
+    if is_old and shrinking and "rounding" in settings:  # it rounded up along these axes alone
+        shrunk = tuple(map(min, x.shape, node.y.shape))
+        along = {"axis": shrinking, "scale": list(map(changed.pop, shrinking)), "rounding": "CEIL"}
+        x = node.add("Resize", [x], node.between(shrunk), **settings | along)
     if changed:
         settings["size" if sizes else "scale"] = list(changed.values())
-        node.add("Resize", axis=list(changed), **settings)
+        node.add("Resize", [x], axis=list(changed), **settings)
     else:
-        node.add(IDENTITY)
+        node.add(IDENTITY, [x])
 
 
 def _expand(node: Node) -> None:
