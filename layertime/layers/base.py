@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +13,7 @@ from typing import Any, ClassVar
 from layertime.errors import InputError, Kind, Problem, did_you_mean
 from layertime.layers.work import Columns, Gemm, Trait, Wanted, Work, multiplying
 from layertime.spec.netspec import LayerSpec, Message
-from layertime.spec.schema import is_about_geometry
+from layertime.spec.schema import declare_block, is_about_geometry
 from layertime.support.units import plural, shape_text
 
 Array = Any  # a NumPy or a CuPy array
@@ -41,6 +42,13 @@ POSITIVE = Values(0.2, 1.0)
 
 def labels(classes: int) -> Values:
     return Values(0, classes, whole=True)
+
+
+def mask(shape: Shape) -> Values:
+    """Ones, and a 0 at the end of each row: whichever of the two hides, a softmax has some left."""
+    length = shape[-1] if shape else 1
+    row = (1,) * max(length - 1, 1) + (0,) * (length > 1)
+    return Values(row, row)
 
 
 @dataclass(frozen=True)
@@ -97,6 +105,9 @@ class Layer:
     """What a layer type means. Subclassing it with `types` set registers the type."""
 
     registry: ClassVar[dict[str, type[Layer]]] = {}
+    plugins: ClassVar[
+        dict[str, type[Layer]]
+    ] = {}  # apart, since one may have a `Strict` type's name
 
     types: ClassVar[tuple[str, ...]] = ()
     block: ClassVar[str] = ""  # the field that holds its settings
@@ -127,7 +138,8 @@ class Layer:
     columns: Columns | None = None
 
     def __init_subclass__(cls) -> None:
-        Layer.registry.update(dict.fromkeys(vars(cls).get("types", ()), cls))
+        registry = Layer.plugins if cls.own_kernel else Layer.registry
+        registry.update(dict.fromkeys(vars(cls).get("types", ()), cls))
 
     def __init__(self, spec: LayerSpec, bottoms: Sequence[Shape]) -> None:
         self.spec = spec
@@ -301,16 +313,17 @@ class Layer:
             raise self.spec.error(f"{self.spec.type} takes {bound}{wanted}, but has {count}.")
 
 
-def find_type(name: str) -> tuple[str, type[Layer]] | None:
+def find_type(name: str, with_plugins: bool = True) -> tuple[str, type[Layer]] | None:
     """A type's proper name and class. Old files write INNER_PRODUCT for InnerProduct."""
-    if name in Layer.registry:
-        return name, Layer.registry[name]
+    known = ChainMap(Layer.plugins if with_plugins else {}, Layer.registry)
+    if name in known:
+        return name, known[name]
     squeezed = "SOFTMAXWITHLOSS" if name == "SOFTMAX_LOSS" else name.replace("_", "")
-    return next((item for item in Layer.registry.items() if item[0].upper() == squeezed), None)
+    return next((item for item in known.items() if item[0].upper() == squeezed), None)
 
 
 def suggest_type(name: str) -> str:
-    return did_you_mean(name, Layer.registry, cutoff=0.75)
+    return did_you_mean(name, Layer.registry | Layer.plugins, cutoff=0.75)
 
 
 def around(shape: Shape, axis: int, axes: int = 1) -> tuple[int, int, int]:
@@ -327,7 +340,15 @@ class Strict(Disputed):
     """A type with settings of layertime's own, whose name a fork may use for something else.
 
     Ignoring what it cannot read would time the fork's layer as this one, so it refuses instead.
+    A plug-in may take its name too, and then stands for it in prototxts.
     """
+
+    settings: ClassVar[str] = ""  # the fields of its block, written as in `spec/schema.py`
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "settings" in vars(cls):
+            declare_block(cls.block, cls.settings)
 
     def __init__(self, spec: LayerSpec, bottoms: Sequence[Shape]) -> None:
         if problem := self._foreign_setting(spec):

@@ -17,12 +17,18 @@ from layertime.layers.base import (
     Strict,
     Tensors,
     Values,
+    mask,
 )
-from layertime.layers.work import (
-    Work,
-)
+from layertime.layers.work import Work
 from layertime.spec.netspec import LayerSpec
 from layertime.support.units import shape_text
+
+_HOLDINGS = {
+    "REALS": Values(),
+    "ONES": Values(1, 1),  # valid as a mask, a count or an index, if no reader names a range
+    "BYTES": Values(0, 256, whole=True),
+    "SIGNED_BYTES": Values(-128, 128, whole=True),
+}
 
 
 class Input(Layer):
@@ -56,7 +62,9 @@ class Input(Layer):
         return 0
 
     def values(self, top: int) -> Values:
-        """What DummyData's filler asks for, unless that is zeros, which would time unfairly."""
+        """What the top is said to hold. A filler's zeros would time unfairly, so do not count."""
+        for holds in self.spec.fields["input_param"]["holds"][top : top + 1]:
+            return mask(self.shapes[top]) if holds == "MASK" else _HOLDINGS[holds]
         fillers = self.spec.fields["dummy_data_param"]["data_filler"]
         for filler in fillers[top : top + 1] or fillers[:1]:
             mean, std = filler["mean"], filler["std"]

@@ -1,7 +1,8 @@
 """The fields that layertime knows: Caffe's, those of the forks whose layers it runs, and its own.
 
-Each entry is `name:kind`, then `*` if it repeats or `=default`. A kind is a scalar type, an enum,
-another message, or `any` for a field that has no bearing on timing and is left unchecked.
+Each entry is `name:kind`, then `*` if it repeats or `=default`. A kind is a scalar type, an enum
+(named, or written out as `A|B`), another message, or `any` for a field that has no bearing on
+timing and is left unchecked.
 """
 
 from __future__ import annotations
@@ -101,7 +102,7 @@ _MESSAGES = {
     "filler": """type:string=constant value:float=0 min:float=0 max:float=1 mean:float=0
         std:float=1 sparse:any variance_norm:any""",
     # Inputs
-    "input_param": "shape:shape*",
+    "input_param": "shape:shape* holds:REALS|MASK|ONES|BYTES|SIGNED_BYTES*",
     "transform_param": f"""{_OLD_TRANSFORM} mean_value:float* force_color:bool force_gray:bool
         crop_h:uint=0 crop_w:uint=0 crop_height:uint=0 crop_width:uint=0 resize_param:resize*
         is_flow:bool""",
@@ -220,6 +221,8 @@ class FieldType(NamedTuple):
 def _field_type(description: str) -> FieldType:
     kind, _, written = description.rstrip("*").partition("=")
     default: object = None
+    if "|" in kind:
+        ENUMS[kind] = tuple(kind.split("|"))
     if kind in ENUMS:
         default = written or ENUMS[kind][0]
     elif kind == "bool":
@@ -231,13 +234,18 @@ def _field_type(description: str) -> FieldType:
     return FieldType(kind, description.endswith("*") or kind == "any", default)
 
 
-SCHEMA = {
-    message: {
-        name: _field_type(description)
-        for name, description in (entry.split(":") for entry in entries.split())
-    }
-    for message, entries in _MESSAGES.items()
-}
+def _fields(entries: str) -> dict[str, FieldType]:
+    pairs = (entry.split(":") for entry in entries.split())
+    return {name: _field_type(description) for name, description in pairs}
+
+
+SCHEMA = {message: _fields(entries) for message, entries in _MESSAGES.items()}
+
+
+def declare_block(name: str, entries: str) -> None:
+    OWN_BLOCKS[name], SCHEMA[name] = entries, _fields(entries)
+    SCHEMA["layer"][name] = _field_type(name)
+
 
 LARGEST_INTEGER = 2**31 - 1
 LARGEST_FLOAT = 3.4028235e38

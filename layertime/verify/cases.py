@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from layertime.layers.base import Layer, Shape
+from layertime.layers.elementwise import FORMULAS
 from layertime.options.records import NetOptions
 from layertime.spec.build import Fields, build_spec, input_layer
 from layertime.spec.netspec import NetSpec
@@ -110,7 +111,7 @@ TUNED_CASES = (
 )
 
 
-# Every other layer type, in alphabetical order.
+# Every other layer type, in alphabetical order; then the table of elementwise ones.
 OTHER_CASES = (
     _case("default", "AbsVal"),
     _case("top 3", "Accuracy", (40, 5), (40,), tops=2, top_k=3),
@@ -121,6 +122,7 @@ OTHER_CASES = (
     _case("default", "BatchReindex", SMALL, (5,)),
     _case("by channel", "Bias"),
     _case("default", "BNLL"),
+    _case("to bytes", "Cast", to="UINT8"),
     _case("both sides", "Clip", min=-0.5, max=1),
     _case("margin 9", "ContrastiveLoss", SCORES, SCORES, LABELS, margin=9),
     _conv("1-D", 4, 3, (2, 3, 11), stride=2),
@@ -133,8 +135,10 @@ OTHER_CASES = (
     _case("3×3×2", "Deconvolution3D", CLIPS, num_output=3, kernel_size=3, kernel_depth=2),
     _case("blocks of 2", "DepthToSpace", block_size=2),
     _case("3×3", "DepthwiseConvolution", num_output=12, kernel_size=3),
+    _case("by channel", "Dequantize", SMALL, (4, 1, 1), (4, 1, 1)),
     _case("2 classes", "DetectionOutput", (2, 24), (2, 12), (1, 2, 24), num_classes=2),
     _case("broadcast", "Div", SMALL, (4, 1, 6)),
+    _case("default", "DynamicQuantize", SMALL, tops=3),
     _case("default", "ELU"),
     _case("5 words", "Embed", SMALL, num_output=3, input_dim=5),
     _case("default", "Erf"),
@@ -191,6 +195,7 @@ OTHER_CASES = (
     _case("squared", "Power", power=2, scale=-2, shift=1),
     _case("default", "PReLU"),
     _case("clipped", "PriorBox", (1, 2, 3, 3), (1, 1, 9, 9), min_size=4, clip=True),
+    _case("signed bytes", "Quantize", SMALL, scale=2**-7, zero_point=9, to="INT8"),
     *(
         _case(operation.lower(), "Reduce", operation=operation, axis=[1, 3])
         for operation in members("ReduceOp")
@@ -219,6 +224,10 @@ OTHER_CASES = (
     _case("twice", "Tile", tiles=2),
     _case("four axes", "Transpose", dim=[3, 2, 0, 1]),
     _case("default", "Upsample", SMALL),
+    *(
+        _case("default", type, *(SMALL, (5, 1), (4, 1, 6))[: len(formula.slopes)])
+        for type, formula in FORMULAS.items()
+    ),
 )
 CASES = TUNED_CASES + OTHER_CASES
 

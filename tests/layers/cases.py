@@ -50,6 +50,8 @@ DIFFERENTIABLE = {
             "Upsample",
         )
     },
+    "Where": one("Where", c=MAPS, a=(4, 1, 6), b=(5, 1)),
+    "Dequantize": own("Dequantize", "scale: 0.3 zero_point: 2"),
     "ReLU flipped": one("ReLU", "relu_param { negative_slope: -0.5 }"),
     "ReLU6": inputs(x=MAPS)
     + layer("Power", "x", "big", "power_param { scale: 6 }")

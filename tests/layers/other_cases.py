@@ -7,6 +7,10 @@ OTHER_CASES = {
     "Accuracy": one("Accuracy", tops="y z", x=(3, 4), label=(3,)),
     "ArgMax": one("ArgMax", "argmax_param { top_k: 2 out_max_val: true }"),
     "ArgMax of one": one("ArgMax"),
+    "Cast": one("Cast"),
+    "Equal": one("Equal", a=(2, 3), b=(3,)),
+    "Quantize": one("Quantize"),
+    "DynamicQuantize": one("DynamicQuantize", tops="y scale zero"),
     "Threshold": one("Threshold"),
     "Silence": one("Silence", tops=""),
     "PriorBox": one(

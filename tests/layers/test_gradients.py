@@ -5,19 +5,26 @@ import pytest
 
 from layertime.binding.filling import fill_net
 from layertime.layers.base import Layer
+from layertime.layers.elementwise import FORMULAS
 from layertime.measure.setup import set_up
 from layertime.options.records import DeviceOptions
 from layertime.verify.reference import plain_reference
 from tests.helpers import FORCE, plan_of
-from tests.layers.cases import DIFFERENTIABLE
+from tests.layers.cases import DIFFERENTIABLE, one
 
 STEP = 1e-6
+OPERANDS = [("a", (2, 3, 4)), ("b", (3, 1)), ("c", (4,))]
+CASES = DIFFERENTIABLE | {
+    kind: one(kind, **dict(OPERANDS[: len(formula.slopes)]))
+    for kind, formula in FORMULAS.items()
+    if any(formula.slopes)
+}
 
 
 @pytest.mark.parametrize("plain", [True, False], ids=["plain", "tuned"])
-@pytest.mark.parametrize("case", DIFFERENTIABLE)
+@pytest.mark.parametrize("case", CASES)
 def test_slope_along_a_random_direction(case, plain):
-    plan, random = plan_of(FORCE + DIFFERENTIABLE[case]), np.random.default_rng(0)
+    plan, random = plan_of(FORCE + CASES[case]), np.random.default_rng(0)
     net = plain_reference(plan) if plain else set_up(plan, DeviceOptions(precision="fp64"))
     fill_net(net)
     weights = {edge: random.standard_normal(edge.shape) for edge in plan.outputs}
@@ -50,9 +57,12 @@ def test_no_type_with_a_gradient_is_left_out():
     assert others == {
         "Accuracy",
         "ArgMax",
+        "Cast",
         "Constant",
         "DetectionOutput",
+        "DynamicQuantize",
         "PriorBox",
+        "Quantize",  # its gradient ignores the rounding, and is tested against PyTorch's
         "Silence",
         "Threshold",
     }

@@ -12,7 +12,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from layertime.layers.base import Shape
+from layertime.layers.base import Layer, Shape
+from layertime.layers.broadcasting import Binary
+from layertime.layers.elementwise import Pointwise
 from layertime.readers.onnx.drafts import LEFT_OUT, Draft, DraftNet, Value, describe
 from layertime.spec.batching import BatchPlace, Fate, places_after_reshape, with_length
 from layertime.support.units import shape_text
@@ -25,7 +27,9 @@ _ON_IMAGES = (
 )
 _CONVOLUTIONS = ("Convolution", "Deconvolution")
 _RECURRENT = ("LSTM", "GRU", "RNN")
-BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min")
+BROADCASTING = [
+    name for name, kind in Layer.registry.items() if issubclass(kind, Binary | Pointwise)
+]
 
 Places = list[BatchPlace | None]  # one for each top
 
@@ -142,8 +146,11 @@ class _Follower:
             return [[self._guessed(draft, x, place, top) for top in draft.tops]]
         if draft.type == "Slice" and draft.settings["axis"] == place.axis:
             return [[self._part(x, place, top.shape[place.axis]) for top in draft.tops]]
+        if draft.type == "DynamicQuantize":  # one scale serves a batch of any size
+            return [[place, None, None]]
+        if draft.type in BROADCASTING:
+            return [[self._broadcast(draft, x, place)]]
         rules: Mapping[str, Callable[[Draft, Value, BatchPlace], BatchPlace]] = {
-            **dict.fromkeys(BROADCASTING, self._broadcast),
             "Concat": self._joined,
             "Expand": self._broadcast,
             "MatMul": self._multiplied,

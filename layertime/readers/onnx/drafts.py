@@ -16,6 +16,7 @@ from layertime.spec.batching import BatchPlace
 
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, *HALF_TYPES)
+_TYPE_NAMES = {number: name for name, number in TensorProto.DataType.items()}
 
 
 @dataclass(eq=False)
@@ -28,6 +29,8 @@ class Value:
     from_weights: bool = False  # stored in the file as numbers, or computed from such
     batch: BatchPlace | None = None  # if it grows with the batch, and that has been worked out
     transpose_of: Value | None = None  # the constant matrix that it is, turned over
+    reach: float = 256  # how large its integers may be; this much is assumed of an input's
+    items: list[Value] | None = None  # a sequence has the first `shape[0]` of these
 
     @classmethod
     def of(cls, name: str, data: Array, from_weights: bool = False) -> Value:
@@ -42,6 +45,19 @@ class Value:
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+    @property
+    def type(self) -> str:
+        """Such as FLOAT or UINT8."""
+        return _TYPE_NAMES.get(self.element, "UNDEFINED")
+
+    @property
+    def is_integer(self) -> bool:
+        return "INT" in self.type
+
+    @property
+    def tensors(self) -> list[Value]:
+        return [self] if self.items is None else self.items[: self.shape[0]]
 
     @property
     def number(self) -> float | None:
@@ -64,13 +80,13 @@ class Value:
         return self.aligned(len(shape)) == wanted
 
     @property
-    def _unrepeated(self) -> Array:
+    def unrepeated(self) -> Array:
         """Its data without the copies that an Expand stands for, which take no memory."""
         return self.data[(*(slice(None if step else 1) for step in self.data.strides), ...)]
 
     def holds_only(self, number: float) -> bool:
         return self.data is not None and all(
-            bool((values == number).all()) for values in (self.data.flat[:8], self._unrepeated)
+            bool((values == number).all()) for values in (self.data.flat[:8], self.unrepeated)
         )
 
     @property
@@ -83,7 +99,7 @@ class Value:
         if self.data is None or self.is_uniform:
             return False
         with np.errstate(all="ignore"):
-            for values in (self.data.flat[:64], self._unrepeated):  # most weights fail at once
+            for values in (self.data.flat[:64], self.unrepeated):  # most weights fail at once
                 doubled = 2 * values.astype(np.float32)
                 if (doubled != np.round(doubled)).any():
                     return False

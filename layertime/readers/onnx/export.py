@@ -8,6 +8,7 @@ from onnx import NodeProto, TensorProto
 
 from layertime.readers.onnx.drafts import Value
 from layertime.readers.onnx.model import Graph
+from layertime.readers.onnx.operators.composites import QUANTIZED
 
 _PRECISIONS: dict[int, str] = {
     TensorProto.FLOAT: "fp32",
@@ -16,6 +17,8 @@ _PRECISIONS: dict[int, str] = {
     TensorProto.DOUBLE: "fp64",
     TensorProto.INT8: "int8",
     TensorProto.UINT8: "int8",
+    TensorProto.INT4: "int4",
+    TensorProto.UINT4: "int4",
 }
 
 
@@ -27,6 +30,14 @@ def stored_precision(graph: Graph) -> str | None:
             if value.from_weights:
                 counts[_PRECISIONS.get(value.element)] += value.size
     return max(counts, key=counts.__getitem__, default=None)
+
+
+def is_quantized(graph: Graph) -> bool:
+    nodes = (node for each in _with_branches(graph) for node in each.nodes)
+    return any(
+        "uantizeLinear" in node.op_type or (node.domain, node.op_type) in QUANTIZED
+        for node in nodes
+    )
 
 
 def is_for_training(graph: Graph) -> bool:

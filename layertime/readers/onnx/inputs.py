@@ -12,6 +12,7 @@ from layertime.layers.base import Shape
 from layertime.options.records import NetOptions
 from layertime.readers.onnx.drafts import FLOAT_TYPES, Value
 from layertime.readers.onnx.model import Declared, Model
+from layertime.spec.build import Fields, input_layer
 from layertime.support.units import listing, shape_text
 
 _WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization", "LayerNormalization")
@@ -111,6 +112,21 @@ def _check_given(model: Model, given: Mapping[str, Sequence[int]]) -> None:
             cause = f"-shape makes {name} {shape_text(given[name])}, but it has {len(dims)} axes."
             remedy = f"Adapt this flag: {_flag(name, dims)}"
             raise InputError(cause, model.place, remedy=remedy)
+
+
+def holding(value: Value) -> str:
+    """What its synthetic data must be, as an Input's `holds` says it."""
+    if value.type == "BOOL" or "mask" in value.name.lower():
+        return "MASK"
+    narrow = {"UINT8": "BYTES", "UINT16": "BYTES", "INT8": "SIGNED_BYTES", "INT16": "SIGNED_BYTES"}
+    return narrow.get(value.type, "ONES" if value.is_integer else "REALS")
+
+
+def as_layer(blobs: Mapping[str, Value]) -> Fields:
+    layer = input_layer({name: value.shape for name, value in blobs.items()})
+    if set(holds := list(map(holding, blobs.values()))) != {"REALS"}:  # Caffe lacks this field
+        layer["input_param"]["holds"] = holds
+    return layer
 
 
 def not_an_input(model: Model, name: str) -> InputError:

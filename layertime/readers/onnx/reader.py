@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from layertime.options.records import NetOptions
 from layertime.readers.onnx import export, inputs, unsupported
 from layertime.readers.onnx.batch_axes import Batcher
 from layertime.readers.onnx.drafts import LEFT_OUT, DraftNet
+from layertime.readers.onnx.integers import beyond_fp16, keep_divisions
 from layertime.readers.onnx.lowering import emit, lower
 from layertime.readers.onnx.model import EXPORT_AGAIN, parse_model
 from layertime.readers.onnx.patterns import restore_layers
@@ -64,12 +66,13 @@ class OnnxReader:
         layers, stored = emit(net)
         fields = build_message("net", {"name": model.name, "layer": layers}, model.place)
         if model.tensors.absent or self._unstored:  # the few that remain would not suit the others
-            stored = {}
+            # Masks and indices stay, since other values might not be valid.
+            fixed = {layer["name"] for layer in layers if layer["type"] == "Constant"}
+            stored = {n: data for n, data in stored.items() if n in fixed and data[0] is not None}
         weights = (Weights(model.place.file, stored, is_own=True),) if stored else ()
         warnings = self._warnings(net.dropped)
-        return NetSpec(
-            model.name, fields, warnings, tuple(notes), weights, self, batching, self.origin
-        )
+        origin = replace(self.origin, beyond_fp16=beyond_fp16(net))
+        return NetSpec(model.name, fields, warnings, tuple(notes), weights, self, batching, origin)
 
     def _trace(self, shapes: Mapping[str, Shape], options: NetOptions) -> DraftNet:
         tracer = Tracer(self.model, shapes, assume=True)
@@ -84,6 +87,7 @@ class OnnxReader:
         for name in sorted(options.shape.keys() - self.model.inputs.keys() - unknown):
             raise inputs.not_an_input(self.model, name)
         unsupported.check_supported(net, self.model, options.skip_unsupported)
+        keep_divisions(net)
         restore_layers(net)
         unsupported.mark_needed(net)
         return net
@@ -116,6 +120,12 @@ class OnnxReader:
         elif self._unstored:
             cause = f"it lists weights as inputs ({listing(self._unstored, 3)})"
             notes.append((f"{cause}, so all weights are synthetic.", ""))
+        if export.is_quantized(model.graph):
+            cause = (
+                "it is quantised, but its integers are held and multiplied as floats, and its "
+                "rounding is timed as extra layers. These are not an int8 runtime's times."
+            )
+            notes.append((cause, ""))
         if options.phase == "TRAIN" and not self.keeps_batch_norm and (cause := _folding(net)):
             remedy = "Use an export in training mode, or layertime.from_torch."
             notes.append((cause, remedy))

@@ -24,8 +24,11 @@ from layertime.readers.onnx.drafts import (
     Value,
     describe,
 )
+from layertime.readers.onnx.inputs import holding
+from layertime.readers.onnx.integers import keep_exact
 from layertime.readers.onnx.model import Graph, Model, declared_by, names_read
-from layertime.readers.onnx.operators import TRANSLATIONS
+from layertime.readers.onnx.operators import TRANSLATIONS, composites
+from layertime.readers.onnx.operators.composites import Steps
 from layertime.support.units import listing, shape_text
 
 OLDEST_OPSET = 7
@@ -53,6 +56,8 @@ def infer_outputs(
 ) -> list[Value | None]:
     """None for an output whose shape depends on data, or that is not a tensor."""
     given = {name: value for name, value in zip(node.input, inputs, strict=True) if value}
+    if any(value.items is not None for value in given.values()):
+        raise UnsupportedNodeError("on a sequence")
     if node.op_type == "GroupNormalization" and schema.deprecated and len(given) == 3:
         x = given[node.input[0]]  # onnx disowns its first form, which runtimes still take
         return [Value(name, x.shape, x.element) for name in node.output]
@@ -67,6 +72,9 @@ def infer_outputs(
             for name, value in given.items()
             if value.data is not None and value.rank <= 1 and value.size <= MOST_SHAPE_VALUES
         }
+        if node.op_type == "Pad":  # its axes may be int32, but ONNX's rule cannot read those
+            for name in data.keys() & node.input[3:]:
+                data[name] = numpy_helper.from_array(given[name].data.astype(np.int64))
         imports = [helper.make_opsetid("", opset)]
         found = shape_inference.infer_node_outputs(schema, node, types, data, None, imports)
     except _REFUSALS as error:
@@ -116,6 +124,9 @@ class Tracer:
             name: Value(name, shapes[name], declared.element)
             for name, declared in model.inputs.items()
         }
+        for value in self.values.values():
+            if holding(value) == "MASK":
+                value.reach = 1
         self.net = DraftNet(list(self.values.values()), [], [])
         self.shapeless: set[Value] = set()  # what follows a node whose shapes are unknown
         self.has_assumed = False
@@ -125,9 +136,10 @@ class Tracer:
     def trace(self) -> DraftNet:
         self._walk(self.model.graph)
         for name in dict.fromkeys(self.model.graph.outputs):
-            if name in self.values and not self.values[name].is_constant:
-                self.net.outputs.append(self.values[name])
-            else:
+            tensors = self.values[name].tensors if name in self.values else []
+            computed = [value for value in tensors if not value.is_constant]
+            self.net.outputs += computed
+            if not computed:
                 self.net.dropped.append(name)
         self.net.prune()
         return self.net
@@ -167,30 +179,58 @@ class Tracer:
         inputs = [self.values[name] if name else None for name in proto.input]
         outputs: list[Value | None] = []
         try:
+            if (proto.domain, proto.op_type) in composites.COMPOSITES:
+                self._spell_out(proto, inputs)
+                return
             schema = schema_of(proto, self.model.opsets)
             if proto.op_type in _CONTROL_FLOW:
                 raise UnsupportedNodeError("(control flow)")
             if not self.shapeless.isdisjoint(inputs):
                 is_known = proto.op_type in TRANSLATIONS or proto.op_type in ("Shape", "Size")
                 self._leave_out(proto, [], None if is_known else "")
-                return
-            outputs = infer_outputs(proto, schema, inputs, self.opset)
-            self._fold_or_draft(proto, inputs, outputs)
+            elif (
+                proto.op_type == "Identity" and inputs and inputs[0] and inputs[0].items is not None
+            ):
+                self.values |= dict.fromkeys(proto.output, inputs[0])
+            else:
+                outputs = infer_outputs(proto, schema, inputs, self.opset)
+                self._fold_or_draft(proto, inputs, outputs, self.opset)
         except UnsupportedNodeError as reason:
             self._leave_out(proto, outputs, str(reason))
 
+    def _spell_out(self, proto: NodeProto, inputs: list[Value | None]) -> None:
+        if not self.shapeless.isdisjoint(inputs):
+            self._leave_out(proto, [], None)
+            return
+        node = Node(proto, self.opset, inputs, [])
+        try:
+            made = composites.COMPOSITES[proto.domain, node.op](Steps(node, self._step), node)
+            results = made if isinstance(made, list) else [made]
+            named = {name: results[index] for index, name in enumerate(proto.output) if name}
+        except (IndexError, TypeError, ValueError, AssertionError, AttributeError):
+            # Most of these operators have no schema that could have been checked first.
+            raise InvalidNodeError("its inputs or attributes are not this operator's") from None
+        for name, value in named.items():
+            value.name, self.values[name] = name, value
+
+    def _step(self, proto: NodeProto, inputs: list[Value | None]) -> list[Value]:
+        opset = composites.OPSET
+        outputs = infer_outputs(proto, schema_of(proto, {"": opset}), inputs, opset)
+        self._fold_or_draft(proto, inputs, outputs, opset)
+        return [self.values.pop(name) for name in proto.output]
+
     def _fold_or_draft(
-        self, proto: NodeProto, inputs: list[Value | None], inferred: list[Value | None]
+        self, proto: NodeProto, inputs: list[Value | None], inferred: list[Value | None], opset: int
     ) -> None:
         op = proto.op_type
-        node = Node(proto, self.opset, inputs, [value for value in inferred if value])
+        node = Node(proto, opset, inputs, [value for value in inferred if value])
         shapeless = {name for name in proto.output if name} - {value.name for value in node.outputs}
         has_shapes = bool(inferred[0]) and self._read.isdisjoint(shapeless)
         read = node.inputs[:1] if op == "CastLike" else node.inputs
         is_constant = all(value.is_constant for value in read) and not op.startswith(RANDOM)
         if op == "CastLike" and is_constant:
             proto = helper.make_node("Cast", proto.input[:1], proto.output, to=node.y.element)
-            node = Node(proto, self.opset, read, node.outputs)
+            node = Node(proto, opset, read, node.outputs)
         if op in ("Shape", "Size") or (is_constant and (has_shapes or op in SELECTING)):
             folded = {value.name: value for value in self._constants.fold(node)}
             if any(name in self._read and name not in folded for name in proto.output):
@@ -206,6 +246,7 @@ class Tracer:
     def _draft(self, node: Node) -> None:
         if any(value.size for value in node.outputs):
             TRANSLATIONS[node.op](node)
+            keep_exact(node)
         made = {top for draft in node.drafts for top in draft.tops}
         for value in node.outputs:
             if not value.size:  # as the part that a roll by 0 cuts off
@@ -220,7 +261,8 @@ class Tracer:
     def _leave_out(self, proto: NodeProto, inferred: list[Value | None], why: str | None) -> None:
         """`why` is None for a node whose only fault is that it follows an unsupported one."""
         read = [self.values[name] for name in dict.fromkeys(names_read(proto))]
-        bottoms = [value for value in read if not value.is_constant]
+        tensors = dict.fromkeys(tensor for value in read for tensor in value.tensors)
+        bottoms = [value for value in tensors if not value.is_constant]
         known = {value.name: value for value in inferred if value}
         tops = [
             known.get(name) or self._guess(name, proto, bottoms, why is not None)

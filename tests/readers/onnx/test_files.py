@@ -167,7 +167,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(cli):
 def with_unsupported_nodes():
     g = Graph(x=(1, 3, 4, 4))
     y = g.Fancy(g.Conv("x", g.weights(4, 3, 1, 1), name="first"), domain="my.ops", name="fancy")
-    y = g.Conv(g.Sin(y, name="sine"), g.weights(2, 4, 1, 1), name="second")
+    y = g.Conv(g.Hardmax(y, name="hard"), g.weights(2, 4, 1, 1), name="second")
     best, _ = g.TopK(y, [1], parts=2, name="best")
     found = g.NonZero(g.Relu(best, name="third"), name="find")
     return g.save(g.Relu(g.Cast(found, to=1), name="lost"))
@@ -177,7 +177,7 @@ def test_unsupported_operators_are_listed_together(cli):
     lines = refusal(cli, with_unsupported_nodes()).splitlines()
     assert [line.partition("unsupported: ")[2] for line in lines[:-1]] == [
         "Fancy from the domain my.ops, in fancy.",
-        "Sin, in sine.",
+        "Hardmax, in hard.",
         "TopK, in best.",
         "NonZero, in find.",
     ]

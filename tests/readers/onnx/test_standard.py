@@ -12,36 +12,50 @@ from onnx.backend.test.case.node import collect_testcases
 
 import layertime
 from layertime.readers.onnx.operators import TRANSLATIONS
+from layertime.readers.onnx.operators.composites import COMPOSITES
 from tests.helpers import ROOT
 
 LIGHT = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
 LEFT_OUT = "training|cubic|antialias|crop_and_resize|not_larger|not_smaller"
+OPERATORS = {*TRANSLATIONS, *(op for _, op in COMPOSITES)}
+NUMBERS = r"bool|u?int\d+|b?float(16|32|64)"
+ALL_COMPUTED = r"Clip|Where|Div|Mod|Equal|And|\w*uantizeLinear|\w*MatMul\w*"
+
+
+def as_array(given):
+    return numpy_helper.to_array(given) if isinstance(given, onnx.TensorProto) else given
 
 
 def is_in_scope(case):
     nodes, (inputs, outputs) = case.model.graph.node, case.data_sets[0]
-    if len(nodes) != 1 or nodes[0].op_type not in TRANSLATIONS or re.search(LEFT_OUT, case.name):
+    if len(nodes) != 1 or nodes[0].op_type not in OPERATORS or re.search(LEFT_OUT, case.name):
         return False
-    if not all(isinstance(array, np.ndarray | np.generic) for array in (*inputs, *outputs)):
+    arrays = list(map(as_array, (*inputs, *outputs)))
+    if not inputs or not all(isinstance(array, np.ndarray | np.generic) for array in arrays):
         return False
-    return all(a.dtype == np.float32 and a.ndim and a.size for a in (inputs[0], outputs[0]))
+    ends = (arrays[0], arrays[len(inputs)])
+    return all(array.size and re.fullmatch(NUMBERS, array.dtype.name) for array in ends)
 
 
-def run_case(case):
-    """All inputs but the first are stored in the model."""
+def run_case(case, computed):
+    """The inputs after the first few are stored in the model."""
     model, (inputs, outputs) = onnx.ModelProto(), case.data_sets[0]
     model.CopyFrom(case.model)
     graph = model.graph
-    for info, array in list(zip(graph.input, inputs, strict=True))[1:]:
-        graph.initializer.append(numpy_helper.from_array(np.asarray(array), info.name))
-    del graph.input[1:]
+    feeds = {info.name: as_array(array) for info, array in zip(graph.input, inputs, strict=True)}
+    for info in graph.input[computed:]:
+        graph.initializer.append(numpy_helper.from_array(feeds.pop(info.name), info.name))
+    del graph.input[computed:]
     onnx.save(model, "case.onnx")
     net = layertime.Net("case.onnx", layertime.TEST, threads=1)
-    got = net.forward(**{graph.input[0].name: inputs[0]})
+    got = net.forward(**{name: array.astype(float) for name, array in feeds.items()})
     net.backward()
-    for index, (info, wanted) in enumerate(zip(graph.output, outputs, strict=True)):
+    for index, (info, wanted) in enumerate(zip(graph.output, map(as_array, outputs), strict=True)):
         if index == 0 or info.name in got:
-            np.testing.assert_allclose(got[info.name], wanted, 1e-3, 1e-5, strict=True)
+            loose = 1e-2 if "float16" in wanted.dtype.name else 0
+            margins = (1e-3, 1e-5 + loose) if "float" in wanted.dtype.name else (0, 0)
+            wanted = wanted.astype(np.float32)
+            np.testing.assert_allclose(got[info.name], wanted, *margins, strict=True)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -50,14 +64,17 @@ def test_node_tests_pass_or_are_refused_by_name(subtests):
         cases = list(filter(is_in_scope, collect_testcases(None)))
     refused = []
     for case in cases:
+        op = case.model.graph.node[0].op_type
         with subtests.test(case.name):
             try:
-                run_case(case)
+                run_case(case, computed=1)
+                if re.fullmatch(ALL_COMPUTED, op) and case.model.graph.input[1:]:
+                    run_case(case, computed=len(case.model.graph.input))
             except layertime.InputError as error:
-                assert f"unsupported: {case.model.graph.node[0].op_type}" in str(error)
+                assert f"unsupported: {op}" in str(error)
                 refused.append(case.name)
     print(f"{len(cases) - len(refused)} of {len(cases)} pass; refused: {refused}")
-    assert len(cases) > 300 and len(refused) < 0.02 * len(cases)
+    assert len(cases) > 700 and len(refused) < 0.05 * len(cases)
 
 
 def test_there_are_nine_light_models():
@@ -90,4 +107,4 @@ def test_a_light_model_is_timed(name, cli):
 
 def test_the_manual_lists_every_operator():
     table = (ROOT / "docs/models.md").read_text(encoding="utf-8").split("| Kind |")[1]
-    assert set(re.findall(r"`(\w+)`", table.split("\n\n")[0])) == set(TRANSLATIONS)
+    assert set(re.findall(r"`(\w+)`", table.split("\n\n")[0])) == OPERATORS

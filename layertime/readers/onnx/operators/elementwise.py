@@ -1,14 +1,28 @@
-"""Activations and arithmetic."""
+"""Operators that go value for value: activations, arithmetic, comparisons, casts and rounding."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from onnx import defs
 
-from layertime.readers.onnx.drafts import FLOAT_TYPES, IDENTITY, Node, UnsupportedNodeError, Value
+from layertime.layers.base import Shape
+from layertime.layers.elementwise import FORMULAS, whole_range
+from layertime.readers.onnx.drafts import (
+    FLOAT_TYPES,
+    IDENTITY,
+    Draft,
+    InvalidNodeError,
+    Node,
+    UnsupportedNodeError,
+    Value,
+)
+from layertime.spec.batching import with_length
+from layertime.spec.schema import SCHEMA, members
 
 
 def power(
@@ -65,9 +79,21 @@ def combine(node: Node, op: str, a: Value, b: Value, top: Value | None = None) -
 
 
 def _binary(node: Node) -> None:
-    if node.op in ("Div", "Pow") and node.y.element not in FLOAT_TYPES:
-        raise UnsupportedNodeError("on integers")
-    combine(node, node.op, *node.inputs)
+    if node.op == "Div" and node.y.is_integer:
+        _by_formula(node, "Quotient")
+    else:
+        combine(node, node.op, *node.inputs)
+
+
+def _by_formula(node: Node, type: str = "") -> None:
+    type = type or ("Fmod" if node.get("fmod") else node.op)
+    operands = zip(node.inputs, FORMULAS[type].slopes, strict=True)
+    node.add(type, [value if slope else _fixed(value) for value, slope in operands])
+
+
+def _fixed(value: Value) -> Value:
+    """What gets no gradient is no parameter."""
+    return replace(value, from_weights=False) if value.from_weights else value
 
 
 def _variadic(node: Node) -> None:
@@ -80,7 +106,22 @@ def _variadic(node: Node) -> None:
 
 
 def _clip(node: Node) -> None:
-    clip(node, node.x, node.number("min", 1, -math.inf), node.number("max", 2, math.inf))
+    if all(bound.is_constant for bound in node.inputs[1:]):
+        clip(node, node.x, node.number("min", 1, -math.inf), node.number("max", 2, math.inf))
+        return
+    y = node.x
+    for op, bound in (("Max", node.input(1)), ("Min", node.input(2))):
+        if bound:
+            y = combine(node, op, y, _shaped(node, bound, ()), node.between(y.shape))
+    node.add(IDENTITY, [y])
+
+
+def _shaped(node: Node, value: Value, shape: Shape) -> Value:
+    if value.size != math.prod(shape):
+        raise InvalidNodeError(f"{value.name} must hold {math.prod(shape):,} values")
+    if value.is_constant:
+        return _fixed(value).reshaped(shape)
+    return value if value.shape == shape else node.add("Reshape", [value], node.between(shape))
 
 
 def _prelu(node: Node) -> None:
@@ -99,11 +140,53 @@ def _prelu(node: Node) -> None:
 
 def _cast(node: Node) -> None:
     """Every blob has the precision that the user chose, so only rounding to integers matters."""
-    before, after = node.x.element, node.y.element
-    widens = before not in FLOAT_TYPES and after == TensorProto.INT64
-    if not (after in FLOAT_TYPES or after == before or widens):
-        raise UnsupportedNodeError(f"to {TensorProto.DataType.Name(after).lower()}")
-    node.add(IDENTITY)
+    x, y = node.x, node.y
+    if y.element in (*FLOAT_TYPES, x.element) or _holds_all_of(y.type, x):
+        node.add(IDENTITY)
+    else:
+        node.add("Cast", to=_target(node, "cast_param"))
+
+
+def _holds_all_of(type: str, x: Value) -> bool:
+    if not (x.is_integer or x.type == "BOOL") or "INT" not in type:
+        return False
+    (low, high), (least, most) = whole_range(type), whole_range(x.type)
+    return type in ("INT32", "INT64") or (low <= least and most <= high)
+
+
+def _target(node: Node, block: str) -> str:
+    if node.y.type not in members(SCHEMA[block]["to"].kind):
+        raise UnsupportedNodeError(f"to {node.y.type.lower()}")
+    return node.y.type
+
+
+def _rescale(node: Node) -> None:
+    """One scale and one zero point for the whole tensor are settings. Others are bottoms."""
+    type, given = node.op.removesuffix("Linear"), node.inputs[1:]
+    settings: dict[str, Any] = {"to": _target(node, "quantize_param")} if type == "Quantize" else {}
+    if all(value.number is not None for value in given):
+        numbers = zip(("scale", "zero_point"), (value.number for value in given), strict=False)
+        node.add(type, **settings, **dict(numbers))
+    else:
+        node.add(type, [node.x, *(_spread(node, value) for value in given)], **settings)
+
+
+def _spread(node: Node, value: Value) -> Value:
+    """A scale or a zero point, in a shape that broadcasts with the input."""
+    if value.size == 1:
+        return _shaped(node, value, ())
+    axis = node.axis_of(node.get("axis", 1))
+    length, block = node.x.shape[axis], node.get("block_size")
+    if not block:
+        return _shaped(node, value, (length,) + (1,) * (node.x.rank - axis - 1))
+    if block < 0 or value.shape != with_length(node.x.shape, axis, math.ceil(length / block)):
+        raise InvalidNodeError(f"{value.name} does not have one value for each block")
+    index = [place // block for place in range(length)]
+    return node.add("Gather", [_fixed(value)], node.between(node.x.shape), axis=axis, index=index)
+
+
+def _dynamic_quantize(node: Node) -> None:
+    node.drafts.append(Draft("DynamicQuantize", node.proto, [node.x], list(node.outputs)))
 
 
 def _dropout(node: Node) -> None:
@@ -118,11 +201,14 @@ TRANSLATIONS: dict[str, Callable[[Node], object]] = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow"), _binary),
     **dict.fromkeys(("Sum", "Mean", "Max", "Min"), _variadic),
     **{op: _as(op) for op in ("Sigmoid", "HardSwish", "Erf", "Mish", "Exp", "Log")},
+    **{op: _by_formula for op in FORMULAS if defs.has(op)},
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _rescale),
     "Abs": _as("AbsVal"),
     "Cast": _cast,
     "CastLike": _cast,
     "Clip": _clip,
     "Dropout": _dropout,
+    "DynamicQuantizeLinear": _dynamic_quantize,
     "Elu": lambda node: node.add("ELU", alpha=node.get("alpha", 1.0)),
     "Gelu": lambda node: node.add("GELU", approximate=node.get("approximate") == "tanh"),
     "HardSigmoid": lambda node: node.add(

@@ -21,6 +21,7 @@ _REDUCTIONS = {
     "ReduceMean": "MEAN",
     "ReduceMax": "MAX",
     "ReduceMin": "MIN",
+    "ReduceL1": "SUM",
     "ReduceL2": "L2",
     "ReduceSumSquare": "SUM",
 }
@@ -132,6 +133,8 @@ def _reduce(node: Node) -> None:
     x = node.x
     if node.op == "ReduceSumSquare":
         x = power(node, x, node.between(x.shape), power=2)
+    elif node.op == "ReduceL1":
+        x = node.add("AbsVal", [x], node.between(x.shape))
     if not axes and (node.get("noop_with_empty_axes") or not node.x.rank):
         node.add("AbsVal" if node.op == "ReduceL2" else IDENTITY, [x])
         return

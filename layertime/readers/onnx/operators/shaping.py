@@ -111,6 +111,11 @@ def _pad(node: Node) -> None:
     if not any(begin + end):
         node.add(IDENTITY)
         return
+    if any(
+        length + min(a, 0) + min(b, 0) < 1
+        for length, a, b in zip(node.x.shape, begin, end, strict=True)
+    ):
+        raise UnsupportedNodeError("that crops away a whole axis")
     mode = _member("PadMode", node.get("mode", "constant"))
     node.add("Pad", mode=mode, begin=begin, end=end, value=node.number("value", 2, 0))
 
