@@ -186,6 +186,7 @@ class Expand(Strict):
 
     types = ("Expand",)
     block = "expand_param"
+    settings = "shape:shape"
     bottom_count = (1, 2)
     moves_values = True
 
@@ -233,6 +234,7 @@ FLOPS = {"SUM": (1, 0), "MEAN": (1, 0), "MAX": (1, 3), "MIN": (1, 3), "L2": (2, 
 class Reduce(Strict):
     types = ("Reduce",)
     block = "reduce_param"
+    settings = "operation:ReduceOp axis:int* keep_dims:bool"
 
     def setup(self) -> list[Shape]:
         shape = self.bottoms[0]

@@ -153,7 +153,8 @@ class Cast(Pointwise):
     """Drops the fraction, and wraps around as that type does. BOOL is true for all but 0."""
 
     types = ("Cast",)
-    block, settings = "cast_param", "to:INT64|INT32|INT16|INT8|UINT64|UINT32|UINT16|UINT8|BOOL"
+    block = "cast_param"
+    settings = "to:INT64|INT32|INT16|INT8|UINT64|UINT32|UINT16|UINT8|BOOL"
     flops_per_element = (1, 0)
 
     def setup(self) -> list[Shape]:
@@ -178,11 +179,8 @@ class Rescaling(Pointwise):
     bottom_count = (1, 3)
 
     def grid(self, given: Arrays) -> tuple[Array, Array]:
-        scale, zero_point = [
-            *given,
-            *(self.config["scale"], self.config["zero_point"])[len(given) :],
-        ]
-        return scale, zero_point
+        scale = given[0] if given else self.config["scale"]
+        return scale, given[1] if given[1:] else self.config["zero_point"]
 
     def accepts(self, bottom: int) -> Values | None:
         return POSITIVE if bottom == 1 else None
@@ -215,7 +213,8 @@ class Quantize(Rescaling):
 
 class Dequantize(Rescaling):
     types = ("Dequantize",)
-    block, settings = "dequantize_param", "scale:float=1 zero_point:float=0"
+    block = "dequantize_param"
+    settings = "scale:float=1 zero_point:float=0"
     flops_per_element = (2, 1)
 
     def setup(self) -> list[Shape]:

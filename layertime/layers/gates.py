@@ -76,6 +76,7 @@ CUBIC = 0.044715 * LINEAR
 class HardSigmoid(Activation, Strict):
     types = ("HardSigmoid",)
     block = "hard_sigmoid_param"
+    settings = "alpha:float=0.2 beta:float=0.5"
     reads_bottoms, reads_tops = False, True
 
     def value(self, xp: Any, x: Array) -> Array:
@@ -112,6 +113,7 @@ class GELU(Activation, Strict):
 
     types = ("GELU",)
     block = "gelu_param"
+    settings = "approximate:bool"
     flops_per_element = (8, 16)
 
     def setup(self) -> list[Shape]:

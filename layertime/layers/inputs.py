@@ -82,6 +82,7 @@ class Constant(Strict):
 
     types = ("Constant",)
     block = "constant_param"
+    settings = "shape:shape value:float*"
     bottom_count = (0, 0)
 
     def setup(self) -> list[Shape]:

@@ -175,6 +175,9 @@ class Normalize(Layer):
         return [(dy - direction * along) / t.saved["length"], dscale]
 
 
+NORM_SETTINGS = "eps:float=1e-5 scale_term:bool=true bias_term:bool=true"
+
+
 class Standardizing(Strict):
     """y = scale · (x - mean) / √(variance + eps) + bias"""
 
@@ -251,6 +254,7 @@ class Standardizing(Strict):
 class LayerNorm(Standardizing):
     types = ("LayerNorm",)
     block = "layer_norm_param"
+    settings = f"axis:int=-1 num_axes:int=-1 {NORM_SETTINGS}"
 
     def setup(self) -> list[Shape]:
         rank, first, count = len(self.bottoms[0]), self.axis(), self.config["num_axes"]
@@ -270,6 +274,7 @@ class LayerNorm(Standardizing):
 class GroupNorm(Standardizing):
     types: ClassVar[tuple[str, ...]] = ("GroupNorm",)
     block = "group_norm_param"
+    settings = f"group:uint {NORM_SETTINGS}"
 
     def setup(self) -> list[Shape]:
         self.groups = self.read_groups()
@@ -296,6 +301,7 @@ class GroupNorm(Standardizing):
 class InstanceNorm(GroupNorm):
     types = ("InstanceNorm",)
     block = "instance_norm_param"
+    settings = NORM_SETTINGS
 
     def read_groups(self) -> int:
         self.require_axes(3)

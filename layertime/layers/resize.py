@@ -103,6 +103,8 @@ class Resize(Strict):
 
     types = ("Resize",)
     block = "resize_param"
+    settings = """axis:int* size:uint* scale:float* mode:ResizeMode coordinates:Coordinates
+        rounding:Rounding"""
     keeps_layout = moves_values = True
 
     def setup(self) -> list[Shape]:

@@ -19,6 +19,7 @@ from layertime.support.units import plural, shape_text
 class StridedSlice(Cutting, Strict):
     types = ("StridedSlice",)
     block = "strided_slice_param"
+    settings = "axis:int* start:uint* count:uint* step:int*"
 
     def setup(self) -> list[Shape]:
         top, axes = list(self.bottoms[0]), required_axes(self)
@@ -48,6 +49,7 @@ class Gather(Strict):
 
     types = ("Gather",)
     block = "gather_param"
+    settings = "axis:int=0 index:int* shape:shape"
     moves_values = True
 
     def setup(self) -> list[Shape]:
@@ -122,6 +124,7 @@ class Pad(Strict):
 
     types = ("Pad",)
     block = "pad_param"
+    settings = "mode:PadMode begin:int* end:int* value:float=0"
     keeps_layout = moves_values = True
 
     def setup(self) -> list[Shape]:

@@ -270,6 +270,7 @@ class Blocks(Transposing, Strict):
 class DepthToSpace(Blocks):
     types = ("DepthToSpace",)
     block = "depth_to_space_param"
+    settings = "block_size:uint mode:BlockOrder"
 
     def setup(self) -> list[Shape]:
         (batch, depth, height, width), side = self.image(), self.positive("block_size")
@@ -284,6 +285,7 @@ class DepthToSpace(Blocks):
 class SpaceToDepth(Blocks):
     types = ("SpaceToDepth",)
     block = "space_to_depth_param"
+    settings = "block_size:uint mode:BlockOrder"
 
     def setup(self) -> list[Shape]:
         (batch, channels, height, width), side = self.image(), self.positive("block_size")

@@ -65,27 +65,10 @@ _POOLING = f"""pool:PoolMethod pad:uint* pad_h:uint=0 pad_w:uint=0 kernel_size:u
     round_mode:RoundMode ceil_mode:bool=true {_VOLUME} kernel_size_3d:uint* stride_3d:uint*
     pad_3d:uint* pad_end:uint* dilation:uint* dilation_h:uint dilation_w:uint exclude_pad:bool"""
 _CLIPS = "new_length:uint=1 use_image:any use_temporal_jitter:any sampling_rate:any show_data:any"
-_NORM = "eps:float=1e-5 scale_term:bool=true bias_term:bool=true"
 
-# The blocks of layertime's own layer types, each named after its type. A fork may have a block of
-# the same name with other fields, so one that does not fit is left unread. See `Strict`.
-OWN_BLOCKS = {
-    "constant_param": "shape:shape value:float*",
-    "depth_to_space_param": "block_size:uint mode:BlockOrder",
-    "expand_param": "shape:shape",
-    "gather_param": "axis:int=0 index:int* shape:shape",
-    "gelu_param": "approximate:bool",
-    "group_norm_param": f"group:uint {_NORM}",
-    "hard_sigmoid_param": "alpha:float=0.2 beta:float=0.5",
-    "instance_norm_param": _NORM,
-    "layer_norm_param": f"axis:int=-1 num_axes:int=-1 {_NORM}",
-    "pad_param": "mode:PadMode begin:int* end:int* value:float=0",
-    "reduce_param": "operation:ReduceOp axis:int* keep_dims:bool",
-    "resize_param": """axis:int* size:uint* scale:float* mode:ResizeMode coordinates:Coordinates
-        rounding:Rounding""",
-    "space_to_depth_param": "block_size:uint mode:BlockOrder",
-    "strided_slice_param": "axis:int* start:uint* count:uint* step:int*",
-}
+# The blocks of layertime's own layer types, whose classes declare them: see `Strict`. A fork may
+# have a block of the same name with other fields, so one that does not fit is left unread.
+OWN_BLOCKS: set[str] = set()
 
 # A layer has one field for each message here whose name ends in `_param`.
 _MESSAGES = {
@@ -207,7 +190,6 @@ _MESSAGES = {
     "transpose_param": "dim:int*",
     "upsample_param": """scale:float=2 scale_h:uint scale_w:uint pad_out_h:bool pad_out_w:bool
         upsample_h:uint upsample_w:uint""",
-    **OWN_BLOCKS,
 }
 _MESSAGES["layer"] += "".join(f" {name}:{name}" for name in _MESSAGES if name.endswith("_param"))
 
@@ -243,8 +225,8 @@ SCHEMA = {message: _fields(entries) for message, entries in _MESSAGES.items()}
 
 
 def declare_block(name: str, entries: str) -> None:
-    OWN_BLOCKS[name], SCHEMA[name] = entries, _fields(entries)
-    SCHEMA["layer"][name] = _field_type(name)
+    OWN_BLOCKS.add(name)
+    SCHEMA[name], SCHEMA["layer"][name] = _fields(entries), _field_type(name)
 
 
 LARGEST_INTEGER = 2**31 - 1

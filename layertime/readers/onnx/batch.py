@@ -261,15 +261,14 @@ def _axes_worked_along(draft: Draft) -> Iterable[int]:
     settings, rank = draft.settings, draft.x.rank
     if draft.type in _ON_IMAGES:
         return range(1, rank)
-    if draft.type in ("Softmax", "LogSoftmax", "Gather", "InnerProduct"):
-        return [settings["axis"]]
-    if draft.type in ("Reduce", "Resize"):
-        return list(settings["axis"])
     if draft.type == "LayerNorm":
         return range(settings["axis"], settings["axis"] + settings["num_axes"])
     if draft.type == "Pad":
         return [axis for axis in range(rank) if settings["begin"][axis] or settings["end"][axis]]
-    return [1] if draft.type == "PReLU" and draft.params[0].rank else []
+    if draft.type == "PReLU":
+        return [1] if draft.params[0].rank else []
+    # Any other type works along the axes that its settings name.
+    return [] if draft.type == "Tile" else np.ravel(settings.get("axis", [])).tolist()
 
 
 def rebatch(net: DraftNet, old: int, new: int) -> None:

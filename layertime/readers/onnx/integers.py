@@ -56,7 +56,7 @@ def keep_exact(node: Node) -> None:
 
 def _reach(node: Node) -> float:
     if node.op in _COUNTING:
-        return node.x.shape[node.get("axis", -1 if node.op == "TopK" else 0)]
+        return node.x.shape[node.axis_of(node.get("axis", -1 if node.op == "TopK" else 0))]
     if node.op in ("Add", "Sub"):
         return sum(map(reach_of, node.inputs))
     if node.op in ("Mul", "MatMul"):

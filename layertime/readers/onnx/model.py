@@ -139,8 +139,8 @@ _INDEX_TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL, TensorPr
 
 def _byte_count(tensor: TensorProto) -> int:
     """Types of fewer than 8 bits are packed."""
-    bits = re.search(r"\d+", TensorProto.DataType.Name(tensor.data_type))
-    unnumbered = {TensorProto.BOOL: 8, TensorProto.DOUBLE: 64}.get(tensor.data_type, 32)
+    type = TensorProto.DataType.Name(tensor.data_type)
+    bits, unnumbered = re.search(r"\d+", type), {"BOOL": 8, "DOUBLE": 64}.get(type, 32)
     return ceil_div(math.prod(tensor.dims) * (int(bits[0]) if bits else unnumbered), 8)
 
 
@@ -299,7 +299,8 @@ def _inlined_and_sorted(proto: ModelProto, place: Place) -> ModelProto:
 
 def _name_apart(graph: GraphProto, names: UniqueNames, outer: ChainMap[str, str]) -> None:
     """Each branch has names of its own, but a net has one set: a name stands for one tensor."""
-    given = [*graph.input, *graph.initializer, *(each.values for each in graph.sparse_initializer)]
+    given: list[Any] = [*graph.input, *graph.initializer]
+    given += [sparse.values for sparse in graph.sparse_initializer]
     own = [item.name for item in given] + [name for node in graph.node for name in node.output]
     renamed = outer.new_child({name: names.take(name) for name in dict.fromkeys(own) if name})
     for item in (*given, *graph.output):

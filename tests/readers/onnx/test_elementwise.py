@@ -89,6 +89,7 @@ GRAPHS = {
     "FusedConv, HardSigmoid": (11, fused_conv("HardSigmoid", 0.1, 0.4)),
     "FusedConv, residual": (11, fused_conv("LeakyRelu", 0.2, residual="x")),
     "FusedGemm": (11, fused_gemm),
+    "QuickGelu": (17, lambda g: g.QuickGelu("x", **RUNTIME)),
     "gate": (17, gate),
     "restacked": (17, restacked),
     "uneven parts": (17, uneven_parts),

@@ -130,7 +130,11 @@ def _fused_gemm(g: Steps, node: Node) -> Any:
     return _activated(g, y, node.get("activation", "Identity"), **numbers)
 
 
-def _activated(g: Steps, x: Value, op: str, **numbers: float | None) -> Any:
+def _quick_gelu(g: Steps, node: Node) -> Any:
+    return g.Mul(node.x, g.Sigmoid(g.Mul(node.x, node.get("alpha", 1.702))))
+
+
+def _activated(g: Steps, x: Value, op: str, **numbers: Any) -> Any:
     usual = ("Identity", "Relu", "LeakyRelu", "Elu", "Sigmoid", "HardSigmoid", "Tanh", "Softplus")
     if op not in (*usual, "Softsign", "HardSwish"):
         raise UnsupportedNodeError(f"with the activation {op}")
@@ -333,6 +337,7 @@ COMPOSITES: dict[tuple[str, str], Composite] = {
     ("", "ThresholdedRelu"): _thresholded_relu,
     (RUNTIME, "FusedConv"): _fused_conv,
     (RUNTIME, "FusedGemm"): _fused_gemm,
+    (RUNTIME, "QuickGelu"): _quick_gelu,
     **QUANTIZED,
     **SEQUENCES,
 }

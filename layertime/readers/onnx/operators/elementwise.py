@@ -165,8 +165,8 @@ def _rescale(node: Node) -> None:
     type, given = node.op.removesuffix("Linear"), node.inputs[1:]
     settings: dict[str, Any] = {"to": _target(node, "quantize_param")} if type == "Quantize" else {}
     if all(value.number is not None for value in given):
-        numbers = zip(("scale", "zero_point"), (value.number for value in given), strict=False)
-        node.add(type, **settings, **dict(numbers))
+        settings |= zip(("scale", "zero_point"), (value.number for value in given), strict=False)
+        node.add(type, **settings)
     else:
         node.add(type, [node.x, *(_spread(node, value) for value in given)], **settings)
 
