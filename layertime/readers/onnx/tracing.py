@@ -42,6 +42,8 @@ def schema_of(node: NodeProto, opsets: Mapping[str, int]) -> defs.OpSchema:
         raise UnsupportedNodeError(f"from the domain {node.domain}")
     opset = min(opsets.get("", 0), defs.onnx_opset_version())
     opset = max(opset, _CHECKED_AS_IN.get(node.op_type, 0))
+    if node.op_type == "Split" and all(item.name != "num_outputs" for item in node.attribute):
+        opset = min(opset, 17)  # later ones require that, but some files leave it out
     try:
         schema = defs.get_schema(node.op_type, opset)
     except (defs.SchemaError, TypeError):

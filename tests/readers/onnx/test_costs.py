@@ -34,6 +34,18 @@ def test_an_expanded_constant_is_examined_without_its_copies():
     assert peak_bytes(lambda: value.looks_like_a_table) < 2**16 and value.looks_like_a_table
 
 
+def test_a_sequence_that_grows_one_by_one_takes_memory_in_proportion():
+    def peak(count):
+        g = Graph(x=(1, 2))
+        sequence = g.SequenceEmpty()
+        for _ in range(count):
+            sequence = g.SequenceInsert(sequence, "x")
+        raw = g.model(g.SequenceAt(sequence, np.int64(0))).SerializeToString()
+        return peak_bytes(Tracer(OnnxReader(raw, "model").model, g.shapes, assume=False).trace)
+
+    assert peak(1600) < 1.5 * 8 * peak(200)
+
+
 def prefixes(g, count):
     return [g.Slice("x", [0], [end + 1], [1]) for end in range(count)]
 

@@ -105,6 +105,16 @@ def test_the_same_on_a_constant(form):
     agreeing_net(g.save(g.Mul("x", build(g, g.weights(*MAPS)))))
 
 
+def test_a_split_of_opset_18_without_its_count_is_read_as_before():
+    old, new = (Graph(opset, x=MAPS) for opset in (17, 18))
+    paths = [
+        g.save(g.Sub(*g.Split("x", axis=1, parts=2)), path=f"{g.opset}.onnx") for g in (old, new)
+    ]
+    x = old.random.standard_normal(MAPS, np.float32)
+    [wanted] = runtime_outputs(paths[0], {"x": x}).values()
+    assert_close(*layertime.Net(paths[1]).forward(x=x).values(), wanted)
+
+
 def test_a_negative_index_counts_from_the_end_of_a_table():
     g = Graph(ids=(2, 3))
     g.types["ids"] = TensorProto.INT64

@@ -146,3 +146,16 @@ def test_the_gradient_is_that_of_pytorchs_fake_quantization():
     net.backward(y=np.ones((50, 2)))
     [[ours]] = net.params.values()
     np.testing.assert_allclose(ours.diff, w.grad, 1e-5)
+
+
+@pytest.mark.parametrize("channels", [(2,), (2, 16)], ids=["by matrix", "by row"])
+def test_a_quantized_lstm_differs_only_by_the_rounding_of_its_input_and_state(channels):
+    g = Graph(x=(5, 2, 3))
+    (w, *w_grid), (r, *r_grid) = (weights(g, 2, size, 16, channels=channels) for size in (3, 4))
+    operands = "x", w, r, g.weights(2, 32), *[""] * 4, *w_grid, *r_grid
+    settings = {"hidden_size": 4, "direction": "bidirectional"}
+    path = g.save(g.DynamicQuantizeLSTM(*operands, out="y", **settings | RUNTIME))
+    x = g.random.standard_normal((5, 2, 3), np.float32)
+    got = layertime.Net(path).forward(x=x)
+    assert list(got) == ["y"]
+    np.testing.assert_allclose(got["y"], runtime_outputs(path, {"x": x})["y"], atol=5e-3)
