@@ -89,7 +89,7 @@ def plugins():
     """What a test registers or imports is gone afterwards."""
     with (
         mock.patch.dict(ENGINES),
-        mock.patch.dict(Layer.registry),
+        mock.patch.dict(Layer.plugins),
         mock.patch.object(sys, "path", list(sys.path)),
         mock.patch("layertime.plugins.loading._tried", set()),
     ):

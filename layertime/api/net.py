@@ -298,6 +298,9 @@ class Net:
                 raise InputError(f"{name} is not one of {', '.join(allowed)}.", remedy=hint)
             target = getattr(self.blobs[name], part)
             values = checked_values(name, given, target.shape, device.xp.ndarray)
+            if values.dtype.kind in "iu" and (values.astype(target.dtype) != values).any():
+                cause = f"{name} has integers that {target.dtype} would round."
+                raise InputError(cause, remedy="Use a wider precision, or pass them as floats.")
             if values.size < target.size:
                 warnings.warn(
                     f"{name} has the shape {target.shape}, so the values given, of shape "

@@ -22,6 +22,9 @@ from layertime.support.units import bytes_text, listing
 
 def choose_kernels(plan: Plan, device: Device, scratch_budget: int = UNLIMITED) -> list[AnyKernel]:
     """The kernels that the options name. `-conv auto` starts from the default engine's."""
+    if device.dtype == np.float16 and (blob := plan.origin.beyond_fp16):
+        cause = f"{blob} may hold integers above 2,048, which fp16 would round."
+        raise InputError(cause, remedy="Use -precision fp32.")
     device.scratch_budget = scratch_budget
     return [device.kernel(step, device.options.conv) for step in plan.steps]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from layertime.graph.plan import Edge, Step
+from layertime.layers.base import Strict
 from layertime.layers.routing import Split
 from layertime.layers.work import Wanted
 from layertime.spec.build import build_message
@@ -57,6 +58,8 @@ def _follow_parameters(steps: list[Step]) -> tuple[dict[Step, bool], dict[Step, 
     needs, passes_down = {}, {}
     for step in steps:
         spec, flags = step.layer.spec, [edge in downstream for edge in step.bottoms]
+        if isinstance(step.layer, Strict):  # as in PyTorch, a comparison or an index ends it
+            flags = [flag and step.layer.passes_gradient(i) for i, flag in enumerate(flags)]
         written = spec.fields["propagate_down"] if step.bottoms else []
         if written and len(written) != len(flags):
             cause = "propagate_down must be given once for each bottom, or not at all."

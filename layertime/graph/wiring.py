@@ -77,7 +77,8 @@ class Wiring:
     def _add(self, index: int, spec: LayerSpec) -> None:
         if not spec.type:
             raise spec.error("it has no type.", remedy='Add one, such as `type: "Convolution"`.')
-        name, kind = find_type(spec.type) or (spec.type, None)
+        is_prototxt = bool(spec.place.line)  # elsewhere a type's name is of layertime's choosing
+        name, kind = find_type(spec.type, with_plugins=is_prototxt) or (spec.type, None)
         spec = replace(spec, type=name)
         self._add_missing_inputs(spec)
         if kind is None and (spec.bottoms or not spec.tops):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from layertime.errors import InputError
-from layertime.layers.base import Layer, find_type
+from layertime.layers.base import Layer, Strict, find_type
 from layertime.options.engines import AUTO, ENGINES, WIDE_TOLERANCES, Engine, register
 from layertime.plugins.calling import LayerBackward, UserFunction
 from layertime.plugins.kernels import (
@@ -66,7 +66,7 @@ def register_engine(
 def register_layer(name: str, forward: Function, backward: Function | None = None) -> None:
     """Make `forward(x)` the layer type `name`. See docs/plugins.md."""
     _check_name("name", name)
-    if (found := find_type(name)) and not issubclass(found[1], PluginLayer):
+    if (found := find_type(name)) and not issubclass(found[1], PluginLayer | Strict):
         remedy = "Give yours another type name, here and in the model."
         raise InputError(f"{found[0]} is a built-in layer type.", remedy=remedy)
     owner = f"layer type {name}"
@@ -84,19 +84,19 @@ def register_layer(name: str, forward: Function, backward: Function | None = Non
 
 def registered() -> list[object]:
     """Every plug-in. Registering a name again gives a new object."""
-    layers = [kind for kind in Layer.registry.values() if issubclass(kind, PluginLayer)]
+    layers = Layer.plugins.values()
     return [*(engine for engine in ENGINES.values() if engine.is_plugin), *layers]
 
 
 @contextlib.contextmanager
 def keeping_registered() -> Iterator[None]:
     """Installed plug-ins load late, and must not replace what the user has registered by then."""
-    engines, layers = dict(ENGINES), dict(Layer.registry)
+    engines, layers = dict(ENGINES), dict(Layer.plugins)
     try:
         yield
     finally:
         ENGINES.update(engines)
-        Layer.registry.update(layers)
+        Layer.plugins.update(layers)
 
 
 def _check_name(what: str, name: object) -> None:

@@ -101,6 +101,7 @@ class Origin:
 
     stored_precision: str | None = None  # of its weights
     is_for_inference: bool = False
+    beyond_fp16: str = ""  # a blob whose integers half precision might round
 
 
 @runtime_checkable
@@ -153,7 +154,8 @@ class NetSpec:
 
     def precision_on(self, device_kind: str) -> str:
         """The default: the file's own, where the device has it."""
-        own = "fp16" if self.origin.stored_precision == "fp16" else self._asked_precision()
+        is_half = self.origin.stored_precision == "fp16" and not self.origin.beyond_fp16
+        own = "fp16" if is_half else self._asked_precision()
         return own if own in PRECISIONS[device_kind] else "fp32"
 
     def _asked_precision(self) -> str:

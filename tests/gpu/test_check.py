@@ -54,7 +54,12 @@ def test_no_case_could_be_passed_by_doing_nothing(case):
     net = set_up(make_plan(case.spec(), NetOptions()), DeviceOptions())
     net.run(Sampler(net).calls())
     t = net.tensors[-1]
-    assert all(np.any(array) for array in (*t.tops, *t.gradients[: len(t.tops)]))
+    if case.type in ("Equal", "IsInf", "IsNaN"):  # which no synthetic value makes true
+        assert not np.any(t.y)
+        return
+    is_flat = case.type in ("Ceil", "Floor", "Round", "Sign")
+    assert all(np.any(array) for array in t.tops)
+    assert all(np.any(array) != is_flat for array in t.gradients[: len(t.tops)])
 
 
 def test_check_reports_every_type_the_timers_and_a_block_to_paste(gpu, cli):

@@ -12,8 +12,9 @@ import numpy as np
 
 from layertime.layers.base import Array, Layer, Shape
 from layertime.readers.onnx.drafts import Draft, DraftIndex, DraftNet, Value
+from layertime.readers.onnx.inputs import as_layer
 from layertime.readers.onnx.naming import UniqueNames, layer_names
-from layertime.spec.build import Fields, input_layer
+from layertime.spec.build import Fields
 from layertime.spec.schema import SCHEMA
 
 MOST_COLOURS = 4  # a few numbers that meet the input before any weights do are its mean and spread
@@ -157,7 +158,7 @@ def emit(sketch: DraftNet) -> tuple[list[Fields], dict[str, list[Array]]]:
 
 
 def _input(values: Sequence[Value], blobs: Mapping[Value, str]) -> Fields:
-    return input_layer({blobs[value]: value.shape for value in values})
+    return as_layer({blobs[value]: value for value in values})
 
 
 def _sharing_keys(draft: Draft) -> list[tuple[str, Shape] | None]:
