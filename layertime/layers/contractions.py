@@ -20,7 +20,7 @@ from layertime.layers.base import (
     labels,
 )
 from layertime.layers.broadcasting import RULE, broadcast_shape, summed_to
-from layertime.layers.work import FORWARD, Gemm, Wanted, Work, multiplying
+from layertime.layers.work import DATA_GRADIENT, FORWARD, Gemm, Wanted, Work, multiplying
 
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 _EQUATION = re.compile(rf"{_TERM}(,{_TERM})*(->{_TERM})?")
@@ -107,11 +107,14 @@ class Einsum(Strict):
             if first < bottom:
                 yield bottom, (made, factor, held), False
 
-    def _work(self, purpose: str, product: Product) -> Work:
-        stack, rows, depth, columns = map(self._count, _roles(*product))
-        if depth == 1:
-            return Work(stack * rows * columns)
-        return multiplying([Gemm(purpose, rows, columns, depth, stack)], 0)
+    def _work(self, products: dict[str, Product], values: int, sums: int = 0) -> Work:
+        """As in other layers, only the matrix products count, if there are any."""
+        gemms, flops = [], sums
+        for purpose, product in products.items():
+            stack, rows, depth, columns = map(self._count, _roles(*product))
+            flops += stack * rows * columns
+            gemms += [Gemm(purpose, rows, columns, depth, stack)] if depth > 1 else []
+        return multiplying(gemms, values) if gemms else Work(flops, values)
 
     def forward_gemms(self) -> list[Gemm]:
         return list(self.forward_work().gemms)
@@ -119,15 +122,17 @@ class Einsum(Strict):
     def forward_work(self) -> Work:
         read = [self._count(_distinct(term)) for term in self.terms]
         sums = sum(n for n, left in zip(read, self.factors, strict=True) if n > self._count(left))
-        whole = Work(sums, sum(read) + count_values(self.tops))
-        return sum((self._work(FORWARD, product) for product in self.products), whole)
+        products = {f"{FORWARD}, input {n}": each for n, each in enumerate(self.products, 2)}
+        return self._work(products, sum(read) + count_values(self.tops), sums)
 
     def backward_work(self, wanted: Wanted) -> Work:
         written = list(compress(self.bottoms, wanted.bottoms))
         read = compress(self.bottoms, (len(written) > own for own in wanted.bottoms))
-        whole = Work(0, count_values([*self.tops, *written, *read]))
-        products = self._backward_products(wanted)
-        return sum((self._work("gradient", product) for _, product, _ in products), whole)
+        products = {
+            f"{DATA_GRADIENT}, {'' if is_own else 'before '}input {bottom + 1}": product
+            for bottom, product, is_own in self._backward_products(wanted)
+        }
+        return self._work(products, count_values([*self.tops, *written, *read]))
 
     def _by_letter(self, xp: Any, array: Array, bottom: int) -> Array:
         """A view with the factor's axes last. A repeated letter steps along its diagonal."""
@@ -254,18 +259,18 @@ class Attention(Strict):
     def forward_gemms(self) -> list[Gemm]:
         count = self.batch * self.groups
         return [
-            Gemm("forward, scores", self.rows, self.keys, self.depth, count),
-            Gemm("forward, values", self.rows, self.value_depth, self.keys, count),
+            Gemm(f"{FORWARD}, scores", self.rows, self.keys, self.depth, count),
+            Gemm(f"{FORWARD}, values", self.rows, self.value_depth, self.keys, count),
         ]
 
     def backward_gemms(self, wanted: Wanted) -> list[Gemm]:
         q, k, v, *mask = wanted.bottoms
         count = self.batch * self.groups
         gemms = [
-            Gemm("values' gradient", self.keys, self.value_depth, self.rows, count),
-            Gemm("scores' gradient", self.rows, self.keys, self.value_depth, count),
-            Gemm("queries' gradient", self.rows, self.depth, self.keys, count),
-            Gemm("keys' gradient", self.keys, self.depth, self.rows, count),
+            Gemm(f"{DATA_GRADIENT}, values", self.keys, self.value_depth, self.rows, count),
+            Gemm(f"{DATA_GRADIENT}, scores", self.rows, self.keys, self.value_depth, count),
+            Gemm(f"{DATA_GRADIENT}, queries", self.rows, self.depth, self.keys, count),
+            Gemm(f"{DATA_GRADIENT}, keys", self.keys, self.depth, self.rows, count),
         ]
         return list(compress(gemms, (v, q or k or any(mask), q, k)))
 

@@ -101,7 +101,8 @@ class GridSample(Strict):
     def forward(self, t: Tensors) -> Arrays:
         x, y = self._by_pixel(t, t.x), 0
         for rows, taps in self._neighbours(t):
-            y += x.take(rows, 0) * math.prod(tap.weight for tap in taps).reshape(-1, 1)
+            weight: Array = math.prod(tap.weight for tap in taps)
+            y += x.take(rows, 0) * weight.reshape(-1, 1)
         return [self._by_channel(t, y)]
 
     def backward(self, t: Tensors) -> Arrays:
@@ -110,7 +111,8 @@ class GridSample(Strict):
         for rows, taps in self._neighbours(t):
             weights = [tap.weight.ravel() for tap in taps]
             if t.dx is not None:
-                t.xp.add.at(dx, rows, dy * math.prod(weights)[:, None])
+                weight: Array = math.prod(weights)
+                t.xp.add.at(dx, rows, dy * weight[:, None])
             if t.bottom_diffs[1] is not None and self.mode != "NEAREST":
                 dweight = (dy * x.take(rows, 0)).sum(1)
                 for axis, tap in enumerate(taps):

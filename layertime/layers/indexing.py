@@ -222,6 +222,9 @@ class GatherND(ByTuple, Gathering):
     block = "gather_nd_param"
 
 
+SCATTER_FLOPS = {"NONE": (0, 0), "ADD": (1, 0), "MEAN": (2, 1)}  # for each value that is scattered
+
+
 class Scattering(Indexed):
     """A copy of the first bottom, with the third's values written to the places or combined there.
 
@@ -235,7 +238,7 @@ class Scattering(Indexed):
         self.reduction: str = self.config["reduction"]
         self.reads_tops = self.reduction in ("MAX", "MIN")
         self.functions = ("log", "exp") if self.reduction == "MUL" else ()
-        self.flops_per_element = {"NONE": (0, 0), "ADD": (1, 0)}.get(self.reduction, (1, 3))
+        self.flops_per_element = SCATTER_FLOPS.get(self.reduction, (1, 3))
         whole, _, named = self.axis_names
         apart = "".join(name if name in named else "." for name in whole)
         self.axis_names = [*self.axis_names, apart]
@@ -245,7 +248,7 @@ class Scattering(Indexed):
         return math.prod(self.named)
 
     def values_read_backward(self, wanted: Wanted) -> int:
-        if self.reduction in ("NONE", "ADD"):
+        if self.reduction in ("NONE", "ADD", "MEAN"):
             return count_values(self.bottoms[:2])
         return super().values_read_backward(wanted)
 
@@ -254,6 +257,11 @@ class Scattering(Indexed):
         last = t.xp.zeros(t.x.size // self.width, t.xp.int32)
         t.xp.maximum.at(last, rows, t.xp.arange(len(rows), dtype=t.xp.int32))
         return last[rows]
+
+    def _counts(self, t: Tensors, rows: Array) -> Array:
+        """Of the values that meet in each row, with the first bottom's own."""
+        ones = t.xp.ones((len(rows), 1), t.x.dtype)
+        return 1 + summed_into(t.xp, t.x.size // self.width, rows, ones)
 
     def _products(self, t: Tensors, rows: Array, factors: Array) -> tuple[Array, Array]:
         """Of those that are not 0, and how many are. CuPy can only add at repeated places."""
@@ -270,14 +278,15 @@ class Scattering(Indexed):
             products, zeros = self._products(t, rows, updates)
             y *= products * (zeros == 0)
         else:
-            combine = {"ADD": t.xp.add, "MAX": t.xp.maximum, "MIN": t.xp.minimum}[self.reduction]
+            combine = {"MAX": t.xp.maximum, "MIN": t.xp.minimum}.get(self.reduction, t.xp.add)
             combine.at(y, rows, updates)
-        return [y]
+        return [y / self._counts(t, rows) if self.reduction == "MEAN" else y]
 
     def backward(self, t: Tensors) -> Arrays:
         rows, dy = self.rows(t), self.table(t.dy)
-        if self.reduction == "ADD":
-            return [dy, None, dy[rows]]
+        if self.reduction in ("ADD", "MEAN"):
+            share = dy if self.reduction == "ADD" else dy / self._counts(t, rows)
+            return [share, None, share[rows]]
         if self.reduction == "NONE":
             dx, stays = dy.copy(), self._last_writers(t, rows) == t.xp.arange(len(rows))
             dx[rows] = t.xp.zeros((), dx.dtype)

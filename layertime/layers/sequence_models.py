@@ -137,7 +137,7 @@ class SequenceModel(Strict):
             params.pop(name, None)
         self.params, self.roles = list(params.values()), ["X", *given, *params]
         self.places_named = self.steps if "LENGTHS" in given else 0
-        self.saved_elements = 3 * count * self.steps * self.batch * (rows + self.width)
+        self.saved_elements = 4 * count * self.steps * self.batch * (rows + self.width)
         return self._name_axes(state)
 
     def _swapped(self, shape: Shape) -> Shape:
@@ -187,8 +187,8 @@ class SequenceModel(Strict):
 
     def _gemms(self, purpose: str, of_input: bool, of_state: bool) -> list[Gemm]:
         matrices = [("input", self.parts * self.width, self.depth, 1)] * of_input
-        for rows in self.blocks() * of_state:
-            matrices.append(("state", rows.stop - rows.start, self.width, self.steps))
+        for name, rows in zip(("state", "reset state"), self.blocks() * of_state, strict=False):
+            matrices.append((name, rows.stop - rows.start, self.width, self.steps))
         gemms, ways, vectors = [], len(self.reversed), self.steps * self.batch
         for name, outputs, depth, turns in matrices:
             sizes = {
@@ -267,7 +267,7 @@ class SequenceModel(Strict):
         gradients = {}
         for role in wants:
             each = [found[role] for found in by_way]
-            whole = sum(each).reshape(self.steps, self.batch, -1) if role == "X" else xp.stack(each)
+            whole = sum(each) if role == "X" else xp.stack(each)
             gradients[role] = self._steps_first(whole) if role in ("X", *self.states) else whole
         return [gradients.get(role) for role in self.roles]
 
@@ -291,7 +291,7 @@ class SequenceModel(Strict):
         blocks = [list(map(join, zip(*run.fed[block], strict=True))) for block in sorted(run.fed)]
         run.fed, run.dpeepholes = {}, 0  # backward may run again
         if "X" in wants:
-            found["X"] = ddrives @ run.w
+            found["X"] = (ddrives @ run.w).reshape(self.steps, self.batch, -1)
         if "WEIGHTS" in wants:
             found["WEIGHTS"] = ddrives.T @ x
         if "RECURRENCE" in wants:

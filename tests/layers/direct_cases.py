@@ -21,7 +21,7 @@ DIRECT_CASES = {
     "ScatterElements": net("ScatterElements", "axis: 3", MAPS, MAPS, MAPS),
     **{
         f"ScatterND {op}": net("ScatterND", f"reduction: {op}", MAPS, (7, 2), (7, 5, 6))
-        for op in ("NONE", "ADD", "MUL", "MAX")
+        for op in ("NONE", "ADD", "MUL", "MAX", "MEAN")
     },
     **{
         f"GridSample {mode}": net(

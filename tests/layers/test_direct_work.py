@@ -19,8 +19,8 @@ COUNTS = {
     "GridSample LINEAR": ((2 * 4 * 72, N + 36 + 72), (4 * 4 * 72, 72 + 2 * (N + 36))),
     # 180 outputs from 4 terms each.
     "Einsum": ((2 * 180 * 4, 24 + N + 180), (4 * 180 * 4, 180 + 2 * (24 + N))),
-    # A sum of 24 values, a product of 4 × 3 terms, and an outer one of 4 × 5.
-    "Einsum of three": ((24 + 2 * 12 + 20, 3 + 24 + 5 + 20), (4 * 20 + 12 + 2 * 12, 20 + 2 * 38)),
+    # A product of 4 × 3 terms, and an outer one of 4 × 5, which backward has to sum over.
+    "Einsum of three": ((2 * 12, 3 + 24 + 5 + 20), (4 * 20 + 2 * 12, 20 + 2 * 38)),
     # 280 scores, each from 6 terms and for 3 outputs. K has 168 values, V 84 and y 120.
     "Attention": ((2 * 280 * 9, N + 168 + 84 + 120), (4 * 280 * 9, 120 + 2 * (N + 168 + 84))),
     # y is 2×3×3×4 = 72 values, each from 36 terms.

@@ -6,6 +6,7 @@ import pytest
 import layertime
 from tests.helpers import plan_of
 from tests.layers.cases import own
+from tests.readers.costs import lines_run
 from tests.readers.onnx.graphs import runtime_outputs
 from tests.readers.onnx.single_nodes import Case, assert_outputs
 
@@ -29,6 +30,14 @@ def steps_first(case, n):
 def batch_first_with_a_state(case, n):
     x = case.add("Transpose", case.floats(n, 5, 3), outputs="t", perm=[1, 0, 2])
     gru(case, x, None, case.floats(1, n, 4))
+
+
+def part_of_a_state(case, n):
+    """As where the states of all a net's layers are one input."""
+    x = case.add("Transpose", case.floats(n, 5, 3), outputs="t", perm=[1, 0, 2])
+    gru(
+        case, x, None, case.add("Gather", case.floats(2, 1, n, 4), case.given(1, True), outputs="s")
+    )
 
 
 def learned_state(case, n):
@@ -99,7 +108,7 @@ def built(build, batch):
     [
         *(steps_first, batch_first_with_a_state, learned_state, arg_max, best_rows),
         *(stored_elements, looked_up, by_tuples, assignment, fixed_grid, einsum, attention),
-        scaled_filters,
+        *(part_of_a_state, scaled_filters),
     ],
 )
 def test_another_batch_is_the_graph_made_for_it(build, old, new):
@@ -143,6 +152,20 @@ def test_a_template_that_grows_with_the_batch_is_refused():
     case.check()
     with pytest.raises(layertime.InputError, match="cannot change from 2 to 3"):
         layertime.inspect(case.save(), batch=3)
+
+
+def test_finding_the_batch_of_many_states_takes_steps_in_proportion():
+    def steps(count):
+        case = Case()
+        x, weights = case.floats(5, 1, 3), [case.floats(1, 3, 3, stored=True) for _ in "wr"]
+        for index in range(count):
+            state = case.floats(1, 1, 3)
+            case.add("RNN", x, *weights, None, None, state, outputs=f"- h{index}", hidden_size=3)
+            x = f"h{index}"
+        return lines_run(lambda: layertime.inspect(case.save()))
+
+    steps(1)  # imports are not the model's cost
+    assert steps(80) < 1.2 * 4 * steps(20)
 
 
 @pytest.mark.parametrize(("layout", "top"), [("false", (5, 1, 7, 4)), ("true", (7, 2, 1, 4))])

@@ -14,8 +14,10 @@ from layertime.errors import InputError, Place
 from layertime.layers.base import Layer, Shape
 from layertime.layers.indexing import Indexed
 from layertime.readers.onnx.drafts import (
+    FLOAT_TYPES,
     IDENTITY,
     Draft,
+    DraftNet,
     InvalidNodeError,
     Node,
     UnsupportedNodeError,
@@ -25,6 +27,8 @@ from layertime.spec.build import build_message
 from layertime.spec.netspec import layer_spec
 from layertime.spec.schema import members
 from layertime.support.units import shape_text
+
+_RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 def _add(
@@ -90,9 +94,13 @@ def _top_k(node: Node) -> None:
 def indexed(node: Node) -> None:
     """Gathers and scatters."""
     x, indices, *updates = node.inputs
-    if not indices.size:
+    if updates and not updates[0].size:
         node.add(IDENTITY)
         return
+    if not indices.size:
+        raise UnsupportedNodeError("whose indices have no coordinates")
+    if node.get("reduction") == "mean" and x.element not in FLOAT_TYPES:
+        raise UnsupportedNodeError("with the reduction mean on integers")
     axis = node.axis_of(node.get("axis", node.get("batch_dims", 0)))
     while node.op.endswith("ND") and _only_counts_along(indices, axis, x.shape):
         shape = (*indices.shape[:-1], indices.shape[-1] - 1)
@@ -114,7 +122,8 @@ def _only_counts_along(indices: Value, axis: int, shape: Shape) -> bool:
     if indices.data is None or indices.rank < axis + 2 or indices.shape[-1] < 2:
         return False
     first = np.moveaxis(indices.data[..., 0], axis, -1)
-    return first.shape[-1:] == shape[axis : axis + 1] and (first == range(shape[axis])).all()
+    is_whole = first.shape[-1:] == shape[axis : axis + 1]
+    return bool(is_whole and (first == range(shape[axis])).all())
 
 
 def _grid_sample(node: Node) -> None:
@@ -194,7 +203,7 @@ def _recurrent(node: Node) -> None:
     bottoms, params = {}, []
     for index, role in enumerate(members("SequenceInput"), 1):
         value, is_state = node.input(index), role in ("HIDDEN", "CELL")
-        if not value or (is_state and value.holds_only(0)):
+        if not value or (is_state and value.is_constant and value.holds_only(0)):
             continue
         if role == "LENGTHS" and value.holds_only(node.x.shape[node.get("layout", 0) == 1]):
             continue
@@ -229,11 +238,25 @@ def _recurrent(node: Node) -> None:
     )
 
 
+def batch_axes_of_states(net: DraftNet) -> dict[str, int]:
+    """By name, for the inputs that recurrent layers take, whole or in parts."""
+    from_end: dict[Value, int] = {}
+    for draft in reversed(net.drafts):
+        if draft.node.op_type in _RECURRENT:
+            pairs = zip(draft.bottoms, draft.axis_names, strict=False)
+            from_end |= {x: names.index("n") - x.rank for x, names in pairs if "n" in names}
+        elif draft.type in ("Slice", "StridedSlice", "Gather", "Reshape", "Split"):
+            for top in filter(from_end.__contains__, draft.tops):
+                if top.shape[from_end[top] :] == draft.x.shape[from_end[top] :]:
+                    from_end[draft.x] = from_end[top]
+    return {x.name: x.rank + from_end[x] for x in net.inputs if x in from_end}
+
+
 TRANSLATIONS: dict[str, Callable[[Node], object]] = {
     **dict.fromkeys(("ArgMax", "ArgMin"), _arg_extreme),
     **dict.fromkeys(("GatherElements", "GatherND"), indexed),
     **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND"), indexed),
-    **dict.fromkeys(("LSTM", "GRU", "RNN"), _recurrent),
+    **dict.fromkeys(_RECURRENT, _recurrent),
     "Attention": _attention,
     "Einsum": _einsum,
     "GridSample": _grid_sample,
