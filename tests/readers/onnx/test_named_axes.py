@@ -172,3 +172,11 @@ def test_finding_the_batch_of_many_states_takes_steps_in_proportion():
 def test_in_a_prototxt_too(layout, top):
     text = own("GRU", f"num_output: 4 batch_first: {layout}", x=(5, 2, 3))
     assert plan_of(text, batch=7).blobs["y"].shape == top
+
+
+@pytest.mark.parametrize("build", [steps_first, best_rows, assignment, einsum, attention])
+def test_a_converted_model_is_the_same_net(build, cli):
+    path = built(build, 2).save()
+    assert cli("convert -output net.prototxt -model", path).status == 0
+    old, new = (layertime.inspect(model) for model in (path, "net.prototxt"))
+    assert (new.batch, new.blobs, new.forward_macs) == (2, old.blobs, old.forward_macs)
