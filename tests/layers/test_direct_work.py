@@ -1,4 +1,4 @@
-"""The declared work of the types in `direct_cases.py`, against counts by hand."""
+"""The types in `direct_cases.py`: their declared work against counts by hand, and refusals."""
 
 import pytest
 
@@ -54,6 +54,11 @@ def test_the_products_of_forward(case, sizes):
 
 def test_a_first_layer_needs_no_gradient_through_its_input_weights():
     assert plan_of(DIRECT_CASES["GRU"]).steps[-1].backward_work().flops == 2 * 10 * (84 + 48)
+
+
+def test_places_that_floats_cannot_tell_apart_are_refused(make_net):
+    with pytest.raises(InputError, match="Use -precision fp64"):
+        make_net(net("ArgMin", "axis: 1", (1, 2**24 + 2)))
 
 
 @pytest.mark.parametrize(

@@ -147,13 +147,6 @@ def test_no_value_reads_astray(op, wild):
     assert np.isin(y[~np.isnan(y)], [0, *net.blobs[x].data.flat]).all()
 
 
-def test_places_that_floats_cannot_tell_apart_are_refused():
-    case = Case()
-    case.add("ArgMax", case.floats(2))
-    with pytest.raises(layertime.InputError, match="Use -precision fp64"):
-        layertime.Net(case.save(dynamic={"in0": 0}), shape={"in0": [2**24 + 1]})
-
-
 @pytest.mark.parametrize("aligns", [0, 1])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize(
