@@ -35,6 +35,7 @@ class Einsum(Strict):
 
     types = ("Einsum",)
     block = "einsum_param"
+    settings = "equation:string"
     bottom_count = (1, MANY)
     reads_bottoms = True
 
@@ -208,6 +209,8 @@ class Attention(Strict):
 
     types = ("Attention",)
     block = "attention_param"
+    settings = """heads:uint key_heads:uint scale:float softcap:float=0 mask:MaskKind
+        key_counts:bool past_length:uint=0 sees_before:uint sees_after:uint scores:ScoreStage"""
     bottom_count, top_count = (3, 5), (1, 2)
     reads_bottoms = True
     functions = ("exp",)

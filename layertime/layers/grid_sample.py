@@ -27,6 +27,7 @@ class GridSample(Strict):
 
     types = ("GridSample",)
     block = "grid_sample_param"
+    settings = "mode:SampleMode padding:SamplePadding align_corners:bool"
     bottom_count = (2, 2)
     reads_bottoms = True
     traits = ("indexing", "several_passes")

@@ -32,6 +32,7 @@ class TopK(Strict):
 
     types = ("TopK",)
     block = "top_k_param"
+    settings = "k:uint axis:int=-1 smallest:bool"
     top_count = (2, 2)
     flops_per_element = (1, 0)
 
@@ -200,6 +201,7 @@ class DynamicGather(Gathering):
 
     types = ("DynamicGather",)
     block = "dynamic_gather_param"
+    settings = "axis:int=0"
 
     def locate(self) -> tuple[Shape, str, str]:
         (shape, indices), axis = self.bottoms, self.axis()
@@ -215,11 +217,13 @@ class DynamicGather(Gathering):
 class GatherElements(ByElement, Gathering):
     types = ("GatherElements",)
     block = "gather_elements_param"
+    settings = "axis:int=0"
 
 
 class GatherND(ByTuple, Gathering):
     types = ("GatherND",)
     block = "gather_nd_param"
+    settings = "axis:int=0"
 
 
 SCATTER_FLOPS = {"NONE": (0, 0), "ADD": (1, 0), "MEAN": (2, 1)}  # for each value that is scattered
@@ -309,8 +313,10 @@ class Scattering(Indexed):
 class ScatterElements(ByElement, Scattering):
     types = ("ScatterElements",)
     block = "scatter_elements_param"
+    settings = "axis:int=0 reduction:ScatterOp"
 
 
 class ScatterND(ByTuple, Scattering):
     types = ("ScatterND",)
     block = "scatter_nd_param"
+    settings = "axis:int=0 reduction:ScatterOp"

@@ -49,6 +49,8 @@ GATES = {
         (1.0,),
     ),
 }
+SETTINGS = """num_output:uint input:SequenceInput* direction:Direction batch_first:bool
+    bias_term:bool=true activation:GateFunction* alpha:float* beta:float* clip:float"""
 Operands = dict[str, Array]  # by the names of the enum SequenceInput, and X
 # From the gradients of a step's new states, that of its drive and then those of its old states.
 StepBack = Callable[..., Arrays]
@@ -311,6 +313,7 @@ def _either(xp: Any, condition: Array, chosen: Arrays, others: Arrays) -> Arrays
 class SequenceRNN(SequenceModel):
     types = ("SequenceRNN",)
     block = "sequence_rnn_param"
+    settings = SETTINGS
     parts, usual_gates = 1, ("TANH",)
 
     def cell(self, run: Direction, drive: Array, states: Arrays) -> tuple[Arrays, StepBack]:
@@ -327,6 +330,7 @@ class SequenceRNN(SequenceModel):
 class GRU(SequenceModel):
     types = ("GRU",)
     block = "gru_param"
+    settings = f"{SETTINGS} linear_before_reset:bool"
     parts, usual_gates = 3, ("SIGMOID", "TANH")
 
     def blocks(self) -> list[slice]:
@@ -361,6 +365,7 @@ class GRU(SequenceModel):
 class SequenceLSTM(SequenceModel):
     types = ("SequenceLSTM",)
     block = "sequence_lstm_param"
+    settings = f"{SETTINGS} peepholes:bool input_forget:bool"
     top_count = (1, 3)
     parts, usual_gates, states = 4, ("SIGMOID", "TANH", "TANH"), ("HIDDEN", "CELL")
 
