@@ -28,6 +28,10 @@ class Plain(Kernel[Host, Layer]):
 
     def declare(self) -> None:
         layer = self.layer
+        if layer.places_named > (exact := 2 ** (np.finfo(self.dtype).nmant + 1)):
+            cause = f"its indices name {layer.places_named:,} places, but {self.precision} counts"
+            remedy = f"Use -precision {'fp32' if layer.places_named <= 2**24 else 'fp64'}."
+            raise layer.error(f"{cause} exactly only to {exact:,}.", remedy=remedy)
         # Half precision is for storage only: sums of many halves would lose too much.
         self.math_dtype = np.promote_types(self.dtype, np.float32)
         self.temporary_bytes = layer.temporary_elements() * self.math_dtype.itemsize

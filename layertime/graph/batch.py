@@ -16,6 +16,7 @@ from layertime.layers.inputs import Input
 from layertime.layers.normalization import LayerNorm, LogSoftmax, Softmax
 from layertime.layers.pooling import Pooling
 from layertime.layers.recurrent import Recurrent
+from layertime.layers.sequence_models import SequenceModel
 from layertime.layers.shaping import Permute, Reshaping, Transpose
 from layertime.layers.sliding import Sliding
 from layertime.options.records import NetOptions
@@ -45,7 +46,7 @@ def follow(steps: Sequence[Step], start: Edge, axis: int) -> tuple[Fate, dict[Ed
                     fate.sees_one_image = isinstance(layer, Sliding) and bottom.shape[0] == 1
                 continue
             fate.is_multiplied |= bool(layer.macs)
-            fate.is_batched |= isinstance(layer, Convolution | Recurrent)
+            fate.is_batched |= isinstance(layer, Convolution | Recurrent | SequenceModel)
             for top in step.tops:
                 if found := _place_in(top, layer, index, place, start.shape[axis]):
                     places.setdefault(top, found)
@@ -56,6 +57,9 @@ def follow(steps: Sequence[Step], start: Edge, axis: int) -> tuple[Fate, dict[Ed
 
 def _axes_worked_along(layer: Layer, bottom: int) -> Container[int]:
     rank = len(layer.bottoms[bottom])
+    if names := layer.axis_names:
+        apart = set(names[-1]) - {"."}
+        return [axis for axis, name in enumerate(names[bottom]) if name not in apart]
     if isinstance(layer, Recurrent):
         return {*range(rank)} - {_stream_axis(layer, bottom)}
     if isinstance(layer, Pooling):
@@ -81,7 +85,9 @@ def _place_in(
     shape, axis = layer.bottoms[bottom], place.axis
     if isinstance(layer, Reshaping):
         return next(iter(places_after_reshape(shape, place, top.shape, length)), None)
-    if isinstance(layer, Permute | Transpose):
+    if names := layer.axis_names:
+        axis = names[len(layer.bottoms) + layer.tops.index(top.shape)].find(names[bottom][axis])
+    elif isinstance(layer, Permute | Transpose):
         axis = layer.order.index(axis)
     elif isinstance(layer, Recurrent):
         axis = 1
@@ -126,7 +132,9 @@ def _batching(wiring: Wiring, options: NetOptions) -> Batching:
     if found.size is None or found.axis is None:
         return found
     # Without a sequence, the other inputs have their batch where the first has.
-    has_sequence = found.axis or any(isinstance(step.layer, Recurrent) for step in wiring.steps)
+    has_sequence = found.axis or any(
+        isinstance(step.layer, Recurrent | SequenceModel) for step in wiring.steps
+    )
     axes = dict(found.axes)
     for edge in others:
         fate_of = fates(edge) if has_sequence else lambda _: Fate()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -130,6 +130,10 @@ class Layer:
     # whether its tops follow its bottoms value for value, so that all had best lie alike.
     on_images = False
     keeps_layout = False
+    # For following the batch: a letter for each axis of each bottom, then of each top. The places
+    # along a letter stay apart, and "." is an axis along which it works. Most types state none.
+    axis_names: Sequence[str] = ()
+    places_named = 0  # how many its blobs must tell apart, if any holds indices
 
     # Without multiply-adds to count, FLOPs are these for each element: forward, backward.
     flops_per_element: tuple[float, float] = (0, 0)
@@ -330,6 +334,10 @@ def around(shape: Shape, axis: int, axes: int = 1) -> tuple[int, int, int]:
     """The element counts before, in and after `axes` axes that start at `axis`."""
     stop = axis + axes
     return math.prod(shape[:axis]), math.prod(shape[axis:stop]), math.prod(shape[stop:])
+
+
+def axis_letters(rank: int, without: Container[int] = ()) -> str:
+    return "".join("." if axis in without else chr(ord("a") + axis) for axis in range(rank))
 
 
 class Disputed(Layer):

@@ -89,7 +89,7 @@ class Embed(Layer):
 
     def setup(self) -> list[Shape]:
         self.words, width = self.positive("input_dim"), self.positive("num_output")
-        self.params = [Param((self.words, width), Values())]
+        self.params, self.places_named = [Param((self.words, width), Values())], self.words
         if self.config["bias_term"]:
             self.params.append(Param((width,)))
         self.flops_per_element = (1 if self.config["bias_term"] else 0, 1)

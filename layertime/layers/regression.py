@@ -14,6 +14,7 @@ from layertime.layers.base import (
     Tensors,
     Values,
     around,
+    axis_letters,
 )
 from layertime.layers.loss import Labelled
 
@@ -165,6 +166,7 @@ class Accuracy(Labelled):
 class ArgMax(Layer):
     types = ("ArgMax",)
     block = "argmax_param"
+    finds_smallest = False
     flops_per_element = (1, 0)
 
     def setup(self) -> list[Shape]:
@@ -173,10 +175,14 @@ class ArgMax(Layer):
         if "axis" in self.config:
             axis = self.axis()
             self.split, top = around(shape, axis), (*shape[:axis], self.top_k, *shape[axis + 1 :])
+            self.axis_names = [names := axis_letters(len(shape), without=[axis]), names]
+            if self.top_k == 1 and not self.config["keep_dims"]:
+                top, self.axis_names = top[:axis] + top[axis + 1 :], [names, names.replace(".", "")]
         else:
             self.split = around(shape, 1, len(shape))
             rows = 2 if self.config["out_max_val"] else 1  # the places, then the values
             top = (shape[0], rows, self.top_k) + (1,) * (len(shape) - 3)
+        self.places_named = 0 if self.config["out_max_val"] and self.axis_names else self.split[1]
         if self.top_k > 1:
             self.traits = ("sorting",)
         if self.top_k > self.split[1]:
@@ -188,10 +194,13 @@ class ArgMax(Layer):
 
     def forward(self, t: Tensors) -> Arrays:
         xp, x = t.xp, t.x.reshape(self.split)
-        if self.top_k == 1:  # of equal values Caffe takes the last
-            best = self.split[1] - 1 - x[:, ::-1].argmax(1)[:, None]
-        else:
-            best = xp.argsort(x, 1, kind="stable")[:, ::-1][:, : self.top_k]
+        scores = -x if self.finds_smallest else x
+        if self.top_k > 1:
+            best = xp.argsort(scores, 1, kind="stable")[:, ::-1][:, : self.top_k]
+        elif self.config["prefer_first"]:
+            best = scores.argmax(1)[:, None]
+        else:  # of equal values Caffe takes the last
+            best = self.split[1] - 1 - scores[:, ::-1].argmax(1)[:, None]
         if not self.config["out_max_val"]:
             return [best]
         values = xp.take_along_axis(x, best, 1)

@@ -35,6 +35,15 @@ ENUMS = {
             ASYMMETRIC TF_HALF_PIXEL_FOR_NN""",
         "Rounding": "ROUND_PREFER_FLOOR ROUND_PREFER_CEIL FLOOR CEIL",
         "BlockOrder": "DCR CRD",
+        "ScatterOp": "NONE ADD MUL MAX MIN MEAN",
+        "SampleMode": "LINEAR NEAREST CUBIC",
+        "SamplePadding": "ZEROS BORDER REFLECTION",
+        "MaskKind": "NONE ADDED BOOLEAN",
+        "ScoreStage": "PRODUCT CAPPED MASKED WEIGHTS",
+        "Direction": "FORWARD REVERSE BIDIRECTIONAL",
+        "SequenceInput": "WEIGHTS RECURRENCE BIAS LENGTHS HIDDEN CELL PEEPHOLES",  # ONNX's order
+        "GateFunction": """SIGMOID TANH RELU SOFTPLUS SOFTSIGN AFFINE THRESHOLDEDRELU LEAKYRELU
+            SCALEDTANH HARDSIGMOID ELU""",
         "NumberType": "DOUBLE FLOAT FLOAT16 INT UINT",
     }.items()
 }
@@ -115,7 +124,7 @@ _MESSAGES = {
     "python_param": "module:any layer:any param_str:any share_in_parallel:any",
     # Stock layers, with the fields that forks add to them
     "accuracy_param": "top_k:uint=1 axis:int=1 ignore_label:int",
-    "argmax_param": "out_max_val:bool top_k:uint=1 axis:int",
+    "argmax_param": "out_max_val:bool top_k:uint=1 axis:int keep_dims:bool=true prefer_first:bool",
     "batch_norm_param": """use_global_stats:bool moving_average_fraction:float=0.999 eps:float=1e-5
         scale_bias:bool scale_filler:filler bias_filler:filler engine:Engine""",
     "bias_param": "axis:int=1 num_axes:int=1 filler:filler",

@@ -224,6 +224,23 @@ OTHER_CASES = (
     _case("twice", "Tile", tiles=2),
     _case("four axes", "Transpose", dim=[3, 2, 0, 1]),
     _case("default", "Upsample", SMALL),
+    # Those that read indices, and those of ONNX that are several products.
+    _case("along channels", "ArgMin", SMALL, axis=1, prefer_first=True),
+    _case("2 of each row", "TopK", SCORES, tops=2, k=2),
+    _case("channels", "DynamicGather", SMALL, (3, 2), axis=1),
+    _case("rows", "GatherElements", SMALL, (2, 4, 7, 6), axis=2),
+    _case("pairs", "GatherND", SMALL, (2, 7, 2), axis=1),
+    _case("added", "ScatterElements", SMALL, SMALL, SMALL, axis=2, reduction="ADD"),
+    _case("pairs", "ScatterND", SMALL, (7, 2), (7, 5, 6)),
+    _case("linear", "GridSample", SMALL, (2, 3, 4, 2)),
+    _case("masks", "Einsum", (2, 3, 4), SMALL, equation="bqc,bchw->bqhw"),
+    _case("causal", "Attention", SMALL, SMALL, SMALL, sees_after=0),
+    _case("3×3", "DynamicConvolution", SMALL, (3, 4, 3, 3), (3,), num_output=3, kernel_size=3),
+    _case("3×3", "DynamicDeconvolution", SMALL, (4, 3, 3, 3), (3,), num_output=3, kernel_size=3),
+    *(
+        _case("both ways", type, SEQUENCE[0], tops=2, num_output=3, direction="BIDIRECTIONAL")
+        for type in ("GRU", "SequenceLSTM", "SequenceRNN")
+    ),
     *(
         _case("default", type, *(SMALL, (5, 1), (4, 1, 6))[: len(formula.slopes)])
         for type, formula in FORMULAS.items()

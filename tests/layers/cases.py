@@ -2,6 +2,7 @@
 
 from layertime.layers.base import Layer
 from tests.helpers import conv, inputs, layer
+from tests.layers.direct_cases import DIRECT_CASES
 
 MAPS = (2, 4, 5, 6)
 
@@ -222,6 +223,7 @@ DIFFERENTIABLE = {
         layer(kind, "y", "y", name=kind)
         for kind in ("InstanceNorm", "HardSigmoid", "LayerNorm", "GELU", "Power", "HardSwish")
     ),
+    **DIRECT_CASES,
     "in-place chain": inputs(x=MAPS)
     + conv("x", "y")
     + "".join(

@@ -7,6 +7,7 @@ OTHER_CASES = {
     "Accuracy": one("Accuracy", tops="y z", x=(3, 4), label=(3,)),
     "ArgMax": one("ArgMax", "argmax_param { top_k: 2 out_max_val: true }"),
     "ArgMax of one": one("ArgMax"),
+    "ArgMin": one("ArgMin", "argmax_param { axis: 1 prefer_first: true keep_dims: false }"),
     "Cast": one("Cast"),
     "Equal": one("Equal", a=(2, 3), b=(3,)),
     "Quantize": one("Quantize"),

@@ -57,6 +57,7 @@ def test_no_type_with_a_gradient_is_left_out():
     assert others == {
         "Accuracy",
         "ArgMax",
+        "ArgMin",
         "Cast",
         "Constant",
         "DetectionOutput",

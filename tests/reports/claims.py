@@ -5,7 +5,7 @@ import re
 from layertime.support.units import bytes_text, count_text
 
 PURPOSE = "forward|(?:weight|data|first input's|second input's) gradient"
-GEMM_ROW = rf"^((?:{PURPOSE})[a-z, ]*?)" + 4 * r" +([\d,]+)" + "$"
+GEMM_ROW = rf"^((?:{PURPOSE})[a-z0-9, ]*?)" + 4 * r" +([\d,]+)" + "$"
 
 
 def accounted_for(run):
@@ -87,7 +87,7 @@ def _check_declaration(layer):
 def _check_copies(prose, report, layer, timings):
     timed, is_plain = layer["forward"]["stages_ms"], layer["engine"] == "plain"
     convolves = "onvolution" in layer["type"]
-    spreads = layer["type"].startswith("Deconvolution")
+    spreads = "Deconvolution" in layer["type"]
     says_im2col = "im2col inflates" in prose or "im2col copies" in prose
     assert says_im2col == ("im2col" in timed or (is_plain and convolves and not spreads))
     assert ("which col2im adds" in prose) == ("col2im" in timed or (is_plain and spreads))

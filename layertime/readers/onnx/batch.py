@@ -107,8 +107,10 @@ class _Follower:
         if x is None or x.batch is None:
             return [[None] * len(draft.tops)]
         self._look_for_baked_batch(draft, x, x.batch)
+        if draft.axis_names:
+            return [self._by_name(draft, x, x.batch)]
         choices = self._choices(draft, x, x.batch)
-        is_batched = draft.type in _CONVOLUTIONS or draft.node.op_type in _RECURRENT
+        is_batched = draft.type in _CONVOLUTIONS
         self.trail.is_batched |= is_batched
         self.trail.is_multiplied |= is_batched or draft.type in ("InnerProduct", "MatMul")
         return choices
@@ -140,8 +142,6 @@ class _Follower:
                     f"spreads it over several axes of {shape_text(draft.y.shape)}"
                 )
             return [[each] for each in sorted(places, key=lambda each: each.axis != stated)]
-        if draft.type == LEFT_OUT and draft.node.op_type in _RECURRENT:
-            return [_through_recurrent(draft, x, place)]
         if draft.type == LEFT_OUT:
             return [[self._guessed(draft, x, place, top) for top in draft.tops]]
         if draft.type == "Slice" and draft.settings["axis"] == place.axis:
@@ -157,6 +157,25 @@ class _Follower:
             "StridedSlice": self._cut,
         }
         return [[rules.get(draft.type, _through)(draft, x, place)] * len(draft.tops)]
+
+    def _by_name(self, draft: Draft, x: Value, place: BatchPlace) -> Places:
+        count = len(draft.bottoms)
+        name = draft.axis_names[draft.bottoms.index(x)][place.axis]
+        axes = [names.find(name) for names in draft.axis_names]
+        if name == "." or -1 in axes[count:]:
+            raise AcrossBatchError(
+                f"works along axis {place.axis} of {x.name}, which holds the batch"
+            )
+        is_batched = draft.node.op_type in (*_RECURRENT, "Conv", "ConvTranspose")
+        self.trail.is_batched |= is_batched
+        self.trail.is_multiplied |= is_batched or draft.type in ("Einsum", "Attention")
+        for value, axis in zip(draft.bottoms, axes, strict=False):
+            if axis >= 0:
+                whole = Value("", with_length(value.shape, axis, x.shape[place.axis]))
+                self._check_operand(value, whole, place._replace(axis=axis))
+            elif value.batch:
+                raise AcrossBatchError("combines each image with others")
+        return [place._replace(axis=axis) for axis in axes[count:]]
 
     def _broadcast(self, draft: Draft, x: Value, place: BatchPlace) -> BatchPlace:
         place = place._replace(axis=place.axis + draft.y.rank - x.rank)
@@ -246,17 +265,6 @@ def _through(draft: Draft, x: Value, place: BatchPlace) -> BatchPlace:
     return place
 
 
-def _through_recurrent(draft: Draft, x: Value, place: BatchPlace) -> Places:
-    """These nodes are unsupported, but ONNX says where they have their batch."""
-    is_batch_first = any(item.name == "layout" and item.i for item in draft.node.attribute)
-    if x.rank == 3 and place.axis != (0 if is_batch_first else 1):
-        raise AcrossBatchError(f"works along axis {place.axis} of {x.name}, which holds the batch")
-    return [
-        place._replace(axis=0 if is_batch_first else top.rank - 2) if top.rank > 2 else None
-        for top in draft.tops
-    ]
-
-
 def _axes_worked_along(draft: Draft) -> Iterable[int]:
     settings, rank = draft.settings, draft.x.rank
     if draft.type in _ON_IMAGES:
@@ -281,6 +289,12 @@ def rebatch(net: DraftNet, old: int, new: int) -> None:
     for draft in drafts:
         if draft.type in (*BROADCASTING, "Concat", "MatMul") and draft.y.batch:
             draft.bottoms = [_refitted(net, draft, value, old, new) for value in draft.bottoms]
+        elif draft.axis_names and (place := draft.y.batch):
+            name = draft.axis_names[len(draft.bottoms)][place.axis]
+            for index, value in enumerate(draft.bottoms):
+                if value.is_constant and (axis := draft.axis_names[index].find(name)) >= 0:
+                    own = place._replace(axis=axis)
+                    draft.bottoms[index] = _repeated(net, draft, value, own, old, new)
         elif draft.type == "StridedSlice" and draft.y.batch:
             _move_cut(draft, draft.y.batch.axis, old, new)
         net.drafts.append(draft)
@@ -306,14 +320,22 @@ def _refitted(net: DraftNet, reader: Draft, value: Value, old: int, new: int) ->
     broadcasts = reader.type != "Concat"
     if broadcasts and value.shape[axis] == 1:
         return value
+    if outer == 1 and value.shape[axis] == old:
+        one, shape = _for_one_image(value, axis), with_length(value.shape, axis, new)
+        return one if broadcasts else _expanded(net, reader, one, shape, axis)
+    return _repeated(net, reader, value, BatchPlace(axis, outer), old, new)
+
+
+def _repeated(
+    net: DraftNet, reader: Draft, value: Value, place: BatchPlace, old: int, new: int
+) -> Value:
+    """A constant that is the same for each image, with a copy for each of the new batch."""
+    axis, outer = place
     inner = value.shape[axis] // (outer * old)
     one = _for_one_image(
         value.reshaped(with_length(value.shape, axis, outer, old, inner)), axis + 1
     )
     shape = with_length(value.shape, axis, outer * new * inner)
-    if outer == inner == 1:
-        one = one.reshaped(with_length(shape, axis, 1))
-        return one if broadcasts else _expanded(net, reader, one, shape, axis)
     if new == 1:
         return one.reshaped(shape)
     spread = with_length(one.shape, axis + 1, new)

@@ -17,6 +17,7 @@ from layertime.readers.onnx import inputs
 from layertime.readers.onnx.batch import Trail, locate_batch, rebatch
 from layertime.readers.onnx.drafts import DraftNet
 from layertime.readers.onnx.model import Model
+from layertime.readers.onnx.operators.direct import batch_axes_of_states
 from layertime.spec.batching import (
     Batching,
     BatchPlace,
@@ -79,7 +80,8 @@ class Batcher:
 
     def _require_shape(self) -> None:
         """Only a batch may be 1 for want of a size."""
-        if self.first not in self.options.shape and self._is_dynamic(self.presumed):
+        has_axes = bool(self.shapes[self.first])
+        if has_axes and self.first not in self.options.shape and self._is_dynamic(self.presumed):
             raise inputs.needs_shape(self.model, self.first)
 
     def _first_fate(self, net: DraftNet, axis: int) -> Fate:
@@ -93,9 +95,12 @@ class Batcher:
     def _axes(self, axis: int, net: DraftNet | None = None) -> dict[str, int]:
         """Of every input that has the batch, if the first has it on this axis."""
         axes, batch = {self.first: axis}, self.shapes[self.first][axis]
+        states = batch_axes_of_states(net) if net else {}
         for name in list(self.model.inputs)[1:]:
 
             def fate_of(other: int, name: str = name) -> Fate:
+                if name in states:
+                    return Fate(is_batched=other == states[name])
                 return _follow(net, {name: other}) if net and axis else Fate()
 
             own = axis_in_other_input(self.shapes[name], batch, axis, fate_of)

@@ -133,6 +133,7 @@ class Draft:
     tops: list[Value]
     settings: dict[str, Any] = field(default_factory=dict)
     params: list[Value] = field(default_factory=list)
+    axis_names: Sequence[str] = ()  # as a `Layer` has them
 
     @property
     def x(self) -> Value:

@@ -26,7 +26,7 @@ def adopt_weight_inputs(model: Model) -> list[str]:
     """
     nodes = [node for node in model.graph.nodes if node.op_type in _WITH_WEIGHTS]
     if any(_has_stored_matrix(node, model) for node in model.graph.nodes):
-        nodes = [node for node in nodes if node.op_type != "Gemm"]  # which multiplies data too
+        nodes = [node for node in nodes if "Norm" in node.op_type]  # products take data too
     weights = {name for node in nodes for name in node.input[1:]}
     has_stored = any(value.from_weights for value in model.graph.stored.values())
     adopted: list[str] = []
@@ -83,8 +83,8 @@ def input_shapes(model: Model, given: Mapping[str, Sequence[int]], axis: int) ->
     batch = next((given[name][axis] for name in model.inputs if given.get(name, ())[axis:]), 1)
     if first not in given and not is_dynamic(model.inputs[first], axis):
         batch = int(dims[axis])
-    if axis and is_dynamic(model.inputs[first], axis) and dims[axis]:
-        named.setdefault(dims[axis], batch)  # another input may have that name on its first axis
+    if dims[axis:] and is_dynamic(model.inputs[first], axis) and dims[axis]:
+        named.setdefault(dims[axis], batch)  # another input may have that name on another axis
     shapes, problems = {}, []
     for name, declared in model.inputs.items():
         sizes = [named.get(size, size) for size in declared.dims or ()]

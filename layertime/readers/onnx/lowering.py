@@ -113,7 +113,7 @@ def _mark_outputs(sketch: DraftNet) -> None:
                 web.give_top(draft, top, shared)
                 web.redirect(top, passed)
                 drafts.append(Draft("Split", draft.node, [shared], [top, passed]))
-            elif draft.type == "Slice" and top not in web.outputs and not web.readers[top]:
+            elif len(draft.tops) > 1 and top not in web.outputs and not web.readers[top]:
                 unread.append(top)
     if unread := [value for value in unread if value not in web.outputs]:
         drafts.append(Draft("Silence", drafts[-1].node, unread, []))

@@ -16,8 +16,13 @@ _WORDS = {
     "BNLL": "softplus",
     "Convolution": "conv",
     "Deconvolution": "deconv",
+    "DynamicConvolution": "conv",
+    "DynamicDeconvolution": "deconv",
+    "DynamicGather": "gather",
     "InnerProduct": "fc",
     "Pooling": "pool",
+    "SequenceLSTM": "lstm",
+    "SequenceRNN": "rnn",
     "ShuffleChannel": "shuffle",
     "StridedSlice": "slice",
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 import onnx
@@ -227,7 +228,8 @@ class Tracer:
         op = proto.op_type
         node = Node(proto, opset, inputs, [value for value in inferred if value])
         shapeless = {name for name in proto.output if name} - {value.name for value in node.outputs}
-        has_shapes = bool(inferred[0]) and self._read.isdisjoint(shapeless)
+        first = next(compress(inferred, proto.output), None)  # an LSTM may leave out output 0
+        has_shapes = bool(first) and self._read.isdisjoint(shapeless)
         read = node.inputs[:1] if op == "CastLike" else node.inputs
         is_constant = all(value.is_constant for value in read) and not op.startswith(RANDOM)
         if op == "CastLike" and is_constant:
@@ -240,7 +242,7 @@ class Tracer:
             self.values |= folded
         elif op not in TRANSLATIONS:
             raise UnsupportedNodeError("")
-        elif not inferred[0] or (op == "Split" and shapeless):
+        elif not first or (op == "Split" and shapeless):
             raise UnsupportedNodeError(_why_shapeless(node))
         else:
             self._draft(node)

@@ -168,7 +168,7 @@ def with_unsupported_nodes():
     g = Graph(x=(1, 3, 4, 4))
     y = g.Fancy(g.Conv("x", g.weights(4, 3, 1, 1), name="first"), domain="my.ops", name="fancy")
     y = g.Conv(g.Hardmax(y, name="hard"), g.weights(2, 4, 1, 1), name="second")
-    best, _ = g.TopK(y, [1], parts=2, name="best")
+    best = g.CumSum(y, g.store(np.int64(1)), name="best")
     found = g.NonZero(g.Relu(best, name="third"), name="find")
     return g.save(g.Relu(g.Cast(found, to=1), name="lost"))
 
@@ -178,7 +178,7 @@ def test_unsupported_operators_are_listed_together(cli):
     assert [line.partition("unsupported: ")[2] for line in lines[:-1]] == [
         "Fancy from the domain my.ops, in fancy.",
         "Hardmax, in hard.",
-        "TopK, in best.",
+        "CumSum, in best.",
         "NonZero, in find.",
     ]
     assert "-skip-unsupported" in lines[-1]

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from layertime.readers.onnx.drafts import Node
-from layertime.readers.onnx.operators import elementwise, normalizing, products, shaping
+from layertime.readers.onnx.operators import direct, elementwise, normalizing, products, shaping
 
 TRANSLATIONS: dict[str, Callable[[Node], object]] = {
+    **direct.TRANSLATIONS,
     **elementwise.TRANSLATIONS,
     **normalizing.TRANSLATIONS,
     **products.TRANSLATIONS,

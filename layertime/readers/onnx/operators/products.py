@@ -12,6 +12,7 @@ from layertime.readers.onnx.drafts import (
     UnsupportedNodeError,
     Value,
 )
+from layertime.readers.onnx.operators.direct import take_computed_filters
 from layertime.readers.onnx.operators.elementwise import combine, power
 from layertime.support.units import ceil_div
 
@@ -121,24 +122,25 @@ def _filters(node: Node, channels_taken: int) -> list[Value]:
     if channels_taken != node.x.shape[1]:
         cause = f"its weights take {channels_taken:,} channels, not {node.x.shape[1]:,}"
         raise InvalidNodeError(cause)
-    params = [node.weight(1, "weights")]
-    if node.input(2):
-        params.append(node.weight(2, "bias"))
+    params = [node.inputs[1]]
+    if bias := node.input(2):
+        params.append(bias)
         if params[1].shape != node.y.shape[1:2]:
             raise InvalidNodeError("its bias does not have one value for each filter")
     return params
 
 
 def _convolution(node: Node) -> None:
-    w, groups = node.weight(1, "weights"), node.get("group", 1)
+    w, groups = node.inputs[1], node.get("group", 1)
     axes = _sliding_axes(node, w.shape[2:])
     params = _filters(node, w.shape[1] * groups)
     settings = {"num_output": w.shape[0], "bias_term": len(params) > 1, "group": groups}
     node.add("Convolution", params=params, **settings, **_settings(axes))
+    take_computed_filters(node)
 
 
 def _deconvolution(node: Node) -> None:
-    w, groups, mode = node.weight(1, "weights"), node.get("group", 1), node.get("auto_pad", "")
+    w, groups, mode = node.inputs[1], node.get("group", 1), node.get("auto_pad", "")
     axes = _axes(node, w.shape[2:])
     extra = list(node.get("output_padding") or [0] * len(axes))
     wanted = node.get("output_shape", [])[-len(axes) :]
@@ -160,6 +162,7 @@ def _deconvolution(node: Node) -> None:
     params = _filters(node, w.shape[0])
     settings = {"num_output": node.y.shape[1], "bias_term": len(params) > 1, "group": groups}
     node.add("Deconvolution", params=params, **settings, **_settings(axes), output_padding=extra)
+    take_computed_filters(node)
 
 
 def _pooling(node: Node) -> None:

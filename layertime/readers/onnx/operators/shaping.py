@@ -15,6 +15,7 @@ from layertime.readers.onnx.drafts import (
     Node,
     UnsupportedNodeError,
 )
+from layertime.readers.onnx.operators.direct import indexed
 from layertime.spec.schema import members
 from layertime.support.units import shape_text
 
@@ -87,8 +88,10 @@ def _gather(node: Node) -> None:
         words, width = x.shape
         node.add("Embed", [indices], params=[x], input_dim=words, num_output=width, bias_term=False)
         return
-    length = x.shape[axis]
-    data = node.weight(1, "indices").data
+    if not indices.is_constant:
+        indexed(node)
+        return
+    length, data = x.shape[axis], indices.data
     if data is None:  # their file is absent, and any indices cost about the same
         data = np.arange(indices.size) % length
     if data.min() < -length or data.max() >= length:
