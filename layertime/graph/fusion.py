@@ -82,6 +82,7 @@ def _joined(kind: type[Fused], members: list[Step]) -> Step:
         layer=kind([member.layer for member in members]),
         bottoms=[edge for edge, _ in bottoms],
         tops=members[-1].tops,
+        module=members[0].module,
         wanted=Wanted(
             bottoms=tuple(wanted for _, wanted in bottoms),
             params=tuple(wanted for member in members for wanted in member.wanted.params),

@@ -1,12 +1,14 @@
-"""Decides which gradients each layer computes."""
+"""Decides which gradients each layer computes, and adds the Splits at which they are summed."""
 
 from __future__ import annotations
+
+from itertools import compress
 
 from layertime.graph.plan import Edge, Step
 from layertime.layers.routing import Split
 from layertime.layers.work import Wanted
 from layertime.spec.build import build_message
-from layertime.spec.netspec import layer_spec
+from layertime.spec.netspec import Origin, layer_spec
 
 
 def assign_loss_weights(steps: list[Step]) -> None:
@@ -20,11 +22,16 @@ def assign_loss_weights(steps: list[Step]) -> None:
             edge.loss_weight = weight
 
 
-def choose_gradients(steps: list[Step], outputs: list[Edge], mode: str, force: bool) -> None:
+def choose_gradients(
+    steps: list[Step], outputs: list[Edge], mode: str, force: bool, origin: Origin
+) -> None:
     """Set each step's `wanted`. `docs/timing.md` explains the modes."""
     losses = {edge for step in steps for edge in step.tops if edge.loss_weight}
     if mode == "full" and not losses:
         losses = set(outputs)
+    if mode == "full" and origin.is_module:
+        _as_autograd(steps, losses, origin.inputs_with_gradient)
+        return
     needs, passes_down = _follow_parameters(steps)
     _prune_by_losses(steps, losses, needs, passes_down)
     for step in steps:
@@ -41,6 +48,25 @@ def choose_gradients(steps: list[Step], outputs: list[Edge], mode: str, force: b
             bottoms=tuple(runs and flag for flag in bottoms),
             params=tuple(runs and flag for flag in params),
         )
+
+
+def _as_autograd(steps: list[Step], losses: set[Edge], inputs: tuple[str, ...]) -> None:
+    """Where a gradient cannot pass, PyTorch computes none for what follows either. Caffe does."""
+    requiring = {edge for step in steps for edge in step.tops if edge.name in inputs}
+    for step in steps:
+        is_open = step.layer.spec.fields["propagate_down"] or [True] * len(step.bottoms)
+        bottoms = tuple(
+            edge in requiring and is_open[index] and step.layer.passes_gradient(index)
+            for index, edge in enumerate(step.bottoms)
+        )
+        step.wanted = Wanted(bottoms, tuple(_learning(step)))
+        if step.runs_backward:
+            requiring.update(step.tops)
+    reached = set(losses)
+    for step in reversed(steps):
+        if reached.isdisjoint(step.tops):
+            step.wanted = Wanted((False,) * len(step.bottoms), (False,) * len(step.layer.params))
+        reached.update(compress(step.bottoms, step.wanted.bottoms))
 
 
 def _learning(step: Step) -> list[bool]:
@@ -96,6 +122,9 @@ def insert_splits(steps: list[Step]) -> list[Step]:
         result.append(step)
         for index, edge in enumerate(step.tops):
             own = readers.get(edge, [])
+            for reader, _ in own:
+                if isinstance(reader.layer, Split):  # one that the model spells out
+                    reader.module = step.module
             ways = len(own)
             if edge.loss_weight:  # being a loss counts as one more reader, the first
                 ways += 1
@@ -115,4 +144,4 @@ def _split(source: Step, top: int, ways: int) -> Step:
     fields = {"name": name, "type": "Split", "bottom": edge.name, "top": names}
     spec = layer_spec(build_message("layer", fields, after.place), after.phase)
     tops = [Edge(name, edge.shape) for name in names]
-    return Step(name, "Split", Split(spec, [edge.shape]), [edge], tops)
+    return Step(name, "Split", Split(spec, [edge.shape]), [edge], tops, source.module)

@@ -90,6 +90,7 @@ class Step:
     layer: Layer
     bottoms: list[Edge]
     tops: list[Edge]
+    module: str = ""  # its path in the model, such as layer1.0.conv1; empty for the top level
     weights: list[Weight] = field(default_factory=list)
     wanted: Wanted = field(default_factory=Wanted)
     # Where backward writes each wanted gradient. A shared parameter's is added up afterwards.
@@ -101,7 +102,14 @@ class Step:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(param.shape) for param in self.layer.params)
+        if self.members:
+            return sum(member.parameters for member in self.members)
+        return sum(math.prod(param.shape) for param in compress(self.layer.params, self.counted))
+
+    @property
+    def counted(self) -> list[bool]:
+        """Which of its weights are parameters: for Caffe all, but for PyTorch no buffers."""
+        return [index not in self.layer.spec.buffers for index in range(len(self.layer.params))]
 
     @property
     def member_names(self) -> list[str]:
@@ -171,6 +179,12 @@ class Plan:
     @property
     def batch(self) -> int | None:
         return self.batching.size
+
+    @property
+    def parameters(self) -> int:
+        """A shared one counts once."""
+        weights = {each for step in self.unfused for each in compress(step.weights, step.counted)}
+        return sum(weight.data.size for weight in weights)
 
     def weights(self) -> list[Weight]:
         return list(dict.fromkeys(weight for step in self.steps for weight in step.weights))

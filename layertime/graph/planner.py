@@ -68,7 +68,7 @@ def _plan(wiring: Wiring) -> Plan:
     read = {edge for step in steps for edge in step.bottoms}
     outputs = [edge for step in steps for edge in step.tops if edge not in read]
     force = net.fields["force_backward"]
-    choose_gradients(steps, outputs, options.backward, force)
+    choose_gradients(steps, outputs, options.backward, force, net.origin)
     running = fuse(steps, inference=options.backward == "none") if options.fuse else steps
     mark_views(running, keeps_every_blob=not options.share_arrays)
     plan = _with_storage(net.name, options, running, steps, outputs)

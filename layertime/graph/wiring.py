@@ -124,14 +124,14 @@ class Wiring:
         self._shared.add(layer)
         names = spec.tops or ("(automatic)",) * len(layer.tops)
         tops = [Edge(name, shape) for name, shape in zip(names, layer.tops, strict=True)]
-        self.steps.append(Step(spec.name, spec.type, layer, bottoms, tops))
+        self.steps.append(Step(spec.name, spec.type, layer, bottoms, tops, spec.module))
         self._edges.update(zip(spec.tops, tops, strict=False))
 
     def _add_input(self, spec: LayerSpec) -> None:
         if spec.bottoms:
             raise spec.error(f"{spec.type} takes no bottom.", remedy="Remove it.")
         tops = [Edge(name, ()) for name in spec.tops]
-        step = Step(spec.name, spec.type, Input(spec, [()] * len(tops)), [], tops)
+        step = Step(spec.name, spec.type, Input(spec, [()] * len(tops)), [], tops, spec.module)
         for index, edge in enumerate(tops):
             guesses = self._shapes.guesses(spec, index)
             self._pending.add(spec, tops, index, guesses)

@@ -55,6 +55,16 @@ _PRECISIONS = {"DOUBLE": "fp64", "FLOAT16": "fp16"}
 
 
 @dataclass(frozen=True)
+class Provenance:
+    """What a layer was in its source, which a prototxt has no fields for."""
+
+    module: str = ""  # its path, such as layer1.0.conv1; empty for the model's own top level
+    buffers: tuple[
+        int, ...
+    ] = ()  # which of its blobs the source counts as no parameters
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     name: str
     type: str
@@ -62,6 +72,8 @@ class LayerSpec:
     tops: tuple[str, ...]
     phase: str
     fields: Message
+    module: str = ""  # these two as in `Provenance`
+    buffers: tuple[int, ...] = ()
 
     @property
     def place(self) -> Place:
@@ -97,10 +109,12 @@ class Weights:
 
 @dataclass(frozen=True)
 class Origin:
-    """What an exported file says of itself. A prototxt says neither."""
+    """What an exported model says of itself. A prototxt says none of it."""
 
     stored_precision: str | None = None  # of its weights
     is_for_inference: bool = False
+    is_module: bool = False  # PyTorch's, whose rules then say what is a parameter and what learns
+    inputs_with_gradient: tuple[str, ...] = ()  # those of a module's example that require one
 
 
 @runtime_checkable
@@ -122,6 +136,7 @@ class NetSpec:
     source: Source | None = None
     batching: Batching | None = None  # once it has been found; a `source` does that itself
     origin: Origin = Origin()
+    provenance: Mapping[str, Provenance] = field(default_factory=dict)  # by layer, if it is known
 
     def read_again(self, options: NetOptions) -> NetSpec:
         """The net for these options. One with a `source` then has -batch and -shape built in."""
@@ -145,11 +160,15 @@ class NetSpec:
             )
 
         return [
-            layer_spec(layer, phase)
+            self._with_provenance(layer_spec(layer, phase))
             for layer in self.fields["layer"]
             if (not layer["include"] or any(map(holds, layer["include"])))
             and not any(map(holds, layer["exclude"]))
         ]
+
+    def _with_provenance(self, spec: LayerSpec) -> LayerSpec:
+        known = self.provenance.get(spec.name)
+        return replace(spec, module=known.module, buffers=known.buffers) if known else spec
 
     def precision_on(self, device_kind: str) -> str:
         """The default: the file's own, where the device has it."""
@@ -194,4 +213,7 @@ def _flags_for(rule: Message) -> str:
 def layer_spec(layer: Message, phase: str) -> LayerSpec:
     name = layer["name"] or next(iter(layer["top"]), f"line{layer.place.line}")
     phase = layer.get("phase", phase)
-    return LayerSpec(name, layer["type"], tuple(layer["bottom"]), tuple(layer["top"]), phase, layer)
+    bottoms, tops = tuple(layer["bottom"]), tuple(layer["top"])
+    # Only slashes part a prototxt's name, so a dot in it must not look like one of a path's.
+    module = ".".join(filter(None, name.replace(".", "_").split("/")))
+    return LayerSpec(name, layer["type"], bottoms, tops, phase, layer, module)

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from layertime.layers.base import Array, Layer, Shape
+from layertime.readers.onnx.captured import LAYER_FIELDS, Parameter
 from layertime.readers.onnx.drafts import Draft, DraftIndex, DraftNet, Value
-from layertime.readers.onnx.naming import UniqueNames, layer_names
+from layertime.readers.onnx.naming import UniqueNames, layer_names, modules_of
 from layertime.spec.build import Fields, input_layer
+from layertime.spec.netspec import Origin, Provenance
 from layertime.spec.schema import SCHEMA
 
 MOST_COLOURS = 4  # a few numbers that meet the input before any weights do are its mean and spread
@@ -38,7 +40,8 @@ def _learned_constants(sketch: DraftNet) -> set[Value]:
     for draft in sketch.drafts:
         is_deep = bool(draft.params) or not after_weights.isdisjoint(draft.bottoms)
         for value in draft.bottoms:
-            if value.is_constant and value.is_weights and (is_deep or value.size > MOST_COLOURS):
+            seems_learned = value.is_constant and (is_deep or value.size > MOST_COLOURS)
+            if isinstance(value, Parameter) or (seems_learned and value.is_weights):
                 learned.add(value)
         if is_deep or not learned.isdisjoint(draft.bottoms):
             after_weights.update(draft.tops)
@@ -52,7 +55,12 @@ def _as_caffe_layer(draft: Draft, learned: Container[Value]) -> Draft:
         a, b = draft.bottoms
         if not (a.is_constant or b.is_constant) and (a.shape, a.batch) == (b.shape, b.batch):
             return replace(draft, type="Eltwise", settings=_ELTWISE[draft.type])
-        if draft.type in ("Add", "Mul") and b in learned and a.shape == draft.y.shape:
+        if (
+            draft.type in ("Add", "Mul")
+            and b in learned
+            and b.size > 1
+            and a.shape == draft.y.shape
+        ):
             return _with_param(draft, a, b)
     if draft.type == "Reduce" and settings["axis"] == list(range(2, draft.x.rank)):
         method = {"MEAN": "AVE", "MAX": "MAX"}.get(settings["operation"])
@@ -86,12 +94,12 @@ def _scale_with_bias(web: DraftIndex, draft: Draft) -> Draft | None:
 
 
 def _add_sources(sketch: DraftNet, learned: Container[Value]) -> None:
-    """Each constant that is still a bottom gets a layer that holds it."""
+    """Each stored value that is still a bottom gets a layer that holds it."""
     drafts, sketch.drafts = sketch.drafts, []
-    held = set()
+    held = {*sketch.inputs, *(top for draft in drafts for top in draft.tops)}
     for draft in drafts:
         for value in draft.bottoms:
-            if value.is_constant and value not in held:
+            if value not in held:
                 held.add(value)
                 source = Draft("Constant", draft.node, [], [value])
                 if value in learned:
@@ -124,40 +132,64 @@ _WINDOW_DEFAULTS = {"kernel_size": None, "stride": 1, "pad": 0, "dilation": 1, "
 _ALWAYS_WRITTEN = ("pool", "operation", "mode")
 
 
-def emit(sketch: DraftNet) -> tuple[list[Fields], dict[str, list[Array]]]:
-    """The layers, and the stored values of those that have any."""
+def emit(
+    sketch: DraftNet, origin: Origin
+) -> tuple[list[Fields], dict[str, list[Array]], dict[str, Provenance]]:
+    """The layers, the stored values of those that have any, and where each came from."""
     unique = UniqueNames()
     tops = [top for draft in sketch.drafts for top in draft.tops]
     blobs = {
         v: unique.take(v.name) for v in dict.fromkeys((*sketch.inputs, *sketch.outputs, *tops))
     }
-    users = Counter(key for draft in sketch.drafts for key in _sharing_keys(draft) if key)
-    param_names = UniqueNames()
-    sharing = {key: param_names.take(key[0]) for key, count in users.items() if count > 1}
+    entries = (_stated_params if origin.is_module else _inferred_params)(sketch.drafts)
     layers: list[Fields] = [{"name": "input", **_input(sketch.inputs, blobs)}]
-    stored = {}
-    for draft, name in zip(sketch.drafts, layer_names(sketch.drafts), strict=True):
+    stored, provenance, modules = {}, {}, modules_of(sketch.drafts)
+    names = layer_names(modules)
+    for draft in sketch.drafts:
+        name = names[draft]
+        buffers = [i for i, value in enumerate(draft.params) if not isinstance(value, Parameter)]
+        path = modules[draft].replace("/", ".")
+        provenance[name] = Provenance(path, tuple(buffers) if origin.is_module else ())
         if draft.type == "Input":
             layers.append({"name": name, **_input(draft.tops, blobs)})
             continue
         type, settings = _type_and_settings(draft)
-        layer: dict[str, Any] = {"name": name, "type": type}
+        layer: dict[str, Any] = {"name": name, "type": type, **settings.pop(LAYER_FIELDS, {})}
         layer["bottom"] = [blobs[value] for value in draft.bottoms]
         layer["top"] = [blobs[value] for value in draft.tops]
-        shared = [key and sharing.get(key) for key in _sharing_keys(draft)]
-        if any(shared):
-            layer["param"] = [{"name": name} if name else {} for name in shared]
+        if any(entries[draft]):
+            layer["param"] = entries[draft]
         block = Layer.registry[type].block if settings else ""
         if block and (written := _without_defaults(block, settings)):
             layer[block] = written
         layers.append(layer)
         if draft.params or (type == "Constant" and "value" not in settings):
             stored[name] = [value.data for value in draft.params or draft.tops]
-    return layers, stored
+    return layers, stored, provenance
 
 
 def _input(values: Sequence[Value], blobs: Mapping[Value, str]) -> Fields:
     return input_layer({blobs[value]: value.shape for value in values})
+
+
+def _stated_params(drafts: Sequence[Draft]) -> dict[Draft, list[Fields]]:
+    """The `param` entries of a module, which says what is shared and what learns."""
+
+    def entry(value: Value) -> Fields:
+        if not isinstance(value, Parameter):
+            return {"lr_mult": 0}
+        return {"name": value.name, "share_mode": "PERMISSIVE", "lr_mult": int(value.learns)}
+
+    return {draft: list(map(entry, draft.params)) for draft in drafts}
+
+
+def _inferred_params(drafts: Sequence[Draft]) -> dict[Draft, list[Fields]]:
+    """The `param` entries of a file, in which all learn."""
+    keys = {draft: _sharing_keys(draft) for draft in drafts}
+    users = Counter(key for draft in drafts for key in keys[draft] if key)
+    unique = UniqueNames()
+    shared = {key: {"name": unique.take(key[0])} for key, count in users.items() if count > 1}
+    return {draft: [shared.get(key, {}) if key else {} for key in keys[draft]] for draft in drafts}
 
 
 def _sharing_keys(draft: Draft) -> list[tuple[str, Shape] | None]:

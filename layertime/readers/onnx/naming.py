@@ -1,14 +1,15 @@
-"""Names each layer after the module that it came from, where the file tells."""
+"""Finds the module that each layer came from, where the file tells, and names it after that."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 from onnx import NodeProto
 
+from layertime.readers.onnx.captured import LAYER_FIELDS, Parameter, scopes_of
 from layertime.readers.onnx.drafts import Draft
 
 _WORDS = {
@@ -42,9 +43,14 @@ class UniqueNames:
         return name
 
 
-def layer_names(drafts: Sequence[Draft]) -> list[str]:
+def modules_of(drafts: Sequence[Draft]) -> dict[Draft, str]:
+    """As the source writes them: with dots for PyTorch, and with slashes for TensorFlow."""
     shared = _shared_scopes(drafts)
-    modules = {draft: _module(draft, shared) for draft in drafts}
+    return {draft: _module(draft, shared) for draft in drafts}
+
+
+def layer_names(modules: Mapping[Draft, str]) -> dict[Draft, str]:
+    drafts = list(modules)
     members = defaultdict(list)
     for draft in drafts:
         if draft.type not in _HELPERS:
@@ -62,7 +68,7 @@ def layer_names(drafts: Sequence[Draft]) -> list[str]:
     for draft in drafts:
         if draft not in names:
             names[draft] = unique.take(_lesser_name(draft, modules[draft]))
-    return [names[draft] for draft in drafts]
+    return names
 
 
 def _main_layers(group: list[Draft]) -> list[Draft]:
@@ -88,6 +94,8 @@ def _is_numbered(node: NodeProto) -> bool:
 
 def _word(draft: Draft) -> str:
     op = str(draft.node.op_type)
+    if draft.settings.get(LAYER_FIELDS, {}).get("propagate_down") is False:
+        return "detach"
     if op == "Flatten":
         return "flatten"
     if draft.type in ("Power", "Eltwise", "Reduce") or draft.type.startswith("onnx::"):
@@ -102,11 +110,12 @@ def _module(draft: Draft, shared: int) -> str:
     # The newer exporter files a convolution under the BatchNorm that it folded into it.
     weight = draft.params[3 if draft.type == "BatchNorm" else 0].name if draft.params else ""
     stem, endings = _WEIGHT_ENDING.subn("", weight)
-    for entry in node.metadata_props:
-        if entry.key == "pkg.torch.onnx.name_scopes":
-            scopes = re.findall("'([^']*)'", entry.value)[:-1]
-            is_product = draft.type in ("Convolution", "Deconvolution", "InnerProduct")
-            return stem if endings and is_product else str(scopes[-1] if scopes else "")
+    if (scopes := scopes_of(node)) is not None:
+        scope = scopes[-1] if scopes else ""
+        if not endings or draft.type not in ("Convolution", "Deconvolution", "InnerProduct"):
+            return scope
+        is_borrowed = isinstance(draft.params[0], Parameter) and not stem.startswith(f"{scope}.")
+        return scope if is_borrowed and scope else stem
     if path := _path(draft):
         return "/".join(path[shared:])
     if not re.fullmatch(_COUNTED.format(op=re.escape(node.op_type)), node.name):

@@ -1,0 +1,218 @@
+"""Runs `torch.export` on a module, and has PyTorch write what it finds as an ONNX graph."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import os
+import re
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import dropwhile
+from typing import Any
+
+import onnxscript
+import torch
+from onnxscript import opset21 as op
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils import _pytree as pytree
+from torch.utils import checkpoint
+
+import layertime.errors
+from layertime.errors import InputError
+from layertime.errors.places import Line
+from layertime.layers.base import Shape
+from layertime.readers.onnx.captured import SCOPES
+from layertime.readers.pytorch.example import Example
+
+OPSET = 21  # the first in which GroupNormalization is PyTorch's
+_PREFIX = re.compile(r"\bcaptured_module\.?")  # what `_Caller` puts before every path
+
+
+@dataclass(frozen=True)
+class Capture:
+    graph: bytes
+    parameters: dict[str, tuple[str, bool]]  # by stored tensor: its first name, and if it learns
+    backward_refusal: InputError | None  # if the graph is true of forward only
+
+
+def capture(module: torch.nn.Module, example: Example, shapes: Mapping[str, Shape]) -> Capture:
+    caller = _Caller(module, example)
+    try:
+        with _silenced(), torch.inference_mode(False), torch.enable_grad():
+            program = torch.export.export(caller, example.stand_ins(shapes), strict=False)
+            outputs = range(len(program.graph_signature.user_outputs))
+            exported = torch.onnx.export(
+                program,
+                input_names=list(shapes),
+                output_names=[f"output{number or ''}" for number in outputs],
+                opset_version=OPSET,
+                custom_translation_table={torch.ops.aten.bernoulli.p: _bernoulli},
+                optimize=False,  # which would fold BatchNorm, and what parameters compute
+                verbose=False,
+            )
+            assert exported
+            for node in exported.model.graph:
+                _label(node)
+            graph = exported.model_proto.SerializeToString()
+    except Exception as error:
+        raise _refusal(error, type(module).__name__) from error
+    first_names = {param: name for name, param in module.named_parameters()}
+    parameters = {
+        name: (first_names[param], param.requires_grad)
+        for name, param in caller.named_parameters(remove_duplicate=False)
+    }
+    return Capture(graph, parameters, caller.watcher.refusal)
+
+
+class _Caller(torch.nn.Module):
+    """Takes and returns nothing but tensors, as a net does."""
+
+    def __init__(self, module: torch.nn.Module, example: Example) -> None:
+        super().__init__()
+        self.captured_module, self.example, self.watcher = module, example, _Watcher()
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with self.watcher:
+            returned = self.example.call(self.captured_module, tensors)
+        if not (outputs := tuple(_tensors_in(returned, set()))):
+            raise TypeError("its forward returns no tensor")
+        return outputs
+
+
+def _tensors_in(value: object, seen: set[int]) -> Iterator[torch.Tensor]:
+    if id(value) in seen or callable(value):
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        yield value
+        return
+    parts = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
+    for part in parts.values() if isinstance(parts, Mapping) else parts:
+        yield from _tensors_in(part, seen)
+
+
+class _Watcher(torch.overrides.TorchFunctionMode):
+    """Sees every call that the module makes, for what autograd knows and the export forgets.
+
+    Each way of stopping a gradient becomes `detach`, which the graph keeps.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.refusal: InputError | None = None
+        self._detached: dict[int, torch.Tensor] = {}  # of parameters, by identity
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if func in (torch.Tensor.detach, torch.detach, torch.Tensor.data.__get__):  # type: ignore[attr-defined]
+            return self._detach(args[0])
+        if name == "__get__":
+            return func(*args, **kwargs)
+        if pytree.tree_any_only(torch.Tensor, lambda x: x.requires_grad, (args, kwargs)):
+            self._look_for_own_backward()
+            if not torch.is_grad_enabled():
+                args, kwargs = pytree.tree_map_only(torch.Tensor, self._detach, (args, kwargs))
+        if re.fullmatch(r"[a-z]\w*_|__setitem__", name) and args and id(args[0]) in self._detached:
+            self._refuse("it writes into a parameter that learns")
+        if func is torch.nn.functional.batch_norm and args[1] is None:
+            # Without running statistics, it would be exported in pieces.
+            channels = args[0].shape[1]
+            args = (args[0], args[0].new_zeros(channels), args[0].new_ones(channels), *args[3:])
+        return func(*args, **kwargs)
+
+    def _detach(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.requires_grad:
+            return tensor
+        detached = tensor.detach()
+        if isinstance(tensor, torch.nn.Parameter):
+            self._detached[id(detached)] = detached
+        return detached
+
+    def _look_for_own_backward(self) -> None:
+        files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)}
+        if checkpoint.__file__ in files:
+            self._refuse("it uses checkpointing, whose recomputation would be left out")
+        elif torch.autograd.function.__file__ in files and not torch.is_grad_enabled():
+            self._refuse("it calls an autograd.Function, whose own backward would be left out")
+
+    def _refuse(self, why: str) -> None:
+        if not self.refusal:
+            frames = traceback.extract_stack()  # of which those before `capture` are its caller's
+            inner = dropwhile(lambda frame: frame.filename != __file__, frames)
+            stack = "".join(traceback.format_list(list(inner)))
+            remedy = 'Do without that, or time forward only, with backward="none".'
+            self.refusal = _at_line(f"its backward cannot be captured: {why}.", remedy, stack)
+
+
+def _bernoulli(like: Any, p: float) -> Any:
+    """The masks of channel dropout and stochastic depth are a dropout of ones."""
+    ones = op.Expand(op.Constant(value_float=1.0), op.Shape(like))
+    ratio, training = (
+        op.Constant(value_float=1.0 - p),
+        op.Constant(value=onnxscript.ir.tensor(True)),
+    )
+    kept, _ = op.Dropout(ones, ratio, training)
+    return op.CastLike(op.Mul(kept, op.Constant(value_float=float(p))), like)
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """The exporters log, warn and print, about a file that nobody will deploy."""
+    level, sink = logging.root.manager.disable, io.StringIO()
+    with contextlib.redirect_stdout(sink), contextlib.redirect_stderr(sink):
+        logging.disable()
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                yield
+        finally:
+            logging.disable(level)
+
+
+def _label(node: Any) -> None:
+    """With the module's own paths, and with its line, for a message that names the node."""
+    notes = node.metadata_props
+    notes[SCOPES] = _PREFIX.sub("", notes.get(SCOPES, ""))
+    if line := _modules_line(notes.pop("pkg.torch.onnx.stack_trace", "")):
+        node.name = f"{node.name} ({line.place})"
+
+
+def _refusal(error: BaseException, name: str) -> InputError:
+    stack = "".join(traceback.format_exception(error))
+    while error.__cause__ and isinstance(error, torch.onnx.OnnxExporterError):
+        error = error.__cause__
+    reason = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(". ")
+    remedy = "Check that the module runs on this example, and that torch.export takes it."
+    if isinstance(error, GuardOnDataDependentSymNode):
+        reason = "its control flow, or a shape, depends on the data"
+        remedy = "Time the parts before and after that on their own."
+    elif lacking := re.match(r"No ONNX function found for <\w+\(op='([^']+)'", reason):
+        reason, remedy = f"layertime has no {lacking[1]}", "Time the module without that."
+    return _at_line(f"PyTorch cannot export {name}: {reason}.", remedy, stack)
+
+
+def _at_line(cause: str, remedy: str, stack: str) -> InputError:
+    if not (line := _modules_line(stack)):
+        return InputError(cause, remedy=remedy)
+    return InputError(cause, line.full_place, remedy=f"{remedy} {line.quoted}")
+
+
+_TOOLS = tuple(
+    os.path.dirname(path) + os.sep
+    for path in (torch.__file__, onnxscript.__file__, *layertime.errors.__path__)
+)
+
+
+def _modules_line(stack: str) -> Line | None:
+    """The innermost that is not PyTorch's, Python's or ours, in a traceback's text."""
+    for file, number in reversed(re.findall(r'File "(.+?)", line (\d+)', stack)):
+        is_pythons = os.path.dirname(file) == os.path.dirname(os.__file__)
+        if not (is_pythons or file.startswith((*_TOOLS, "<eval_with_key>", "<frozen"))):
+            return Line(file, int(number))
+    return None

@@ -1,0 +1,132 @@
+"""A module and its example as a `Source`, which captures it anew for each mode and shape."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from layertime.errors import InputError, Place
+from layertime.layers.base import Array, Shape
+from layertime.options.records import NetOptions
+from layertime.readers.onnx.captured import ModuleTracer, as_parameter
+from layertime.readers.onnx.reader import OnnxReader
+from layertime.readers.pytorch.capture import Capture, capture
+from layertime.readers.pytorch.example import Example
+from layertime.readers.pytorch.snapshot import Snapshot
+from layertime.spec.batching import Batching, with_length
+from layertime.spec.netspec import NetSpec
+from layertime.support import arguments
+
+_QUANTISED_CODE = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized", "torchao")
+
+
+class ModuleReader:
+    """It stands for the module as that is now, whatever becomes of it later.
+
+    In its own `phase`, every part keeps its mode. The other one is `train()` or `eval()` of it all.
+    """
+
+    def __init__(self, module: object, example: object) -> None:
+        if not isinstance(module, torch.nn.Module):
+            raise arguments.wrong_type("module", "a torch.nn.Module", module)
+        self.name = type(module).__name__
+        self._example = Example(module, example)
+        _check_readable(module, Place(self.name))
+        self.is_for_inference = not module.training
+        self._snapshot = Snapshot(module)
+        self._graphs: dict[tuple[str | Shape, ...], _CapturedReader] = {}
+        self._weights: dict[str, dict[str, Array]] = {}  # by phase, for all of its graphs
+
+    @property
+    def phase(self) -> str:
+        return "TEST" if self.is_for_inference else "TRAIN"
+
+    def spec_for(self, options: NetOptions) -> NetSpec:
+        shapes = {
+            name: tuple(options.shape.get(name, own)) for name, own in self._example.shapes.items()
+        }
+        if options.batch is None:
+            return self._read(shapes, options)
+        # A capture is slow, so the usual axis is tried without first looking for the batch.
+        first, any_batch = next(iter(shapes.values()))[:1], replace(options, batch=None)
+        usual = {name: 0 for name, shape in shapes.items() if shape and shape[:1] == first}
+        with contextlib.suppress(InputError):
+            spec = self._read(_at_batch(shapes, usual, options.batch), any_batch)
+            if spec.batching == Batching(options.batch, usual):
+                return spec
+        found = self._read(shapes, any_batch).batching
+        if found and found.axes:
+            shapes = _at_batch(shapes, found.axes, options.batch)
+            options = replace(any_batch, batch_axis=found.axis)
+        return self._read(shapes, options)  # which refuses a batch that has no axis to change
+
+    def _read(self, shapes: Mapping[str, Shape], options: NetOptions) -> NetSpec:
+        key = (options.phase, *shapes.values())
+        if key not in self._graphs:
+            with self._snapshot.borrowed(options.phase == "TRAIN") as module:
+                found = capture(module, self._example, shapes)
+            weights = self._weights.setdefault(options.phase, {})
+            self._graphs[key] = _CapturedReader(found, self.name, self._example, weights)
+        graph = self._graphs[key]
+        if graph.backward_refusal and options.backward != "none":
+            raise graph.backward_refusal
+        others = {name: shape for name, shape in options.shape.items() if name not in shapes}
+        return replace(graph.spec_for(replace(options, shape=others)), source=self)
+
+
+def _at_batch(shapes: Mapping[str, Shape], axes: Mapping[str, int], batch: int) -> dict[str, Shape]:
+    return {**shapes, **{name: with_length(shapes[name], axes[name], batch) for name in axes}}
+
+
+def _check_readable(module: torch.nn.Module, place: Place) -> None:
+    for path, part in module.named_modules():
+        tensors = [*part.parameters(recurse=False), *part.buffers(recurse=False)]
+        subject = f"its part {path}" if path else "it"
+        if any(map(torch.nn.parameter.is_lazy, tensors)):
+            cause, remedy = "is lazy, and has no weights yet", "Run it once first."
+        elif any(tensor.is_meta for tensor in tensors):
+            cause, remedy = "is on the meta device", "Give it weights first."
+        elif _is_quantised(part, tensors):
+            cause = "is quantised, and layertime would time it as if it were not"
+            remedy = "Give the float module, or the quantised model's ONNX file."
+        elif isinstance(part, torch.jit.ScriptModule):
+            cause = "is TorchScript, which torch.export cannot capture"
+            remedy = "Give the module that it was made from, or its ONNX file."
+        else:
+            continue
+        raise InputError(f"{subject} {cause}.", place, remedy=remedy)
+
+
+def _is_quantised(part: torch.nn.Module, tensors: list[torch.Tensor]) -> bool:
+    """By PyTorch's tools, or by hand with weights of one byte. A mask may be uint8 too."""
+    kinds = [*type(part).__mro__, *map(type, tensors)]
+    return any(kind.__module__.startswith(_QUANTISED_CODE) for kind in kinds) or any(
+        tensor.element_size() == 1 and tensor.dtype != torch.bool and tensor.ndim > 1
+        for tensor in tensors
+        if tensor.dtype != torch.uint8 or tensor.max() > 1
+    )
+
+
+class _CapturedReader(OnnxReader):
+    tracer = ModuleTracer
+
+    def __init__(
+        self, found: Capture, name: str, example: Example, weights: dict[str, Array]
+    ) -> None:
+        super().__init__(found.graph, name)
+        self.backward_refusal = found.backward_refusal
+        self.origin = replace(
+            self.origin,
+            is_for_inference=False,
+            is_module=True,
+            inputs_with_gradient=example.with_gradient,
+        )
+        stored = self.model.graph.stored
+        for key, value in stored.items():
+            value.from_weights = False
+            if key in found.parameters:
+                value.data = weights.setdefault(key, value.data)
+                stored[key] = as_parameter(value, *found.parameters[key])
