@@ -5,31 +5,31 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
-import os
 import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import dropwhile
+from pathlib import Path
 from typing import Any
 
 import onnxscript
 import torch
-from onnxscript import opset21 as op
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 from torch.utils import checkpoint
 
-import layertime.errors
 from layertime.errors import InputError
 from layertime.errors.places import Line
 from layertime.layers.base import Shape
 from layertime.readers.onnx.captured import SCOPES
+from layertime.readers.pytorch import stand_ins
 from layertime.readers.pytorch.example import Example
 
 OPSET = 21  # the first in which GroupNormalization is PyTorch's
 _PREFIX = re.compile(r"\bcaptured_module\.?")  # what `_Caller` puts before every path
+_TOOLS = (*torch.__path__, *onnxscript.__path__, Path(__file__).parents[2])
 
 
 @dataclass(frozen=True)
@@ -43,14 +43,14 @@ def capture(module: torch.nn.Module, example: Example, shapes: Mapping[str, Shap
     caller = _Caller(module, example)
     try:
         with _silenced(), torch.inference_mode(False), torch.enable_grad():
-            program = torch.export.export(caller, example.stand_ins(shapes), strict=False)
+            program = torch.export.export(caller, example.blanks(shapes), strict=False)
             outputs = range(len(program.graph_signature.user_outputs))
             exported = torch.onnx.export(
                 program,
                 input_names=list(shapes),
                 output_names=[f"output{number or ''}" for number in outputs],
                 opset_version=OPSET,
-                custom_translation_table={torch.ops.aten.bernoulli.p: _bernoulli},
+                custom_translation_table=stand_ins.IN_ONNX,
                 optimize=False,  # which would fold BatchNorm, and what parameters compute
                 verbose=False,
             )
@@ -120,11 +120,7 @@ class _Watcher(torch.overrides.TorchFunctionMode):
                 args, kwargs = pytree.tree_map_only(torch.Tensor, self._detach, (args, kwargs))
         if re.fullmatch(r"[a-z]\w*_|__setitem__", name) and args and id(args[0]) in self._detached:
             self._refuse("it writes into a parameter that learns")
-        if func is torch.nn.functional.batch_norm and args[1] is None:
-            # Without running statistics, it would be exported in pieces.
-            channels = args[0].shape[1]
-            args = (args[0], args[0].new_zeros(channels), args[0].new_ones(channels), *args[3:])
-        return func(*args, **kwargs)
+        return stand_ins.IN_PYTORCH.get(func, func)(*args, **kwargs)
 
     def _detach(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.requires_grad:
@@ -148,17 +144,6 @@ class _Watcher(torch.overrides.TorchFunctionMode):
             stack = "".join(traceback.format_list(list(inner)))
             remedy = 'Do without that, or time forward only, with backward="none".'
             self.refusal = _at_line(f"its backward cannot be captured: {why}.", remedy, stack)
-
-
-def _bernoulli(like: Any, p: float) -> Any:
-    """The masks of channel dropout and stochastic depth are a dropout of ones."""
-    ones = op.Expand(op.Constant(value_float=1.0), op.Shape(like))
-    ratio, training = (
-        op.Constant(value_float=1.0 - p),
-        op.Constant(value=onnxscript.ir.tensor(True)),
-    )
-    kept, _ = op.Dropout(ones, ratio, training)
-    return op.CastLike(op.Mul(kept, op.Constant(value_float=float(p))), like)
 
 
 @contextlib.contextmanager
@@ -187,7 +172,11 @@ def _refusal(error: BaseException, name: str) -> InputError:
     stack = "".join(traceback.format_exception(error))
     while error.__cause__ and isinstance(error, torch.onnx.OnnxExporterError):
         error = error.__cause__
+        for frame, _ in traceback.walk_tb(error.__traceback__):  # forward has long returned by then
+            if isinstance(node := frame.f_locals.get("node"), torch.fx.Node):
+                stack += node.stack_trace or ""
     reason = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(". ")
+    reason = _PREFIX.sub("", reason)
     remedy = "Check that the module runs on this example, and that torch.export takes it."
     if isinstance(error, GuardOnDataDependentSymNode):
         reason = "its control flow, or a shape, depends on the data"
@@ -203,16 +192,12 @@ def _at_line(cause: str, remedy: str, stack: str) -> InputError:
     return InputError(cause, line.full_place, remedy=f"{remedy} {line.quoted}")
 
 
-_TOOLS = tuple(
-    os.path.dirname(path) + os.sep
-    for path in (torch.__file__, onnxscript.__file__, *layertime.errors.__path__)
-)
-
-
 def _modules_line(stack: str) -> Line | None:
     """The innermost that is not PyTorch's, Python's or ours, in a traceback's text."""
     for file, number in reversed(re.findall(r'File "(.+?)", line (\d+)', stack)):
-        is_pythons = os.path.dirname(file) == os.path.dirname(os.__file__)
-        if not (is_pythons or file.startswith((*_TOOLS, "<eval_with_key>", "<frozen"))):
+        path = Path(file)
+        is_pythons = path.parent == Path(traceback.__file__).parent
+        is_generated = file.startswith(("<eval_with_key>", "<frozen"))
+        if not (is_pythons or is_generated or any(map(path.is_relative_to, _TOOLS))):
             return Line(file, int(number))
     return None

@@ -42,7 +42,7 @@ class Example:
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
         self.with_gradient = tuple(name for name in names if self._tensors[name].requires_grad)
 
-    def stand_ins(self, shapes: Mapping[str, Shape]) -> tuple[torch.Tensor, ...]:
+    def blanks(self, shapes: Mapping[str, Shape]) -> tuple[torch.Tensor, ...]:
         """A capture looks at no values."""
         return tuple(
             tensor.new_zeros(shapes[name], requires_grad=name in self.with_gradient)

@@ -11,11 +11,12 @@ import torch
 from layertime.errors import InputError, Place
 from layertime.layers.base import Array, Shape
 from layertime.options.records import NetOptions
-from layertime.readers.onnx.captured import ModuleTracer, as_parameter
+from layertime.readers.onnx.captured import as_parameter
 from layertime.readers.onnx.reader import OnnxReader
 from layertime.readers.pytorch.capture import Capture, capture
 from layertime.readers.pytorch.example import Example
 from layertime.readers.pytorch.snapshot import Snapshot
+from layertime.readers.pytorch.tracing import ModuleTracer
 from layertime.spec.batching import Batching, with_length
 from layertime.spec.netspec import NetSpec
 from layertime.support import arguments

@@ -82,6 +82,5 @@ def _put(contents: Contents) -> None:
 
 
 def _identities(container: Any) -> list[int]:
-    return list(
-        map(id, [*container, *container.values()] if isinstance(container, dict) else container)
-    )
+    values = container.values() if isinstance(container, dict) else ()
+    return list(map(id, (*container, *values)))

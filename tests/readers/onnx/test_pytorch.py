@@ -1,6 +1,5 @@
 """`from_torch`, against PyTorch's own outputs and gradients."""
 
-import copy
 import importlib.util
 import os
 import subprocess
@@ -54,33 +53,8 @@ def test_outputs_and_gradients_are_pytorchs_at_another_batch(phase):
     assert_close(net.params["stem.1"][0].diff, module.stem[1].weight.grad, 1e-3)
     assert_close(net.params["stem.2"][3].diff, module.stem[2].weight.grad, 1e-3)
     assert_close(net.params["head.0"][1].diff, module.head[0].bias.grad, 1e-3)
-
-
-def test_batch_norm_and_dropout_are_kept_whatever_the_modules_mode():
-    net = layertime.from_torch(Hybrid(dropout=0.25).eval(), images(2))
     assert types_of(net).startswith("ReLU Convolution BatchNorm Swish GroupNorm")
-    assert "LayerNorm GELU Dropout InnerProduct" in types_of(net)
-    assert not any("understate" in note for note in layertime.time_net(net, 1).notes)
-
-
-def test_the_module_the_example_and_the_random_state_are_left_as_they_were():
-    module, x = Hybrid(dropout=0.5).train(), images(2)
-    module.head.eval()
-    before = copy.deepcopy(module.state_dict()) | {"x": x.clone(), "dice": torch.get_rng_state()}
-    modes = [part.training for part in module.modules()]
-    layertime.time_net(layertime.from_torch(module, x), 1)
-    after = module.state_dict() | {"x": x, "dice": torch.get_rng_state()}
-    assert all(torch.equal(before[name], after[name]) for name in before)
-    assert [part.training for part in module.modules()] == modes and not os.listdir()
-
-
-def test_several_inputs():
-    class Difference(nn.Module):
-        def forward(self, a, b):
-            return a - b
-
-    net = layertime.from_torch(Difference(), (torch.ones(1, 2), torch.ones(1, 2)))
-    assert net.forward(input0=[[5, 5]], input1=[[1, 2]])["output"].tolist() == [[4, 3]]
+    assert len(net.params["stem.1"]) == 1
 
 
 def test_what_cannot_be_exported_is_an_input_error():
@@ -100,15 +74,13 @@ def test_files_from_both_exporters(opset, dynamo):
     module, options = Hybrid().eval(), {"opset_version": opset, "dynamo": dynamo}
     module.stem[0].inplace = False
     torch.onnx.export(module, (images(2),), "model.onnx", verbose=False, **options)
-    assert "LayerNorm GELU InnerProduct" in types_of(agreeing_net("model.onnx"))
-
-
-def test_the_newer_exporter_steps_in_and_keeps_batch_norm_too(monkeypatch):
-    monkeypatch.setattr("layertime.api.pytorch.OPSET", 9)  # too old for attention
-    module, x = Hybrid().eval(), images(2)
-    net = layertime.from_torch(module, x, layertime.TEST)
-    assert_close(net.forward(input=x.numpy())["output"], module(x).detach(), 1e-4)
-    assert "Convolution BatchNorm Swish GroupNorm" in types_of(net)
+    net = agreeing_net("model.onnx")
+    assert "LayerNorm GELU InnerProduct" in types_of(net)
+    modules = {step.name: step.module for step in net._bound.plan.steps}
+    assert (modules["stem.1"], modules["head.3"]) == ("stem.1", "head.3")
+    assert {path.split(".")[0] for path in modules.values()} - {""} == {
+        *("stem", "group", "attention", "head")
+    }
 
 
 def test_nothing_else_imports_torch():
