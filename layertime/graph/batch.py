@@ -1,4 +1,4 @@
-"""Finds a prototxt's batch in the net as it is written, and wires the net at -batch."""
+"""Finds a prototxt's batch by following each axis through its layers, and wires it at -batch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-"""Wires a net for one set of options, keeping the bridges with which the rest of it connects."""
+"""Wires a net for one set of options: with its classes assumed, its width scaled, and only those
+bridges with which the rest of it connects.
+"""
 
 from __future__ import annotations
 

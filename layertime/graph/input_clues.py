@@ -1,4 +1,9 @@
-"""What a data layer's settings and names reveal about the images that it would deliver."""
+"""What a data layer's settings and names reveal about the images that it would deliver.
+
+Some clues only say that a data set's images have not kept their usual size. They are too vague to
+take a size from: `112x96` may put either side first, and `mnist_100` may count images. But they are
+enough to make layertime ask, since InnerProduct accepts any size.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +15,6 @@ from layertime.layers.base import Shape
 from layertime.readers.prototxt.parser import Field, Token
 from layertime.spec.netspec import LayerSpec
 from layertime.spec.schema import DATA_BLOCKS
-
-# Whatever in a file says that a data set's images have not kept their usual size.
-#
-# It is too vague to take a size from: `112x96` may put either side first, and `mnist_100` may count
-# images. But it is enough to make layertime ask, since InnerProduct accepts any size.
 
 _PLAUSIBLE_SIDES = range(14, 1025)  # smaller numbers are versions and kernels, larger ones counts
 _PAIR = re.compile(r"(?<!\d)(\d{1,4}) ?[x×*] ?(\d{1,4})(?!\d)")

@@ -1,4 +1,7 @@
-"""Works out what a data layer would deliver, without opening its data."""
+"""Works out what a data layer would deliver, without opening its data.
+
+`InputShapes` offers guesses, and `PendingInputs` settles on those that the first reader accepts.
+"""
 
 from __future__ import annotations
 

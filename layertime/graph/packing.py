@@ -1,4 +1,7 @@
-"""Places arrays in one block of memory, so that no two overlap while both are needed."""
+"""Finds when each array is needed, and places them in one block so that no two meet.
+
+The calls of an iteration are numbered: forward from the first layer to the last, then backward.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,6 @@ from collections.abc import Iterable, Iterator
 from layertime.graph.plan import Plan, Slot, Step
 from layertime.layers.inputs import Constant, Input
 from layertime.support.units import round_up
-
-# When each array of values or gradients is needed, during one iteration.
-#
-# The calls of an iteration are numbered: forward from the first layer to the last, then backward.
 
 Lifetime = tuple[int, int]  # the first call that touches an array, and the last
 

@@ -1,4 +1,4 @@
-"""What will run, and on which arrays."""
+"""What will run, on which arrays, and how large those may be."""
 
 from __future__ import annotations
 

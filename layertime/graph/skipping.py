@@ -1,6 +1,7 @@
-"""Bridges: unknown layers that are left out on the assumption that they keep their shape.
+"""What becomes of layers of unknown types, and what is said about them.
 
-Their readers get the very blob that they would have read, so gradients flow past them too.
+A bridge is one that is left out on the assumption that it keeps its shape. Its readers get the very
+blob that it would have read, so gradients flow past it too.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Decides which values share an array."""
+"""Decides which values share an array: blobs written in place, views, and shared parameters."""
 
 from __future__ import annotations
 

@@ -68,7 +68,7 @@ def test_parameters_are_pytorchs_and_buffers_are_none():
         run,
         group=nn.GroupNorm(2, 4),
         conv=conv(4, 4, bias=False),
-        norm=nn.BatchNorm2d(4),
+        norm=nn.BatchNorm2d(4, momentum=None),
         act=nn.PReLU(4),
         fixed_norm=nn.BatchNorm2d(4).eval(),
         bare=nn.BatchNorm2d(4, affine=False, track_running_stats=False),
@@ -188,7 +188,10 @@ class Meddler(nn.Module):
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_the_module_is_left_as_it_was_and_nothing_is_printed(fails, capfd, caplog):
+def test_the_module_is_left_as_it_was_and_nothing_is_printed(
+    fails, capfd, caplog, monkeypatch, tmp_path
+):
+    monkeypatch.chdir(tmp_path)
     module, x = Meddler(fails), images()
     module.training = False
 
@@ -228,10 +231,12 @@ def clamping(m, x):
         (lambda m, x: checkpoint(m.conv, x, use_reentrant=False), "checkpointing", "checkpoint("),
         (lambda m, x: Reversal.apply(m.conv(x)), "autograd.Function", "x * 1"),
         (clamping, "writes into a parameter", "clamp_("),
+        (lambda m, x: F.conv2d(x, *m.listed), "from elsewhere", "m.listed"),
     ],
 )
 def test_a_backward_that_cannot_be_captured_is_refused_but_not_its_forward(run, cause, line):
     module, x = Model(run, conv=conv(4, 4)), images()
+    module.listed = [module.conv.weight]
     with torch.no_grad():  # which is the caller's mode, and not the module's
         reader = open_module(module, x)
         with pytest.raises(layertime.InputError, match=cause) as refusal:

@@ -28,7 +28,7 @@ from layertime.readers.pytorch import stand_ins
 from layertime.readers.pytorch.example import Example
 
 OPSET = 21  # the first in which GroupNormalization is PyTorch's
-_PREFIX = re.compile(r"\bcaptured_module\.?")  # what `_Caller` puts before every path
+PREFIX = re.compile(r"\bcaptured_module\.?")  # what `_Caller` puts before every path
 _TOOLS = (*torch.__path__, *onnxscript.__path__, Path(__file__).parents[2])
 
 
@@ -40,6 +40,10 @@ class Capture:
 
 
 def capture(module: torch.nn.Module, example: Example, shapes: Mapping[str, Shape]) -> Capture:
+    """It changes the module, which must be a borrowed one."""
+    for part in module.modules():
+        if isinstance(part, torch.nn.modules.batchnorm._BatchNorm) and part.momentum is None:
+            part.momentum = 0.1  # a cumulative average costs the same, but reads a count as data
     caller = _Caller(module, example)
     try:
         with _silenced(), torch.inference_mode(False), torch.enable_grad():
@@ -114,8 +118,9 @@ class _Watcher(torch.overrides.TorchFunctionMode):
             return self._detach(args[0])
         if name == "__get__":
             return func(*args, **kwargs)
-        if pytree.tree_any_only(torch.Tensor, lambda x: x.requires_grad, (args, kwargs)):
-            self._look_for_own_backward()
+        leaves = pytree.tree_leaves((args, kwargs))
+        if learning := [x for x in leaves if isinstance(x, torch.Tensor) and x.requires_grad]:
+            self._check_backward(learning)
             if not torch.is_grad_enabled():
                 args, kwargs = pytree.tree_map_only(torch.Tensor, self._detach, (args, kwargs))
         if re.fullmatch(r"[a-z]\w*_|__setitem__", name) and args and id(args[0]) in self._detached:
@@ -130,12 +135,15 @@ class _Watcher(torch.overrides.TorchFunctionMode):
             self._detached[id(detached)] = detached
         return detached
 
-    def _look_for_own_backward(self) -> None:
+    def _check_backward(self, learning: list[torch.Tensor]) -> None:
         files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)}
         if checkpoint.__file__ in files:
             self._refuse("it uses checkpointing, whose recomputation would be left out")
         elif torch.autograd.function.__file__ in files and not torch.is_grad_enabled():
             self._refuse("it calls an autograd.Function, whose own backward would be left out")
+        elif torch.is_grad_enabled() and torch.nn.Parameter in map(type, learning):
+            # The export has put fakes in the place of all that it knows.
+            self._refuse("it takes a parameter from elsewhere than a module's attribute")
 
     def _refuse(self, why: str) -> None:
         if not self.refusal:
@@ -163,7 +171,7 @@ def _silenced() -> Iterator[None]:
 def _label(node: Any) -> None:
     """With the module's own paths, and with its line, for a message that names the node."""
     notes = node.metadata_props
-    notes[SCOPES] = _PREFIX.sub("", notes.get(SCOPES, ""))
+    notes[SCOPES] = PREFIX.sub("", notes.get(SCOPES, ""))
     if line := _modules_line(notes.pop("pkg.torch.onnx.stack_trace", "")):
         node.name = f"{node.name} ({line.place})"
 
@@ -176,7 +184,7 @@ def _refusal(error: BaseException, name: str) -> InputError:
             if isinstance(node := frame.f_locals.get("node"), torch.fx.Node):
                 stack += node.stack_trace or ""
     reason = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(". ")
-    reason = _PREFIX.sub("", reason)
+    reason = PREFIX.sub("", reason)
     remedy = "Check that the module runs on this example, and that torch.export takes it."
     if isinstance(error, GuardOnDataDependentSymNode):
         reason = "its control flow, or a shape, depends on the data"
@@ -197,7 +205,7 @@ def _modules_line(stack: str) -> Line | None:
     for file, number in reversed(re.findall(r'File "(.+?)", line (\d+)', stack)):
         path = Path(file)
         is_pythons = path.parent == Path(traceback.__file__).parent
-        is_generated = file.startswith(("<eval_with_key>", "<frozen"))
+        is_generated = file.startswith(("<eval_with_key>", "<frozen", "<string>"))
         if not (is_pythons or is_generated or any(map(path.is_relative_to, _TOOLS))):
             return Line(file, int(number))
     return None

@@ -13,7 +13,7 @@ from layertime.layers.base import Array, Shape
 from layertime.options.records import NetOptions
 from layertime.readers.onnx.captured import as_parameter
 from layertime.readers.onnx.reader import OnnxReader
-from layertime.readers.pytorch.capture import Capture, capture
+from layertime.readers.pytorch.capture import PREFIX, Capture, capture
 from layertime.readers.pytorch.example import Example
 from layertime.readers.pytorch.snapshot import Snapshot
 from layertime.readers.pytorch.tracing import ModuleTracer
@@ -127,7 +127,7 @@ class _CapturedReader(OnnxReader):
         )
         stored = self.model.graph.stored
         for key, value in stored.items():
-            value.from_weights = False
+            value.name, value.from_weights = PREFIX.sub("", key), False
             if key in found.parameters:
                 value.data = weights.setdefault(key, value.data)
                 stored[key] = as_parameter(value, *found.parameters[key])

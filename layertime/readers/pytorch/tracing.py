@@ -22,8 +22,6 @@ _ON_BATCH_STATISTICS = ("_native_batch_norm_legit", "_native_batch_norm_legit_fu
 
 
 class ModuleTracer(Tracer):
-    """Here `from_weights` marks all that a layer computes without an input, too."""
-
     def trace(self) -> DraftNet:
         self._operands = {  # all but the matrices that a product can take turned over
             name
@@ -54,9 +52,9 @@ class ModuleTracer(Tracer):
             return
         else:
             super()._visit(self._unfoldable(proto) if held or proto.op_type == "Dropout" else proto)
-        needs_no_input = all(value.is_constant or value.from_weights for value in read)
+        needs_no_input = all(value.is_constant or value.needs_no_input for value in read)
         for value in filter(None, map(self.values.get, proto.output)):
-            value.from_weights = needs_no_input and not value.is_constant
+            value.needs_no_input, value.from_weights = needs_no_input, False  # nothing is guessed
 
     def _without_idle_parts(self, proto: NodeProto) -> NodeProto:
         """The exporter gives every convolution a bias, and keeps some dropout that is off."""
@@ -89,7 +87,9 @@ class ModuleTracer(Tracer):
         index = 1 if looks_up_words else 0
         value = self.values[inputs[index]]
         inputs[index] += "/blob"
-        self.values.setdefault(inputs[index], replace(value, is_constant=False, from_weights=True))
+        self.values.setdefault(
+            inputs[index], replace(value, is_constant=False, needs_no_input=True)
+        )
         return _changed(proto, inputs)
 
 
