@@ -59,9 +59,7 @@ class Provenance:
     """What a layer was in its source, which a prototxt has no fields for."""
 
     module: str = ""  # its path, such as layer1.0.conv1; empty for the model's own top level
-    buffers: tuple[
-        int, ...
-    ] = ()  # which of its blobs the source counts as no parameters
+    buffers: tuple[int, ...] = ()  # which of its blobs the source counts as no parameters
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx import NodeProto
 
@@ -29,7 +29,7 @@ class Parameter(Value):
 
 
 def as_parameter(value: Value, name: str, learns: bool) -> Parameter:
-    return Parameter(**vars(value) | {"name": name, "from_weights": True, "learns": learns})
+    return replace(Parameter(**vars(value)), name=name, from_weights=True, learns=learns)
 
 
 def scopes_of(node: NodeProto) -> list[str] | None:

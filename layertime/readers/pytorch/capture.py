@@ -29,7 +29,7 @@ from layertime.readers.pytorch.example import Example
 
 OPSET = 21  # the first in which GroupNormalization is PyTorch's
 PREFIX = re.compile(r"\bcaptured_module\.?")  # what `_Caller` puts before every path
-_TOOLS = (*torch.__path__, *onnxscript.__path__, Path(__file__).parents[2])
+_TOOLS = (*torch.__path__, *onnxscript.__path__, str(Path(__file__).parents[2]))
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class ModuleReader:
         _check_readable(module, Place(self.name))
         self.is_for_inference = not module.training
         self._snapshot = Snapshot(module)
-        self._graphs: dict[tuple[str | Shape, ...], _CapturedReader] = {}
+        self._graphs: dict[tuple[str, tuple[Shape, ...]], _CapturedReader] = {}
         self._weights: dict[str, dict[str, Array]] = {}  # by phase, for all of its graphs
 
     @property
@@ -65,7 +65,7 @@ class ModuleReader:
         return self._read(shapes, options)  # which refuses a batch that has no axis to change
 
     def _read(self, shapes: Mapping[str, Shape], options: NetOptions) -> NetSpec:
-        key = (options.phase, *shapes.values())
+        key = options.phase, tuple(shapes.values())
         if key not in self._graphs:
             with self._snapshot.borrowed(options.phase == "TRAIN") as module:
                 found = capture(module, self._example, shapes)

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from onnxscript import ir
-from onnxscript import opset21 as op
+from onnxscript import ir, opset21
 from torch import Tensor
 from torch.nn import functional
 
@@ -75,6 +74,7 @@ def _nll_loss(log_p: Tensor, target: Tensor, weight: Tensor | None, **settings: 
 
 def _bernoulli(like: Any, p: float) -> Any:
     """The masks of channel dropout and of stochastic depth are a dropout of ones."""
+    op: Any = opset21  # whose annotations are for scripts, not for tracing
     ones = op.Expand(op.Constant(value_float=1.0), op.Shape(like))
     kept, _ = op.Dropout(ones, op.Constant(value_float=1.0 - p), op.Constant(value=ir.tensor(True)))
     return op.CastLike(op.Mul(kept, op.Constant(value_float=float(p))), like)
