@@ -160,8 +160,11 @@ def test_a_module_in_eval_mode_stays_so_and_has_a_backward_unless_a_phase_is_sta
     trained = layertime.from_torch(module, x, layertime.TRAIN)
     assert_faithful(trained, copy.deepcopy(module).train(), x)
     del module.auxiliary
+    assert_faithful(layertime.from_torch(module, x), module, x)
     module.body[1].train()
     assert_faithful(layertime.from_torch(module, x), module, x)
+    tested = layertime.from_torch(module, x, layertime.TEST)
+    assert_close(forward(tested, x)[0], module.eval()(x).detach(), 1e-4)
 
 
 class Meddler(nn.Module):
@@ -193,7 +196,7 @@ def test_the_module_is_left_as_it_was_and_nothing_is_printed(
 ):
     monkeypatch.chdir(tmp_path)
     module, x = Meddler(fails), images()
-    module.training = False
+    module.eval()
 
     def state():
         tensors = [*module.parameters(), *module.buffers(), x]
@@ -336,8 +339,8 @@ def test_each_layer_has_its_modules_path():
 
 
 def test_a_loss_inside_the_module_is_pytorchs():
-    def run(m, x, labels):
-        scores = m.conv(x)
+    def run(m, x, filters, labels):
+        scores = F.conv2d(m.conv(x), filters)
         return (
             F.cross_entropy(scores.mean((2, 3)), labels[:, 0, 0]),
             F.cross_entropy(scores, labels, m.weights, ignore_index=1, label_smoothing=0.2),
@@ -346,7 +349,7 @@ def test_a_loss_inside_the_module_is_pytorchs():
         )
 
     module = Model(run, conv=conv(4, 4), weights=torch.rand(4))
-    example = images(), torch.randint(4, (2, 6, 6))
+    example = images(), torch.randn(4, 4, 1, 1), torch.randint(4, (2, 6, 6))
     net = layertime.from_torch(module, example)
     assert layertime.time_net(net, 1).net.batch == 2
     assert_faithful(net, module, *example)

@@ -12,6 +12,7 @@ from layertime.errors import InputError, Place
 from layertime.layers.base import Array, Shape
 from layertime.options.records import NetOptions
 from layertime.readers.onnx.captured import as_parameter
+from layertime.readers.onnx.model import Declared
 from layertime.readers.onnx.reader import OnnxReader
 from layertime.readers.pytorch.capture import PREFIX, Capture, capture
 from layertime.readers.pytorch.example import Example
@@ -27,7 +28,8 @@ _QUANTISED_CODE = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized", "
 class ModuleReader:
     """It stands for the module as that is now, whatever becomes of it later.
 
-    In its own `phase`, every part keeps its mode. The other one is `train()` or `eval()` of it all.
+    Its own `phase` is TRAIN if any part trains, and in that one every part keeps its mode. The
+    other phase is `train()` or `eval()` of the whole.
     """
 
     def __init__(self, module: object, example: object) -> None:
@@ -37,13 +39,10 @@ class ModuleReader:
         self._example = Example(module, example)
         _check_readable(module, Place(self.name))
         self.is_for_inference = not module.training
+        self.phase = "TRAIN" if any(part.training for part in module.modules()) else "TEST"
         self._snapshot = Snapshot(module)
         self._graphs: dict[tuple[str, tuple[Shape, ...]], _CapturedReader] = {}
         self._weights: dict[str, dict[str, Array]] = {}  # by phase, for all of its graphs
-
-    @property
-    def phase(self) -> str:
-        return "TEST" if self.is_for_inference else "TRAIN"
 
     def spec_for(self, options: NetOptions) -> NetSpec:
         shapes = {
@@ -67,7 +66,9 @@ class ModuleReader:
     def _read(self, shapes: Mapping[str, Shape], options: NetOptions) -> NetSpec:
         key = options.phase, tuple(shapes.values())
         if key not in self._graphs:
-            with self._snapshot.borrowed(options.phase == "TRAIN") as module:
+            with self._snapshot.borrowed() as module:
+                if options.phase != self.phase:
+                    module.train(options.phase == "TRAIN")
                 found = capture(module, self._example, shapes)
             weights = self._weights.setdefault(options.phase, {})
             self._graphs[key] = _CapturedReader(found, self.name, self._example, weights)
@@ -126,6 +127,10 @@ class _CapturedReader(OnnxReader):
             inputs_with_gradient=example.with_gradient,
         )
         stored = self.model.graph.stored
+        while self._unstored:  # an input that serves as filters is an input all the same
+            value = stored.pop(self._unstored.pop(0))
+            self.model.inputs[value.name] = Declared(value.element, value.shape)
+        self.model.inputs = {name: self.model.inputs[name] for name in example.shapes}
         for key, value in stored.items():
             value.name, value.from_weights = PREFIX.sub("", key), False
             if key in found.parameters:

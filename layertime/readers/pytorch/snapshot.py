@@ -23,15 +23,13 @@ class Snapshot:
         self._contents = _with_own_tensors(_contents([module]))
 
     @contextlib.contextmanager
-    def borrowed(self, training: bool) -> Iterator[torch.nn.Module]:
+    def borrowed(self) -> Iterator[torch.nn.Module]:
         module = self._module
         now = _contents([module, *(container for container, _ in self._contents)])
         gpus = {param.device.index for param in module.parameters() if param.is_cuda}
         try:
             _put(_with_own_tensors(self._contents))  # `train` may freeze weights, or merge them
             with torch.random.fork_rng(devices=gpus):
-                if module.training != training:
-                    module.train(training)
                 yield module
         finally:
             _put(now)
