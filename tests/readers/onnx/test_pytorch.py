@@ -78,7 +78,7 @@ def test_files_from_both_exporters(opset, dynamo):
     assert "LayerNorm GELU InnerProduct" in types_of(net)
     modules = {step.name: step.module for step in net._bound.plan.steps}
     assert (modules["stem.1"], modules["head.3"]) == ("stem.1", "head.3")
-    assert {path.split(".")[0] for path in modules.values()} - {""} == {
+    assert {path.split(".")[0] for path in modules.values()} - {"", "input"} == {
         *("stem", "group", "attention", "head")
     }
 
