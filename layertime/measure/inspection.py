@@ -61,7 +61,7 @@ def inspect_plan(plan: Plan, options: DeviceOptions) -> Inspection:
             )
             for step, kernel in zip(plan.steps, kernels, strict=True)
         ],
-        parameters=plan.elements()["parameters"],
+        parameters=plan.parameters,
         forward_macs=sum(step.layer.macs for step in plan.steps),
         memory_bytes=sum(memory.values()),
         memory=memory,

@@ -163,7 +163,7 @@ class _Follower:
         if value.batch:
             if value.batch != (axis, place.outer) or length != y.shape[place.axis]:
                 raise AcrossBatchError("combines each image with others")
-        elif length > 1 and not value.is_constant:
+        elif length > 1 and not (value.is_constant or value.needs_no_input):
             raise AcrossBatchError(f"needs {value.name}, which does not grow with the batch")
         elif length > 1 and value.data is not None:
             rows = value.data.reshape(math.prod(value.shape[:axis]) * place.outer, self.batch, -1)
@@ -172,7 +172,7 @@ class _Follower:
 
     def _joined(self, draft: Draft, x: Value, place: BatchPlace) -> BatchPlace:
         if draft.settings["axis"] != place.axis:
-            if any(not value.batch and not value.is_constant for value in draft.bottoms):
+            if not all(v.batch or v.is_constant or v.needs_no_input for v in draft.bottoms):
                 raise AcrossBatchError("joins it to an input that does not grow with the batch")
             return self._broadcast(draft, x, place)
         inner = inner_factor(x, place, self.batch)

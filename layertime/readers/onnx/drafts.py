@@ -28,6 +28,7 @@ class Value:
     from_weights: bool = False  # stored in the file as numbers, or computed from such
     batch: BatchPlace | None = None  # if it grows with the batch, and that has been worked out
     transpose_of: Value | None = None  # the constant matrix that it is, turned over
+    needs_no_input: bool = False  # layers compute it, from parameters or random numbers alone
 
     @classmethod
     def of(cls, name: str, data: Array, from_weights: bool = False) -> Value:

@@ -31,18 +31,16 @@ _FOLDED_NAME = re.compile(r"onnx::Conv_\d+|.*\.weight_bias")
 
 
 class OnnxReader:
-    """`keeps_batch_norm` is for a model that is known to have had none folded away."""
+    tracer = Tracer
 
-    def __init__(
-        self, raw: bytes, name: str, path: Path | None = None, keeps_batch_norm: bool = False
-    ) -> None:
-        self.model, self.keeps_batch_norm = parse_model(raw, name, path), keeps_batch_norm
+    def __init__(self, raw: bytes, name: str, path: Path | None = None) -> None:
+        self.model = parse_model(raw, name, path)
         if not self.model.inputs:
             raise self.model.error("the graph has no input, so there is nothing to time.")
         self._unstored = inputs.adopt_weight_inputs(self.model)
         self.origin = Origin(
             stored_precision=export.stored_precision(self.model.graph),
-            is_for_inference=not (keeps_batch_norm or export.is_for_training(self.model.graph)),
+            is_for_inference=not export.is_for_training(self.model.graph),
         )
         self._latest: tuple[NetOptions, NetSpec] | None = None
 
@@ -61,24 +59,32 @@ class OnnxReader:
         sketch, batching = Batcher(model, options, partial(self._sketch, options=options)).sketch()
         notes = self._notes(sketch, batching, options) + unsupported.stand_in(sketch, model.place)
         lower(sketch)
-        layers, stored = emit(sketch)
+        layers, stored, sources = emit(sketch, self.origin)
         fields = build_message("net", {"name": model.name, "layer": layers}, model.place)
         if model.tensors.absent or self._unstored:  # the few that remain would not suit the others
             stored = {}
         weights = (Weights(model.place.file, stored, is_own=True),) if stored else ()
         warnings = self._warnings(sketch.dropped)
         return NetSpec(
-            model.name, fields, warnings, tuple(notes), weights, self, batching, self.origin
+            model.name,
+            fields,
+            warnings,
+            tuple(notes),
+            weights,
+            self,
+            batching,
+            self.origin,
+            sources,
         )
 
     def _sketch(self, shapes: Mapping[str, Shape], options: NetOptions) -> DraftNet:
-        tracer = Tracer(self.model, shapes, assume=True)
+        tracer = self.tracer(self.model, shapes, assume=True)
         try:
             sketch = tracer.trace()
         except InputError as error:
             if not tracer.has_assumed:
                 raise self._with_advice(error, shapes) from None
-            tracer = Tracer(self.model, shapes, assume=False)
+            tracer = self.tracer(self.model, shapes, assume=False)
             sketch = tracer.trace()
         unknown = {top.name for d in sketch.drafts if d.type == LEFT_OUT for top in d.tops}
         for name in sorted(options.shape.keys() - self.model.inputs.keys() - unknown):
@@ -116,7 +122,7 @@ class OnnxReader:
         elif self._unstored:
             cause = f"it lists weights as inputs ({listing(self._unstored, 3)})"
             notes.append((f"{cause}, so all weights are synthetic.", ""))
-        if options.phase == "TRAIN" and not self.keeps_batch_norm and (cause := _folding(sketch)):
+        if options.phase == "TRAIN" and not self.origin.is_module and (cause := _folding(sketch)):
             remedy = "Use an export in training mode, or layertime.from_torch."
             notes.append((cause, remedy))
         return [Problem(Kind.NOTE, cause, remedy, model.place) for cause, remedy in notes]
