@@ -31,6 +31,7 @@ class Value:
     transpose_of: Value | None = None  # the constant matrix that it is, turned over
     reach: float = 256  # how large its integers may be; this much is assumed of an input's
     items: list[Value] | None = None  # a sequence has the first `shape[0]` of these
+    needs_no_input: bool = False  # layers compute it, from parameters or random numbers alone
 
     @classmethod
     def of(cls, name: str, data: Array, from_weights: bool = False) -> Value:

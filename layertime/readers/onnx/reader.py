@@ -33,18 +33,16 @@ _FOLDED_NAME = re.compile(r"onnx::Conv_\d+|.*\.weight_bias")
 
 
 class OnnxReader:
-    """`keeps_batch_norm` is for a model that is known to have had none folded away."""
+    tracer = Tracer
 
-    def __init__(
-        self, raw: bytes, name: str, path: Path | None = None, keeps_batch_norm: bool = False
-    ) -> None:
-        self.model, self.keeps_batch_norm = parse_model(raw, name, path), keeps_batch_norm
+    def __init__(self, raw: bytes, name: str, path: Path | None = None) -> None:
+        self.model = parse_model(raw, name, path)
         if not self.model.inputs:
             raise self.model.error("the graph has no input, so there is nothing to time.")
         self._unstored = inputs.adopt_weight_inputs(self.model)
         self.origin = Origin(
             stored_precision=export.stored_precision(self.model.graph),
-            is_for_inference=not (keeps_batch_norm or export.is_for_training(self.model.graph)),
+            is_for_inference=not export.is_for_training(self.model.graph),
         )
         self._latest: tuple[NetOptions, NetSpec] | None = None
 
@@ -63,7 +61,7 @@ class OnnxReader:
         net, batching = Batcher(model, options, partial(self._trace, options=options)).draft()
         notes = self._notes(net, batching, options) + unsupported.stand_in(net, model.place)
         lower(net)
-        layers, stored = emit(net)
+        layers, stored, sources = emit(net, self.origin)
         fields = build_message("net", {"name": model.name, "layer": layers}, model.place)
         if model.tensors.absent or self._unstored:  # the few that remain would not suit the others
             # Masks and indices stay, since other values might not be valid.
@@ -72,16 +70,18 @@ class OnnxReader:
         weights = (Weights(model.place.file, stored, is_own=True),) if stored else ()
         warnings = self._warnings(net.dropped)
         origin = replace(self.origin, beyond_fp16=beyond_fp16(net))
-        return NetSpec(model.name, fields, warnings, tuple(notes), weights, self, batching, origin)
+        return NetSpec(
+            model.name, fields, warnings, tuple(notes), weights, self, batching, origin, sources
+        )
 
     def _trace(self, shapes: Mapping[str, Shape], options: NetOptions) -> DraftNet:
-        tracer = Tracer(self.model, shapes, assume=True)
+        tracer = self.tracer(self.model, shapes, assume=True)
         try:
             net = tracer.trace()
         except InputError as error:
             if not tracer.has_assumed:
                 raise self._with_advice(error, shapes) from None
-            tracer = Tracer(self.model, shapes, assume=False)
+            tracer = self.tracer(self.model, shapes, assume=False)
             net = tracer.trace()
         unknown = {top.name for d in net.drafts if d.type == LEFT_OUT for top in d.tops}
         for name in sorted(options.shape.keys() - self.model.inputs.keys() - unknown):
@@ -126,7 +126,7 @@ class OnnxReader:
                 "rounding is timed as extra layers. These are not an int8 runtime's times."
             )
             notes.append((cause, ""))
-        if options.phase == "TRAIN" and not self.keeps_batch_norm and (cause := _folding(net)):
+        if options.phase == "TRAIN" and not self.origin.is_module and (cause := _folding(net)):
             remedy = "Use an export in training mode, or layertime.from_torch."
             notes.append((cause, remedy))
         return [Problem(Kind.NOTE, cause, remedy, model.place) for cause, remedy in notes]
