@@ -22,6 +22,7 @@ SLOW_FILES = (
     "test_*browser.py",
     "test_legibility.py",  # in a browser too
     "test_*torch*.py",
+    "tests/readers/test_modules.py",
     "test_ladder.py",  # one of its engines imports PyTorch
     # These start process after process, or a notebook's kernel.
     "tests/cli/test_interrupts.py",

@@ -12,6 +12,7 @@ from layertime.api.listeners import Listener, run_with_listener
 from layertime.api.net import Net
 from layertime.api.request import Path, Request, request_from, text_or_file
 from layertime.errors import InputError, partial_as
+from layertime.readers.pytorch import open_module
 from layertime.results.comparison import Comparison
 from layertime.results.displayable import Displayable
 from layertime.results.explanation import Explanation, Inspection, NetExplanation
@@ -22,30 +23,31 @@ from layertime.saved.json_form import Record
 from layertime.support import arguments
 from layertime.support.files import extension_of
 
-Model = Path | Net  # a file, a bundled name, a prototxt's text, or the model of a net
+Model = Path | Net | Callable[..., Any]  # the last is a PyTorch module
 Shown = TypeVar("Shown", bound=Displayable)
 
 
 def time(model: Model, **flags: Any) -> Result:
     """Time every layer forward and backward, and report images/s.
 
-    `model` is a file, a bundled name, a prototxt's text or a `Net`. The keywords are the command's
-    flags:
+    `model` is a file, a bundled name, a prototxt's text, a `Net`, or a PyTorch module with its
+    `example`. The keywords are the command's flags:
 
         time("caffenet", batch=16, top=10)
+        time(module, example=x, depth=2)
     """
-    return _run(commands.time, request_from("time", flags).for_model(_model(model)))
+    return _run(commands.time, _request("time", model, flags))
 
 
 def inspect(model: Model, **flags: Any) -> Inspection:
     """Show shapes, parameters, MACs, gradients and memory, without running.
 
-    `model` is a file, a bundled name, a prototxt's text or a `Net`. The keywords are the command's
-    flags:
+    `model` is a file, a bundled name, a prototxt's text, a `Net`, or a PyTorch module with its
+    `example`. The keywords are the command's flags:
 
         inspect("caffenet", batch=16, inference=True)
     """
-    return _run(commands.inspect, request_from("inspect", flags).for_model(_model(model)))
+    return _run(commands.inspect, _request("inspect", model, flags))
 
 
 def explain(
@@ -53,15 +55,14 @@ def explain(
 ) -> Explanation | NetExplanation:
     """Show why a layer, or a whole net, costs what it does.
 
-    `model` is a file, a bundled name, a prototxt's text or a `Net`. The keywords are the command's
-    flags:
+    `model` is a file, a bundled name, a prototxt's text, a `Net`, or a PyTorch module with its
+    `example`. The keywords are the command's flags:
 
         explain("caffenet", batch=16)
         explain("caffenet", layer="conv2", conv="dft")
         explain(input=(16, 96, 27, 27), kernel=5, filters=256, pad=2, group=2)
     """
-    request = request_from("explain", flags | {"layer": layer})
-    return _run(commands.explain, request.for_model(_model(model)))
+    return _run(commands.explain, _request("explain", model, flags | {"layer": layer}))
 
 
 def sweep(
@@ -71,24 +72,25 @@ def sweep(
 ) -> Sweep:
     """Time a net, or one convolution, over a range of one setting; find the crossover.
 
-    `model` is a file, a bundled name, a prototxt's text or a `Net`. `over` varies batch, width,
-    size, threads, kernel or filters. The other keywords are the command's flags too, and `conv`,
-    `devices`, `precision`, `layout`, `launch` and `fuse` take lists:
+    `model` is a file, a bundled name, a prototxt's text, a `Net`, or a PyTorch module with its
+    `example`. `over` varies batch, width, size, threads, kernel or filters. The other keywords are
+    the command's flags too, and `conv`, `devices`, `precision`, `layout`, `launch` and `fuse` take
+    lists:
 
         sweep("lenet", over={"batch": [1, 8, 64]}, conv=["im2col", "dft"], iterations=10)
         sweep(input=(16, 64, 28, 28), filters=64, over={"kernel": [1, 3, 5]})
     """
-    request = request_from("sweep", flags | {"over": over})
-    return _run(commands.sweep, request.for_model(_model(model)))
+    return _run(commands.sweep, _request("sweep", model, flags | {"over": over}))
 
 
 def compare(*models: Model | Result | Sequence[Model | Result], **flags: Any) -> Comparison:
     """Say which is faster, where, and whether that is real. The first rival is the baseline.
 
-    A model is a file, a bundled name, a prototxt's text or a `Net`. The keywords are the command's
-    flags. Several models, and the lists in `conv`, `devices`, `precision`, `layout`, `launch` and
-    `fuse`, run interleaved; with none of them, the device's engines do. Results, and files that end
-    in .json or .log, are compared as they were timed.
+    A model is a file, a bundled name, a prototxt's text, a `Net`, or a PyTorch module with its
+    `example`. The keywords are the command's flags. Several models, and the lists in `conv`,
+    `devices`, `precision`, `layout`, `launch` and `fuse`, run interleaved; with none of them, the
+    device's engines do. Results, and files that end in .json or .log, are compared as they were
+    timed.
 
         compare("caffenet", conv=["im2col", "dft"], batch=16)
         compare("old.onnx", "new.onnx", inference=True)
@@ -96,11 +98,13 @@ def compare(*models: Model | Result | Sequence[Model | Result], **flags: Any) ->
     """
     listed = (*models, flags.pop("model", None))
     given = [each for model in listed for each in arguments.one_or_more(model)]
+    example = flags.pop("example", None)
     request = request_from("compare", flags)
     if not given:
         raise InputError("There is nothing to compare.", remedy="Give a model, or several results.")
+    opened = _models(given, example)
     if not any(map(_has_been_timed, given)):
-        return _run(commands.compare, request.having(model=list(map(_model, given))))
+        return _run(commands.compare, request.having(model=opened))
     if not all(map(_has_been_timed, given)):
         raise InputError(
             "Give either models, to run now, or results and files that end in .json or .log.",
@@ -129,10 +133,10 @@ def load_result(path: Path) -> Result:
 
 
 def _run(command: Callable[[Request, Listener], Shown], request: Request) -> Shown:
-    top = request.top()
+    top, depth = request.top(), request.depth()
 
     def shown(result: Shown) -> Shown:
-        result.top = top or None
+        result.top, result.depth = top or None, depth
         return result
 
     def work(listener: Listener) -> Shown:
@@ -142,12 +146,24 @@ def _run(command: Callable[[Request, Listener], Shown], request: Request) -> Sho
     return run_with_listener(work)
 
 
-def _model(model: object) -> object:
-    """Every function's model, as `Request.for_model` takes it."""
-    if hasattr(model, "state_dict"):
-        remedy = "Make a net of it first: layertime.from_torch(module, example_input)."
-        raise InputError("The model is a PyTorch module.", remedy=remedy)
-    return model._request if isinstance(model, Net) else text_or_file(model)
+def _request(command: str, model: object, flags: dict[str, Any]) -> Request:
+    example = flags.pop("example", None)
+    return request_from(command, flags).for_model(*_models([model], example))
+
+
+def _models(given: Sequence[object], example: object) -> list[object]:
+    """As `Request.for_model` takes them. A module that is given twice is captured once."""
+    modules = {id(model): model for model in given if hasattr(model, "state_dict")}
+    if modules and example is None:
+        remedy = "Give it an input, as in example=torch.randn(8, 3, 224, 224)."
+        raise InputError("A PyTorch module does not show its inputs' shapes.", remedy=remedy)
+    if example is not None and not modules:
+        raise InputError("Only a PyTorch module takes an example.", remedy="Use shape or batch.")
+    readers = {key: open_module(module, example) for key, module in modules.items()}
+    return [
+        model._request if isinstance(model, Net) else readers.get(id(model), text_or_file(model))
+        for model in given
+    ]
 
 
 def _has_been_timed(given: object) -> bool:

@@ -77,6 +77,9 @@ class Request:
             cause = f"-top {arguments.described(top)} is not a count of rows."
             raise InputError(cause, remedy="Give one such as 20, or all.") from None
 
+    def depth(self) -> int | None:
+        return arguments.optional_count("-depth", self["depth"], 1)
+
     def schedule(self) -> Schedule:
         return Schedule(**{name: self[name] for name in _options_in(Schedule)})
 
@@ -94,7 +97,10 @@ class Request:
         """The phase, and which gradients to compute."""
         stated = self._stated_mode()
         if not arguments.switch("-inference", self["inference"]):
-            return {name: DEFAULTS[name] for name in _INFERENCE} | stated
+            return {
+                "phase": self._own_phase(DEFAULTS["phase"]),
+                "backward": DEFAULTS["backward"],
+            } | stated
         for name, value in stated.items():
             if value != _INFERENCE[name]:
                 raise InputError(
@@ -102,6 +108,10 @@ class Request:
                     remedy="Give -phase and -backward without it.",
                 )
         return _INFERENCE
+
+    def _own_phase(self, otherwise: str) -> str:
+        """In a PyTorch module's own phase, each of its parts keeps its mode."""
+        return getattr(self["model"], "phase", otherwise)
 
     def _stated_mode(self) -> dict[str, Any]:
         stated = {name: self[name] for name in _INFERENCE if self.given.get(name) is not None}
@@ -149,13 +159,20 @@ class Request:
         """With the model's file read, which must happen only once: it may be a pipe."""
         self.net_options()  # wrong flags are refused before a large file is read
         request = self.having(model=self._opened())
-        return request.forward_only() if request.wants_inference else request
+        if not request.wants_inference:
+            return request
+        own = (
+            {}
+            if arguments.switch("-inference", self["inference"])
+            else {"phase": request._own_phase("TEST")}
+        )
+        return request.having(**_INFERENCE | own | request._stated_mode())
 
     @property
     def wants_inference(self) -> bool:
-        """Whether its opened model was exported for that, and no flag asks for training."""
-        is_exported = isinstance(self["model"], ModelFile) and self["model"].is_for_inference
-        return is_exported and self._stated_mode().items() <= _INFERENCE.items()
+        """Whether its opened model is meant for that, and no flag asks for training."""
+        is_meant = getattr(self["model"], "is_for_inference", False)
+        return is_meant and self._stated_mode().items() <= _INFERENCE.items()
 
     def forward_only(self) -> Request:
         return self.having(**_INFERENCE)

@@ -54,6 +54,7 @@ def inspect(line: Line) -> None:
     output = Output(line)
     net = commands.inspect(line.request, output)
     content = vars(net) | {"layers": [vars(layer) for layer in net.layers]}
+    net.depth = line.request.depth()
     output.send(overviews.Overview(inspection_document(net), content, rows_of(net)))
 
 

@@ -24,6 +24,7 @@ from layertime.reports.document import Document, remarks_of
 from layertime.reports.formats import csv_table, terminal
 from layertime.reports.view import DEEP, EVERY_ROW, View
 from layertime.results.comparison import Comparison
+from layertime.results.displayable import Displayable
 from layertime.saved.json_form import Record, to_text
 from layertime.support import files, interrupts
 from layertime.support.files import write_file
@@ -48,7 +49,7 @@ class Output(Listener):
         super().__init__()
         self._request = request = line.request
         self._destinations = destinations_from(request, line.formats, line.inputs)
-        self._top = request.top()
+        self._top, self._depth = request.top(), request.depth()
         self._measures = "iterations" in options_of(request.command) and not request.saved
         self._said: set[str] = set()
         self._failure: LayertimeError | None = None
@@ -106,6 +107,8 @@ class Output(Listener):
 
     def _write(self, report: Report, last_run: Report) -> None:
         """Files go first, since a stream's reader may stall. One failure costs no other report."""
+        if isinstance(report, Displayable):
+            report.depth = self._depth
         failures: list[Exception] = []
         unsaved: list[bytes] = []
         with ExitStack() as patience:

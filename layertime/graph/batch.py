@@ -26,6 +26,7 @@ from layertime.spec.batching import (
     Fate,
     axis_in_other_input,
     find_batch,
+    images_first,
     places_after_reshape,
 )
 from layertime.spec.netspec import NetSpec
@@ -123,7 +124,10 @@ def _inputs(wiring: Wiring) -> list[Edge]:
 def _batching(wiring: Wiring, options: NetOptions) -> Batching:
     if not (inputs := _inputs(wiring)):
         return Batching(1)
-    first, *others = inputs
+    named = {edge.name: edge for edge in inputs}
+    first, *others = map(
+        named.__getitem__, images_first({e.name: e.shape for e in inputs}, options)
+    )
 
     def fates(edge: Edge) -> Callable[[int], Fate]:
         return lambda axis: follow(wiring.steps, edge, axis)[0]
@@ -146,7 +150,8 @@ def _batching(wiring: Wiring, options: NetOptions) -> Batching:
 def _refuse_baked_batch(written: Wiring, changed: Wiring, batching: Batching) -> None:
     """A layer that spells out the old batch may still run, by squeezing all images into that."""
     assert batching.axis is not None
-    _, places = follow(written.steps, _inputs(written)[0], batching.axis)
+    first = next(edge for edge in _inputs(written) if edge.name == next(iter(batching.axes)))
+    _, places = follow(written.steps, first, batching.axis)
     now = {(step.name, step.layer.spec.place): step for step in changed.steps}
     for old in written.steps:
         new = now.get((old.name, old.layer.spec.place))

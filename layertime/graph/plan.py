@@ -189,6 +189,16 @@ class Plan:
     def weights(self) -> list[Weight]:
         return list(dict.fromkeys(weight for step in self.steps for weight in step.weights))
 
+    def shared_parameters(self) -> dict[Step, int]:
+        """By step, those of its parameters that an earlier one also has."""
+        seen, shared = set[Weight](), dict.fromkeys(self.steps, 0)
+        for step in self.steps:
+            for member in step.members or [step]:
+                for weight in compress(member.weights, member.counted):
+                    shared[step] += weight.data.size * (weight in seen)
+                    seen.add(weight)
+        return shared
+
     def block_size(self, slots: Iterable[Slot]) -> int:
         """How far into the shared block these arrays reach."""
         return max((self.offsets[s] + s.size for s in slots if s in self.offsets), default=0)

@@ -28,6 +28,7 @@ def inspect_plan(plan: Plan, options: DeviceOptions) -> Inspection:
         warnings.append(
             f"This is more than the {bytes_text(limit)} at hand. {remedy(plan, device, limit)}"
         )
+    shared = plan.shared_parameters()
     return Inspection(
         name=plan.name,
         batch=plan.batch,
@@ -58,6 +59,8 @@ def inspect_plan(plan: Plan, options: DeviceOptions) -> Inspection:
                 data_gradient=step.wanted.data,
                 parameter_gradient=any(step.wanted.params),
                 members=step.member_names,
+                module=step.module,
+                shared_parameters=shared[step],
             )
             for step, kernel in zip(plan.steps, kernels, strict=True)
         ],

@@ -14,7 +14,7 @@ from layertime.binding.bound import BoundNet
 from layertime.binding.calibration import QuantizedNet
 from layertime.binding.filling import about_denormal_weights
 from layertime.binding.memory import about_fp32_layers
-from layertime.graph.plan import Edge, Step, Weight
+from layertime.graph.plan import Edge, Step
 from layertime.layers.work import Work
 from layertime.measure.schedule import Iteration
 from layertime.options.engines import DEFAULT_ENGINE, ENGINES, INT8
@@ -141,7 +141,7 @@ def _layers(
     net: BoundNet, forwards: Sequence[Profile], backwards: Sequence[Profile]
 ) -> list[LayerResult]:
     backward_call = {step: call for call, step in enumerate(net.backward_calls)}
-    layers, seen = [], set[Weight]()
+    layers, shared = [], net.plan.shared_parameters()
     for call, kernel in enumerate(net.kernels):
         step = kernel.step
         layer = _layer(kernel, _timing(kernel, forwards, call, backward=False))
@@ -149,10 +149,7 @@ def _layers(
             layer.error_against_fp32 = _error(net, step.tops[0])
         if step.runs_backward:
             layer.backward = _timing(kernel, backwards, backward_call[step], backward=True)
-        for weight in step.weights:
-            if weight in seen:
-                layer.shared_parameters += weight.data.size
-            seen.add(weight)
+        layer.shared_parameters = shared[step]
         layers.append(layer)
     return layers
 
@@ -164,6 +161,7 @@ def _layer(kernel: AnyKernel, forward: Timing) -> LayerResult:
         name=step.name,
         type=step.type,
         members=step.member_names,
+        module=step.module,
         engine=kernel.engine,
         precision=kernel.precision,
         why_not_int8=kernel.why_not_int8,

@@ -20,11 +20,11 @@ from layertime.measure.schedule import Schedule
 from layertime.options.records import NetOptions
 from layertime.results.comparison import Comparison
 from layertime.results.sweep import Point, Sweep
+from layertime.spec.batching import MOST_COLOURS
 from layertime.support.progress import Progress, silent
 from layertime.support.units import listing
 
 AXES = {"batch": int, "width": float, "size": int, "threads": int, "kernel": int, "filters": int}
-MOST_COLOURS = 4
 
 
 def parse_axis(written: str) -> tuple[str, list[float]]:

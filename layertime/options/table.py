@@ -178,6 +178,8 @@ OPTIONS = [
            differs={"convert": {"help": "Write the prototxt here instead; repeatable."}}),
     Option("top", "N|all", "time compare report",
            "Only the N costliest rows, and one for the rest.", count_or_word),
+    Option("depth", "N", "time inspect compare report",
+           "One row for each module at this depth, such as layer1 at 1 and layer1.0 at 2.", int),
     Option("plot", "FILE[:NAME]", f"{_TIMING} report",
            "Also write a figure as .png or .svg: the main one, or one by name, as in "
            "s.png:samples; repeatable.",

@@ -26,7 +26,7 @@ HDF5_START = b"\x89HDF\r\n"
 _FROM_TORCH = (
     "Build the module in Python, and export it: "
     'torch.onnx.export(module.eval(), (example_input,), "model.onnx"). '
-    "Or time it there: layertime.from_torch(module, example_input)."
+    "Or time it there: layertime.time(module, example=x)."
 )
 _TORCH_ENDINGS = (".pt", ".pth", ".ckpt", ".safetensors")
 _KERAS_ENDINGS = (".h5", ".hdf5", ".keras")

@@ -6,7 +6,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from html import escape
 from pkgutil import resolve_name
@@ -136,7 +136,7 @@ def result_kind(record: AnyResult) -> ResultKind[Any]:
 
 
 def document_of(record: AnyResult, view: View = EVERY_ROW) -> Document:
-    return result_kind(record).page(record, view)
+    return result_kind(record).page(record, replace(view, depth=record.depth))
 
 
 def rows_of(record: AnyResult) -> list[csv_table.Row]:

@@ -51,6 +51,10 @@ class LayerComparison:
         return _if_finite(self.error)
 
     @property
+    def module(self) -> str:
+        return next((layer.module for layer in (self.new, self.old) if layer), "")
+
+    @property
     def layer_count(self) -> int:
         return max(layer.layer_count for layer in (self.old, self.new) if layer)
 
@@ -181,11 +185,16 @@ class RivalComparison:
         old = added_up([self._samples(layer.old, layer.scope) for layer in layers])
         new = added_up([self._samples(layer.new, layer.scope) for layer in layers])
         first, scopes = layers[0], {layer.scope for layer in layers}
-        is_comparable = old and new and scopes in ({"both"}, {"forward"})
+        # A layer that only one net has counts as the total does, so that a module has a verdict.
+        counted = {self.scope if x.change in ("added", "removed") else x.scope for x in layers}
+        scopes = counted if old and new else scopes
+        scope = next(iter(scopes)) if len(scopes) == 1 else "none"
+        is_comparable = old and new and scope != "none"
         return replace(
             first,
             name=name,
-            scope=first.scope if len(scopes) == 1 else "none",
+            scope=scope,
+            change=first.change if len({layer.change for layer in layers}) == 1 else "changed",
             baseline_ms=fmean(old) if old else None,
             ms=fmean(self.noise.per_batch(new)) if new else 0.0,
             speedup=self._speedup(old, new, tests or self._tests) if is_comparable else Speedup(),

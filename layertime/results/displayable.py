@@ -18,7 +18,9 @@ def _display() -> ModuleType:
 class Displayable:
     """A dataclass that inherits this needs `repr=False`."""
 
-    top: int | None = None  # its tables show only so many of the costliest rows; it is not saved
+    # How its tables and rows are shown. These are not saved.
+    top: int | None = None  # only so many of the costliest rows
+    depth: int | None = None  # one row for each module at this depth
 
     def records(self) -> list[dict[str, Any]]:
         """Flat rows with the CSV's columns, as for `pandas.DataFrame(result.records())`."""

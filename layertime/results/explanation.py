@@ -134,6 +134,8 @@ class PlannedLayer:
     data_gradient: bool
     parameter_gradient: bool
     members: list[str]  # the names of a fused step's layers
+    module: str
+    shared_parameters: int  # those of its parameters that an earlier layer also has
 
 
 @dataclass(kw_only=True, repr=False)

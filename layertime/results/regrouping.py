@@ -73,6 +73,7 @@ def _as_one(layers: Sequence[LayerResult]) -> LayerResult:
         name="+".join(layer.name for layer in layers),
         type="+".join(layer.type for layer in layers) if first.type else "",
         members=[name for layer in layers for name in _names(layer)],
+        module=first.module,
         engine=first.engine,
         shape=layers[-1].shape,
         parameters=sum(layer.parameters for layer in layers),

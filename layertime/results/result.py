@@ -86,6 +86,7 @@ class LayerResult:
     name: str
     type: str
     members: list[str] = field(default_factory=list)  # the names of a fused row's layers
+    module: str = ""  # its path, such as layer1.0.conv1; empty at the model's top level
     engine: str = ""
     precision: str = ""  # that it computed in; empty if not recorded
     why_not_int8: str = ""  # for a convolution or inner product that int8 left in fp32

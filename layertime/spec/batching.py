@@ -1,4 +1,4 @@
-"""Decides which axis of a net's first input counts its images, from what the layers do to each.
+"""Decides which axis of a net's input counts its images, from what the layers do to each.
 
 A batch's images stay apart, so an axis along which a layer works is no batch: not a convolution's
 channels, and not a recurrent layer's time steps. `readers/onnx/batch.py` follows an axis through an
@@ -19,6 +19,7 @@ from layertime.options.records import UNBATCHED, NetOptions
 from layertime.support.units import shape_text
 
 Shape = tuple[int, ...]
+MOST_COLOURS = 4
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,24 @@ class Fate:
     is_multiplied: bool = False  # a matrix product treats them one by one
     is_batched: bool = False  # a convolution or a recurrent layer takes them for its own batch
     sees_one_image: bool = False  # the convolution that mixes them has a batch of 1
+
+
+def images_first(shapes: Mapping[str, Sequence[int | str]], options: NetOptions) -> list[str]:
+    """The inputs in the order in which to look for the batch. A size may be a symbol.
+
+    A time step or a few prompts may come before the pictures, and it is those that count.
+    """
+    names = list(shapes)
+    if options.batch_axis is not None or len(shapes[names[0]]) > 2:
+        return names
+
+    def is_picture(name: str) -> bool:
+        shape = shapes[name]
+        return len(shape) > 3 and any(
+            size in range(1, MOST_COLOURS + 1) for size in (shape[1], shape[-1])
+        )
+
+    return sorted(names, key=lambda name: not is_picture(name))
 
 
 def find_batch(

@@ -214,6 +214,9 @@ def layer_spec(layer: Message, phase: str) -> LayerSpec:
     name = layer["name"] or next(iter(layer["top"]), f"line{layer.place.line}")
     phase = layer.get("phase", phase)
     bottoms, tops = tuple(layer["bottom"]), tuple(layer["top"])
-    # Only slashes part a prototxt's name, so a dot in it must not look like one of a path's.
-    module = ".".join(filter(None, name.replace(".", "_").split("/")))
-    return LayerSpec(name, layer["type"], bottoms, tops, phase, layer, module)
+    return LayerSpec(name, layer["type"], bottoms, tops, phase, layer, path_in(name))
+
+
+def path_in(name: str) -> str:
+    """Only slashes part a prototxt's name, so a dot in it must not look like one of a path's."""
+    return ".".join(filter(None, name.replace(".", "_").split("/")))

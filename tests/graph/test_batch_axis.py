@@ -6,7 +6,7 @@ import layertime
 from layertime.readers.prototxt.printer import to_prototxt
 from layertime.readers.prototxt.reader import spec_from_text
 from layertime.results.result import Energy
-from tests.helpers import conv, dense, inputs, layer
+from tests.helpers import conv, dense, inputs, layer, plan_of
 
 ONCE = {"iterations": 1, "warmup": 0}
 
@@ -106,3 +106,9 @@ def test_caffes_log_of_a_sequence_counts_streams(write):
     lines += ["Average Backward pass: 1 ms."]
     log = "".join(f"I0102 10:00:00.000000  4242 caffe.cpp:400] {line}\n" for line in lines)
     assert layertime.load_result(write(log, "caffe.log")).net.batch == 3
+
+
+def test_pictures_are_counted_even_after_another_input():
+    text = inputs(step=(1, 1), pictures=(4, 3, 6, 6)) + conv("pictures", "y")
+    assert plan_of(text).batch == 4 and plan_of(text, batch_axis=0).batch == 1
+    assert [edge.shape for edge in plan_of(text, batch=8).inputs] == [(1, 1), (8, 3, 6, 6)]

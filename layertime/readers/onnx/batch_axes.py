@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from layertime.errors import InputError
@@ -24,6 +25,7 @@ from layertime.spec.batching import (
     Fate,
     axis_in_other_input,
     find_batch,
+    images_first,
     with_length,
 )
 
@@ -35,6 +37,8 @@ class Batcher:
     def __init__(
         self, model: Model, options: NetOptions, trace: Callable[[Shapes], DraftNet]
     ) -> None:
+        order = images_first({name: x.dims or () for name, x in model.inputs.items()}, options)
+        model = replace(model, inputs={name: model.inputs[name] for name in order})
         self.model, self.options, self._trace = model, options, trace
         self.first = next(iter(model.inputs))
         self.named_axis = inputs.named_batch_axis(model.inputs[self.first])

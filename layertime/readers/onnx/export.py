@@ -34,8 +34,14 @@ def stored_precision(graph: Graph) -> str | None:
 
 def is_quantized(graph: Graph) -> bool:
     nodes = (node for each in _with_branches(graph) for node in each.nodes)
+    return quantizes_blobs(graph) or any(node.op_type == "DequantizeLinear" for node in nodes)
+
+
+def quantizes_blobs(graph: Graph) -> bool:
+    """Not only its weights."""
+    nodes = (node for each in _with_branches(graph) for node in each.nodes)
     return any(
-        "uantizeLinear" in node.op_type or (node.domain, node.op_type) in QUANTIZED
+        "QuantizeLinear" in node.op_type or (node.domain, node.op_type) in QUANTIZED
         for node in nodes
     )
 

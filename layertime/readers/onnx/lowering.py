@@ -41,7 +41,8 @@ def _learned_constants(net: DraftNet) -> set[Value]:
     for draft in net.drafts:
         is_deep = bool(draft.params) or not after_weights.isdisjoint(draft.bottoms)
         for value in draft.bottoms:
-            seems_learned = value.is_constant and (is_deep or value.size > MOST_COLOURS)
+            is_stored = value.is_constant or value.needs_no_input
+            seems_learned = is_stored and (is_deep or value.size > MOST_COLOURS)
             if isinstance(value, Parameter) or (seems_learned and value.is_weights):
                 learned.add(value)
         if is_deep or not learned.isdisjoint(draft.bottoms):

@@ -108,7 +108,8 @@ class OnnxReader:
 
     def _notes(self, net: DraftNet, batching: Batching, options: NetOptions) -> list[Problem]:
         model, notes = self.model, []
-        name, declared = next(iter(model.inputs.items()))
+        name = next(iter(batching.axes or model.inputs))
+        declared = model.inputs[name]
         is_chosen = options.batch or not options.shape.keys().isdisjoint(model.inputs)
         if declared.dims and inputs.is_dynamic(declared, batching.axis or 0) and not is_chosen:
             notes.append(
@@ -127,7 +128,7 @@ class OnnxReader:
             )
             notes.append((cause, ""))
         if options.phase == "TRAIN" and not self.origin.is_module and (cause := _folding(net)):
-            remedy = "Use an export in training mode, or layertime.from_torch."
+            remedy = "Use an export in training mode, or time the PyTorch module itself."
             notes.append((cause, remedy))
         return [Problem(Kind.NOTE, cause, remedy, model.place) for cause, remedy in notes]
 

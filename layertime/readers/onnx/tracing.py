@@ -25,6 +25,7 @@ from layertime.readers.onnx.drafts import (
     Value,
     describe,
 )
+from layertime.readers.onnx.export import quantizes_blobs
 from layertime.readers.onnx.inputs import holding
 from layertime.readers.onnx.integers import keep_exact
 from layertime.readers.onnx.model import Graph, Model, declared_by, names_read
@@ -134,6 +135,7 @@ class Tracer:
         self.shapeless: set[Value] = set()  # what follows a node whose shapes are unknown
         self.has_assumed = False
         self._read: set[str] = set()
+        self._quantizes_blobs = quantizes_blobs(model.graph)
         self._constants = ConstantEvaluator(list(model.graph.stored.values()))
 
     def trace(self) -> DraftNet:
@@ -178,7 +180,32 @@ class Tracer:
             self._visit(helper.make_node("Identity", [inner], [outer], proto.name))
         return True
 
+    def _with_blob(self, proto: NodeProto, index: int) -> NodeProto:
+        """So that it is not folded. A Parameter or a Constant layer will hold that operand."""
+        node = NodeProto()
+        node.CopyFrom(proto)
+        node.input[index] += "/blob"
+        blob = replace(self.values[proto.input[index]], is_constant=False, needs_no_input=True)
+        self.values.setdefault(node.input[index], blob)
+        return node
+
     def _visit(self, proto: NodeProto) -> None:
+        """With no integer product to feed, a runtime dequantises weights in every pass."""
+        if proto.op_type == "DequantizeLinear" and not self._quantizes_blobs:
+            weights = self.values.get(next(iter(proto.input), ""))
+            if weights and weights.is_constant and weights.rank > 1:
+                proto = self._with_blob(proto, 0)
+        self._read_node(proto)
+        read = [
+            self.values[name]
+            for name in proto.input[: 1 if proto.op_type == "CastLike" else None]
+            if name
+        ]
+        if all(value.is_constant or value.needs_no_input for value in read):
+            for value in filter(None, map(self.values.get, proto.output)):
+                value.needs_no_input = not value.is_constant
+
+    def _read_node(self, proto: NodeProto) -> None:
         inputs = [self.values[name] if name else None for name in proto.input]
         outputs: list[Value | None] = []
         try:

@@ -18,7 +18,7 @@ from layertime.readers.pytorch.capture import PREFIX, Capture, capture
 from layertime.readers.pytorch.example import Example
 from layertime.readers.pytorch.snapshot import Snapshot
 from layertime.readers.pytorch.tracing import ModuleTracer
-from layertime.spec.batching import Batching, with_length
+from layertime.spec.batching import Batching, images_first, with_length
 from layertime.spec.netspec import NetSpec
 from layertime.support import arguments
 
@@ -51,7 +51,10 @@ class ModuleReader:
         if options.batch is None:
             return self._read(shapes, options)
         # A capture is slow, so the usual axis is tried without first looking for the batch.
-        first, any_batch = next(iter(shapes.values()))[:1], replace(options, batch=None)
+        first, any_batch = (
+            shapes[images_first(shapes, options)[0]][:1],
+            replace(options, batch=None),
+        )
         usual = {name: 0 for name, shape in shapes.items() if shape and shape[:1] == first}
         with contextlib.suppress(InputError):
             spec = self._read(_at_batch(shapes, usual, options.batch), any_batch)

@@ -6,8 +6,6 @@ Each BatchNorm and Dropout has a mode of its own, and `detach` stops gradients.
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from onnx import NodeProto
 
 from layertime.readers.onnx.captured import LAYER_FIELDS, Parameter, as_parameter, aten_op
@@ -52,9 +50,8 @@ class ModuleTracer(Tracer):
             return
         else:
             super()._visit(self._unfoldable(proto) if held or proto.op_type == "Dropout" else proto)
-        needs_no_input = all(value.is_constant or value.needs_no_input for value in read)
         for value in filter(None, map(self.values.get, proto.output)):
-            value.needs_no_input, value.from_weights = needs_no_input, False  # nothing is guessed
+            value.from_weights = False  # nothing is guessed
 
     def _without_idle_parts(self, proto: NodeProto) -> NodeProto:
         """The exporter gives every convolution a bias, and keeps some dropout that is off."""
@@ -81,16 +78,8 @@ class ModuleTracer(Tracer):
             self.values[output] = as_parameter(self.values[output], name, learns)
 
     def _unfoldable(self, proto: NodeProto) -> NodeProto:
-        """One operand becomes a blob, which a Parameter or a Constant layer will hold."""
-        inputs = list(proto.input)
         looks_up_words = aten_op(proto) == "embedding" and proto.op_type == "Gather"
-        index = 1 if looks_up_words else 0
-        value = self.values[inputs[index]]
-        inputs[index] += "/blob"
-        self.values.setdefault(
-            inputs[index], replace(value, is_constant=False, needs_no_input=True)
-        )
-        return _changed(proto, inputs)
+        return self._with_blob(proto, 1 if looks_up_words else 0)
 
 
 def _changed(proto: NodeProto, inputs: list[str], op_type: str = "") -> NodeProto:

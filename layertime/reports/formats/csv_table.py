@@ -10,6 +10,8 @@ from typing import Any
 
 from layertime.options.engines import INT8
 from layertime.reports.document import output_text, printable
+from layertime.reports.pages.comparison_tables import pair_traits
+from layertime.reports.view import View, planned_layers, summed
 from layertime.results.comparison import Comparison
 from layertime.results.explanation import Inspection
 from layertime.results.matching import batch_ratio
@@ -50,9 +52,9 @@ def _cell(value: Any) -> Any:
 
 
 def inspection_rows(net: Inspection) -> Iterator[Row]:
-    for layer in net.layers:
+    for layer in planned_layers(net.layers, View(depth=net.depth)):
         row = asdict(layer)
-        del row["members"]  # its name lists them
+        del row["members"], row["shared_parameters"]  # its name lists the former
         yield row | {"fuse": True} if net.fuse else row
 
 
@@ -63,9 +65,12 @@ def layer_rows(runs: Sequence[Result]) -> Iterator[Row]:
 
 def _layer_rows(result: Result, any_is_wrong: bool) -> Iterator[Row]:
     wrong = {(each.layer, each.engine) for each in result.wrong_layers}
-    for layer in result.layers:
+    for shown in View(depth=result.depth).layer_rows(result.layers):
+        layer = summed(shown)
         row: dict[str, Any] = {"layer": layer.name, "type": layer.type, "engine": layer.engine}
-        row |= {"shape": layer.shape, "parameters": layer.parameters}
+        # So that the modules' add up, a shared parameter counts for the first.
+        own = sum(x.parameters - x.shared_parameters for x in shown.items)
+        row |= {"shape": layer.shape, "parameters": own if result.depth else layer.parameters}
         stages: dict[str, float] = {}
         for direction, timing in (("forward", layer.forward), ("backward", layer.backward)):
             row |= {
@@ -79,12 +84,13 @@ def _layer_rows(result: Result, any_is_wrong: bool) -> Iterator[Row]:
             means = timing.stages_ms if timing else {}
             stages |= {f"{direction}_{stage}_ms": ms for stage, ms in sorted(means.items())}
         row |= {"batch": result.net.batch, "partial_net": bool(result.net.skipped)}
+        row["module"] = layer.module
         if result.settings.precision == INT8:
             row |= {"precision": layer.precision, "error_against_fp32": layer.error_against_fp32}
         if result.settings.fuse:
             row["fuse"] = True
         if any_is_wrong:
-            row["wrong_results"] = (layer.name, layer.engine) in wrong
+            row["wrong_results"] = any((x.name, x.engine) in wrong for x in shown.items)
         yield row | stages
 
 
@@ -98,8 +104,9 @@ def comparison_rows(comparison: Comparison) -> Iterator[Row]:
             fusion = {"baseline_fuse": first.settings.fuse, "fuse": run.settings.fuse}
         else:
             fusion = {}
-        for layer in pair.layers:
-            row = {"layer": layer.name, "type": layer.type, "scope": layer.scope}
+        for shown in View(depth=comparison.depth).rows(pair.layers, pair_traits):
+            layer = pair.summed(shown.items, shown.name) if comparison.depth else shown.items[0]
+            row = {"layer": layer.name, "type": shown.type_or(layer.type), "scope": layer.scope}
             times = {"baseline_ms": layer.baseline_ms, "ms": layer.ms}
             yield {
                 **names,

@@ -72,10 +72,11 @@ def in_net_order(pair: RivalComparison) -> list[LayerComparison]:
     return [layer for layer in layers if layer.type != "Input"]
 
 
-def _traits(layer: LayerComparison) -> Traits:
+def pair_traits(layer: LayerComparison) -> Traits:
     shapes = (each and shape_of(each) for each in (layer.old, layer.new))
     cost = max(layer.baseline_ms or 0, layer.ms)
-    return Traits(row_name(layer), (*shapes, layer.change, layer.scope), cost, layer.layer_count)
+    key = (*shapes, layer.change, layer.scope)
+    return Traits(row_name(layer), key, cost, layer.layer_count, layer.module)
 
 
 def row_name(layer: LayerComparison) -> str:
@@ -108,9 +109,9 @@ def pair_table(comparison: Comparison, view: View) -> Table:
         return [*start[: 2 + has_changes], *shown, *verdict, *[difference_text(error)] * has_errors]
 
     rows = []
-    for row in view.rows(in_net_order(pair), _traits):
+    for row in view.rows(in_net_order(pair), pair_traits):
         layer = pair.summed(row.items, row.name)
-        start = [row.name, layer.type, "" if layer.change == "none" else layer.change]
+        start = [row.name, row.type_or(layer.type), "" if layer.change == "none" else layer.change]
         times = (layer.baseline_ms, layer.ms if any(each.new for each in row.items) else None)
         verdict = _verdict_cells(layer, row.is_rest)
         rows.append(
@@ -150,10 +151,10 @@ def layer_of(line: Line) -> LayerResult:
 
 
 def line_traits(line: Line) -> Traits:
-    traits = {index: _traits(layer) for index, layer in line.items()}
+    traits = {index: pair_traits(layer) for index, layer in line.items()}
     shapes = tuple((index, each.shape) for index, each in traits.items())
     layer, cost = layer_of(line), max(each.cost for each in traits.values())
-    return Traits(layer.name, shapes, cost, layer.layer_count)
+    return Traits(layer.name, shapes, cost, layer.layer_count, layer.module)
 
 
 def many_runs_table(comparison: Comparison, view: View) -> Table:
@@ -179,7 +180,7 @@ def many_runs_table(comparison: Comparison, view: View) -> Table:
         olds = [old for line in row.items if (old := next(iter(line.values())).old)]
         own = ms_text(scale * sum(old.mean_ms for old in olds)) if olds else ABSENT
         rivals = [layer_cell(row, index) for index in range(len(pairs))]
-        rows.append([row.name, "" if row.is_rest else layer_of(row.items[0]).type, own, *rivals])
+        rows.append([row.name, row.type_or(layer_of(row.items[0]).type), own, *rivals])
     mark = "".join({partial_mark(run) for run in comparison.runs})
     footer = []
     for name, scope in (("forward", "forward"), ("total", "both")):

@@ -15,6 +15,7 @@ from layertime.reports.pages.header import (
     left_out_facts,
     model_facts,
 )
+from layertime.reports.view import View, planned_layers
 from layertime.results.explanation import Inspection
 from layertime.support.units import (
     batch_text,
@@ -29,7 +30,7 @@ from layertime.support.units import (
 
 def inspection_document(net: Inspection) -> Document:
     rows = []
-    for layer in net.layers:
+    for layer in planned_layers(net.layers, View(depth=net.depth)):
         computed = {"data": layer.data_gradient, "parameters": layer.parameter_gradient}
         gradients = [name for name, is_computed in computed.items() if is_computed]
         counts = (f"{n:,}" if n else ABSENT for n in (layer.parameters, layer.forward_macs))

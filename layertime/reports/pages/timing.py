@@ -21,7 +21,7 @@ from layertime.reports.document import (
 )
 from layertime.reports.pages.header import facts_of, partial_mark, title_of
 from layertime.reports.pages.verdicts import wrong_mark
-from layertime.reports.view import View
+from layertime.reports.view import Row, View, summed
 from layertime.results.result import LayerResult, Result
 from layertime.results.statistics import estimate, spread, student_t
 from layertime.results.sweep import throughput
@@ -88,13 +88,17 @@ def _times(layers: list[LayerResult]) -> list[str]:
 
 
 def _layer_table(result: Result, view: View) -> Table:
-    layers = view.layers(result.layers)
+    shown = view.layer_rows(result.layers)
+    layers = list(map(summed, shown))
     total, largest = sum(x.mean_ms for x in layers), max(x.mean_ms for x in layers)
 
-    def roofline(layer: LayerResult) -> float | None:
-        if not (result.ceilings and layer.type):
+    def roofline(row: Row[LayerResult]) -> float | None:
+        """Each layer has its own limit: arithmetic for one, and memory for the next."""
+        if not (result.ceilings and row.items[0].type) or row.is_rest:
             return None
-        return result.ceilings.for_layer(layer).share(*layer.timings)
+        shares = [(result.ceilings.for_layer(x).share(*x.timings), x.mean_ms) for x in row.items]
+        limit = sum((share or 0) * ms for share, ms in shares)
+        return ratio(limit, sum(ms for _, ms in shares)) if limit else None
 
     rows = [
         [
@@ -106,9 +110,9 @@ def _layer_table(result: Result, view: View) -> Table:
             share_text(ratio(layer.mean_ms, total), 1),
             bar(ratio(layer.mean_ms, largest) or 0),
             giga_rate_text(layer.flops, layer.mean_ms),
-            share_text(roofline(layer)),
+            share_text(roofline(row)),
         ]
-        for layer in layers
+        for row, layer in zip(shown, layers, strict=True)
     ]
     flops = sum(layer.flops for layer in result.layers)
     footer = [f"sum{partial_mark(result)}", "", "", *_times(result.layers), "", "", ""]
