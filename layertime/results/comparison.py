@@ -20,6 +20,7 @@ from layertime.results.matching import (
     other_gradients_text,
     other_net_text,
     partial_text,
+    recounted,
     same_gradients,
     scope_of,
 )
@@ -281,6 +282,9 @@ class Comparison(Displayable):
     not_finite: list[list[int]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.runs = [recounted(run, self.runs) for run in self.runs]
 
     @cached_property
     def comparisons(self) -> list[RivalComparison]:

@@ -68,13 +68,36 @@ def _obstacle(pair: RivalComparison) -> tuple[str, str] | None:
     if pair.why_no_verdict:
         return f"a rival {pair.why_no_verdict}", "Use a model that suits it."
     if pair.obstacle:
-        return pair.obstacle, "Time both alike."
+        return pair.obstacle, _how_to_time_alike(pair)
+    if _phase_may_matter(pair):
+        cause = f"the phase may change the work: {a.settings.phase} against {b.settings.phase}"
+        return cause, "Time both with one -phase."
     if pair.nets_differ and not pair.noise.interleaved and (both := other_hardware(a, b)):
         cause = f"both the net and the hardware differ: {both[0]} against {both[1]}"
         return cause, "Time both on one machine."
     if pair.low is None:
         return "there are fewer than 3 samples", "Give more -iterations."
     return None
+
+
+def _how_to_time_alike(pair: RivalComparison) -> str:
+    runs = [(pair.baseline, pair.noise.a), (pair.rival, pair.noise.b)]
+    for (export, run), (other, _) in (runs, runs[::-1]):
+        is_forward_only = run.net.exported_for_inference and run.settings.gradients == "none"
+        if is_forward_only and pair.scope == "forward":
+            return (
+                f"An export for inference runs forward only: time {other} again with -inference, "
+                f"or {export} with -backward full."
+            )
+    return "Time both alike."
+
+
+def _phase_may_matter(pair: RivalComparison) -> bool:
+    """Only equal counts of work show that it does not, and a log has no counts."""
+    a, b = pair.noise.a, pair.noise.b
+    is_uncounted = any(layer.forward.flops is None for layer in (*a.layers, *b.layers))
+    phases = {a.settings.phase, b.settings.phase}
+    return phases == {"TRAIN", "TEST"} and (pair.nets_differ or is_uncounted)
 
 
 def _longer(speedup: float | None) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 from layertime.layers.base import find_type
 from layertime.results.result import UNKNOWN, LayerResult, Result
@@ -73,21 +74,31 @@ def counted(names: Sequence[str]) -> list[tuple[str, int]]:
     return pairs
 
 
+def recounted(run: Result, race: Sequence[Result]) -> Result:
+    """Runs on one input have one batch. Earlier releases always took its first axis for that."""
+    nets = [other.net for other in race if _input(run) and _input(run) == _input(other)]
+    net = max(nets, key=lambda net: (net.batch_axis != 0, bool(net.batch)), default=run.net)
+    if net.batch_axis == run.net.batch_axis:
+        return run
+    return replace(
+        run,
+        net=replace(run.net, batch=net.batch, batch_axis=net.batch_axis),
+        energy=run.energy and run.energy.at_batch(None),
+        notes=[note for note in run.notes if "images/s count the steps" not in note],
+    )
+
+
 def batch_ratio(a: Result, b: Result) -> float:
-    """How many of run `b`'s passes take as many images as one of `a`'s.
-
-    Two runs on one input take the same, even if they count its images along different axes.
-    """
-    is_recounted = a.net.batch_axis != b.net.batch_axis and _has_same_input(a, b)
-    return 1 if is_recounted or not (a.net.batch and b.net.batch) else a.net.batch / b.net.batch
+    """How many of run `b`'s passes take as many images as one of `a`'s."""
+    return a.net.batch / b.net.batch if a.net.batch and b.net.batch else 1
 
 
-def _has_same_input(a: Result, b: Result) -> bool:
-    return a.layers[0].shape == b.layers[0].shape
+def _input(run: Result) -> list[int] | None:
+    return run.layers[0].shape if run.layers else None
 
 
 def has_same_batch(a: Result, b: Result) -> bool:
-    return batch_ratio(a, b) == 1 if a.net.batch and b.net.batch else _has_same_input(a, b)
+    return batch_ratio(a, b) == 1 if a.net.batch and b.net.batch else _input(a) == _input(b)
 
 
 def has_same_images(a: Result, b: Result) -> bool:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from statistics import NormalDist, fmean, quantiles
+from statistics import NormalDist, covariance, fmean, quantiles
 
 LEAST_SAMPLES = 3
 # Two copies of one net differ by about this much, from where their arrays happen to lie.
@@ -67,6 +67,7 @@ class Estimate:
     variance: float = 0.0  # as its samples show
     freedom: int = 0  # 0 if there are too few for that
     unseen: float = 0.0  # what they cannot show
+    fastest: float = 0.0  # its least sample, over the mean
 
 
 def estimate(
@@ -80,7 +81,9 @@ def estimate(
     if not mean or len(samples) < least:
         return Estimate(mean)
     variance = _variance(_relative(samples)) + (resolution / 2 / mean) ** 2
-    return Estimate(mean, variance / len(samples), len(samples) - 1, allowance**2)
+    return Estimate(
+        mean, variance / len(samples), len(samples) - 1, allowance**2, min(samples) / mean
+    )
 
 
 def speedup(
@@ -90,9 +93,8 @@ def speedup(
     a, b = estimate(baseline), estimate(rival)
     if not (paired and a.freedom and a.freedom == b.freedom):
         return ratio_of(a, b, tests)
-    differences = [x - y for x, y in zip(_relative(baseline), _relative(rival), strict=True)]
-    error = math.sqrt(_variance(differences) / len(differences))
-    return _judged(a.mean / b.mean, student_t(0.05 / tests, a.freedom) * error)
+    together = covariance(_relative(baseline), _relative(rival)) / len(baseline)
+    return _judged(a.mean / b.mean, *_reaches(a, b, together, 0.05 / tests, a.freedom))
 
 
 def tests_for_look(look: int) -> int:
@@ -104,7 +106,7 @@ def tests_for_look(look: int) -> int:
 
 
 def ratio_of(a: Estimate, b: Estimate, tests: int = 1, widening: float = 1) -> Speedup:
-    """Welch's interval on the logarithm, with each end then moved out by a factor of `widening`.
+    """With Welch's degrees of freedom, and each end then moved out by a factor of `widening`.
 
     With many `tests` at once it is wider (Bonferroni), so the chance of any false verdict stays 5%.
     """
@@ -115,13 +117,34 @@ def ratio_of(a: Estimate, b: Estimate, tests: int = 1, widening: float = 1) -> S
     variance = a.variance + b.variance + a.unseen + b.unseen
     noise = a.variance**2 / a.freedom + b.variance**2 / b.freedom
     freedom = round(min(variance**2 / noise, _MANY)) if noise else _MANY
-    reach = student_t(0.05 / tests, freedom) * math.sqrt(variance)
-    return _judged(a.mean / b.mean, reach + math.log(widening))
+    unseen = student_t(0.05 / tests, freedom) * math.sqrt(a.unseen + b.unseen)
+    seen = _reaches(a, b, 0, 0.05 / tests, freedom)
+    return _judged(a.mean / b.mean, *(math.hypot(x, unseen) + math.log(widening) for x in seen))
 
 
-def _judged(ratio: float, reach: float) -> Speedup:
-    factor = math.exp(min(reach, math.log(_WIDEST_REACH)))
-    low, high = ratio / factor, ratio * factor
+def _reaches(a: Estimate, b: Estimate, together: float, chance: float, freedom: int) -> list[float]:
+    """How far the ratio may lie below its estimate and above it, as logarithms.
+
+    Fieller's interval holds each factor f with (1 - f)² ≤ t² (var a - 2 f `together` + f² var b).
+    One stall can put 0 within t errors of a mean. But times are positive, and of all that could
+    come, a share of at least (chance / 2)^(1 / n) is no faster than the fastest of n samples.
+    """
+    t, reaches = student_t(chance, freedom), []
+    top, both, bottom = (1 - t**2 * variance for variance in (a.variance, together, b.variance))
+    root = both + math.sqrt(max(both**2 - top * bottom, 0))
+    for own, other, fieller in ((a, b, top), (b, a, bottom)):
+        floor = own.fastest * (chance / 2) ** (1 / (own.freedom + 1))
+        by_floor = floor / (1 + t * math.sqrt(other.variance))
+        share = max(
+            min(fieller / root, 1) if min(fieller, root) > 0 else 0, by_floor, 1 / _WIDEST_REACH
+        )
+        reaches.append(-math.log(share))
+    return reaches
+
+
+def _judged(ratio: float, down: float, up: float) -> Speedup:
+    below, above = (math.exp(min(reach, math.log(_WIDEST_REACH))) for reach in (down, up))
+    low, high = ratio / below, ratio * above
     if low > 1 + MARGIN or high < 1 / (1 + MARGIN):
         return Speedup(ratio, low, high, "faster" if ratio > 1 else "slower")
     is_same = low >= 1 - SAME_WITHIN and high <= 1 + SAME_WITHIN

@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 
 from layertime.backends.device import Profile
+from layertime.errors import InputError
 from layertime.measure.sampler import Sampler
 from layertime.measure.schedule import GATE_LOOKS, Schedule
 from layertime.results import statistics
+from layertime.results.comparison import Comparison
 from layertime.results.gate import Gate
 from layertime.results.statistics import speedup
+from tests.helpers import result_of
 
 RACE = "compare -model small.prototxt -batch 1 -conv im2col,auto -fail-if-slower 10 -output r.json"
 
@@ -66,3 +69,33 @@ def test_repeated_looks_do_not_raise_the_rate_of_false_answers():
         tests = statistics.tests_for_look(schedule.looks(count))
         answers.append(gate.passes(speedup(*times[:, :count].tolist(), paired=True, tests=tests)))
     assert 0 < len(answers) - answers.count(None) <= 0.06 * len(answers)
+
+
+def enforce(old, new, percent=900):
+    Gate(percent).enforce(Comparison(labels=["old", "new"], runs=[old, new]))
+
+
+def test_a_stall_in_the_baseline_settles_nothing_and_hides_no_slowdown():
+    old, new = [3000.0] + [4.0] * 15, [8.0] * 16
+    assert not Schedule(Gate(10)).is_settled([list(map(iteration, own)) for own in (old, new)])
+    with pytest.raises(InputError, match="cannot judge"):
+        enforce(result_of({"a": old}), result_of({"a": new}), 10)
+
+
+@pytest.mark.parametrize("flops", [0, None])
+def test_another_phase_passes_only_if_the_work_is_shown_to_be_the_same(flops):
+    old, new = (result_of({"a": [1.0] * 3}, phase=phase) for phase in ("TRAIN", "TEST"))
+    enforce(old, new)
+    new.layers[0].forward.flops = flops
+    with pytest.raises(InputError, match="one -phase"):
+        enforce(old, new)
+
+
+def test_against_an_export_the_remedy_names_the_flags():
+    trained = result_of({"a": [1.0] * 3})
+    export = result_of({"a": [1.0] * 3}, backward=0, gradients="none", phase="TEST")
+    export.net.exported_for_inference = True
+    with pytest.raises(InputError, match="time old again with -inference, or new with -backward"):
+        enforce(trained, export)
+    with pytest.raises(InputError, match="time new again with -inference, or old with -backward"):
+        enforce(export, trained)

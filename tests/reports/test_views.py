@@ -86,4 +86,4 @@ def test_a_run_without_backward_is_not_made_to_look_faster_beside_others(cli, tm
 def test_an_endless_interval_is_not_printed_as_numbers(cli, tmp_path):
     for name, samples in {"a": [1.0, 1.0, 900.0], "b": [900.0, 1.0, 1.0]}.items():
         layertime.save_result(result_of({f"l{i}": samples for i in range(40)}), tmp_path / name)
-    assert "too wide to show" in cli("compare a b").out
+    assert "0–∞" in cli("compare a b").out

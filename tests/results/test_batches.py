@@ -5,6 +5,7 @@ import json
 import pytest
 
 import layertime
+from layertime.results.comparison import Comparison
 from layertime.saved.json_form import to_json
 from tests.helpers import conv, inputs, layer, result_of
 
@@ -63,3 +64,12 @@ def test_an_old_run_that_counted_another_axis_did_the_same_work(write, batch):
     new.net.batch, new.net.batch_axis = batch, batch and 1
     [pair] = layertime.compare(write(json.dumps(old), "old.json"), new).comparisons
     assert pair.speedup == pytest.approx(1) and not pair.other_work
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_recounted_batch_gives_both_runs_their_rates(order):
+    old, new = (result_of({"a": [1.0] * 3}) for _ in range(2))
+    new.net.batch, new.net.batch_axis = 8, 1
+    race = Comparison(labels=["a", "b"], runs=[old, new][::order])
+    assert [run.forward_images_per_s for run in race.runs] == pytest.approx([8000, 8000])
+    assert race.comparisons[0].speedup == 1 and old.net.batch == 10

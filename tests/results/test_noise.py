@@ -42,7 +42,8 @@ def test_with_noise_between_processes_95_intervals_in_100_hold_the_truth(repeats
 def test_an_interval_between_repeats_worked_by_hand():
     # As for samples of 18, 20, 22 against 9, 10, 11, whatever the spread inside the processes.
     old, new = (joined([process([m - 1, m + 1]) for m in ms]) for ms in ((18, 20, 22), (9, 10, 11)))
-    assert total(old, new).high == pytest.approx(2 * np.exp(2.776 * (0.02 / 3) ** 0.5), rel=1e-3)
+    k = 2.776**2 * 0.01 / 3  # Fieller's ends solve (1 - f)² = k (1 + f²)
+    assert total(old, new).high == pytest.approx(2 * max(np.roots([1 - k, -2, 1 - k])), rel=1e-3)
 
 
 def test_steady_single_runs_still_get_the_allowance():

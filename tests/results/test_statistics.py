@@ -22,14 +22,10 @@ def test_student_against_the_tables(chance, freedom, tabled):
 
 
 def test_an_interval_worked_by_hand():
-    # Both have a relative variance of 0.01: the error is √(0.02 / 3), with 4 degrees of freedom.
-    found, reach = (
-        speedup([18, 20, 22], [9, 10, 11], paired=False),
-        np.exp(2.776 * (0.02 / 3) ** 0.5),
-    )
-    assert (found.low, found.speedup, found.high) == pytest.approx(
-        (2 / reach, 2, 2 * reach), rel=1e-3
-    )
+    # Both means have a relative variance of 0.01 / 3, with 4 degrees of freedom together.
+    found, k = speedup([18, 20, 22], [9, 10, 11], paired=False), 2.776**2 * 0.01 / 3
+    low, high = sorted(np.roots([1 - k, -2, 1 - k]))  # of (1 - f)² = k (1 + f²)
+    assert (found.low, found.speedup, found.high) == pytest.approx((2 * low, 2, 2 * high), rel=1e-3)
     assert found.verdict == "faster"
     paired = speedup([18, 20, 22], [9, 10, 11], paired=True)
     assert (paired.low, paired.high) == pytest.approx((2, 2))
@@ -62,6 +58,16 @@ def test_the_interval_covers_the_true_ratio_95_times_in_100(paired, count):
     )
     found = [speedup(a, b, paired) for a, b in zip(baseline.tolist(), rival.tolist(), strict=True)]
     assert 0.93 < np.mean([each.low < 1.5 < each.high for each in found]) < 0.97
+
+
+@pytest.mark.parametrize("paired", [True, False])
+@pytest.mark.parametrize("count", [5, 16, 50])
+def test_stalls_and_heavy_tails_give_few_false_verdicts(paired, count):
+    random, shape = np.random.default_rng(3), (2, 300, count)
+    stalls = random.lognormal(0, 0.03, shape) * np.where(random.random(shape) < 0.02, 750, 1)
+    for times in (stalls, 1 + random.pareto(1.5, shape)):
+        found = [speedup(a, b, paired) for a, b in zip(*times.tolist(), strict=True)]
+        assert np.mean([not each.low <= 1 <= each.high for each in found]) <= 0.05
 
 
 def compared(a, b):

@@ -26,7 +26,7 @@ MOST_NAMING_COLUMNS = 3
 _NOTHING = {"", ABSENT, "-"}  # the last stands for ABSENT in ASCII
 _SHAPE = re.compile(r"\d+([×x]\d+)+")
 _LOOKALIKES = {"×": "x", "–": "-", "…": "~", "±": "+/-", "→": "->", "·": "*", "µ": "u", "█": "#"}
-_LOOKALIKES |= dict.fromkeys("▏▎▍", "") | dict.fromkeys("▌▋▊▉", "#")
+_LOOKALIKES |= {"∞": "inf"} | dict.fromkeys("▏▎▍", "") | dict.fromkeys("▌▋▊▉", "#")
 
 
 def render(document: Document, encoding: str = "utf-8", window: int | None = None) -> str:

@@ -13,17 +13,16 @@ from layertime.results.sweep import Sweep
 from layertime.results.verdicts import RAN_EAGERLY, TOOK_NO_LAYER, WRONG
 from layertime.support.units import listing
 
-WIDEST_SHOWN = 10**4  # an interval's upper end over its lower
+FARTHEST_SHOWN = 100  # an end that lies further from the speed-up than this factor is shown as open
 
 
 def speedup_cells(speedup: Speedup) -> list[str]:
     value = ABSENT if speedup.speedup is None else f"{factor_text(speedup.speedup)}×"
     interval = ABSENT
-    if speedup.low is not None and speedup.high is not None:
-        ends = (factor_text(end, like=speedup.speedup) for end in (speedup.low, speedup.high))
-        interval = "–".join(ends)
-    if speedup.low and speedup.high and speedup.high / speedup.low > WIDEST_SHOWN:
-        interval = "too wide to show"
+    if (ratio := speedup.speedup) and (low := speedup.low) and (high := speedup.high):
+        start = factor_text(low, like=ratio) if low > ratio / FARTHEST_SHOWN else "0"
+        end = factor_text(high, like=ratio) if high < ratio * FARTHEST_SHOWN else "∞"
+        interval = f"{start}–{end}"
     return [value, interval, speedup.verdict_text]
 
 
