@@ -1,7 +1,7 @@
 """Which files an output may replace: earlier reports and figures, which can be made again.
 
-Models, weights and source code come in too many forms to list, so whatever is not known to be a
-report is kept. A file's content decides, and its name only where the content is plain text.
+Users' files come in too many forms to list, so whatever is not known to be layertime's own is
+kept. A file's content decides: a README.md or a train.log is named as a report is.
 """
 
 from __future__ import annotations
@@ -15,31 +15,46 @@ from layertime.support import files
 from layertime.support.text import text_of, with_plain_newlines
 
 _HEAD_BYTES = 2**16
-_PNG_START = b"\x89PNG\r\n"
+# Earlier releases marked no figure. Theirs are 10 inches wide, and at 160 dpi or without metadata.
+_FIGURE = re.compile(
+    rb"""\x89PNG .{,60} tEXtSoftware\0layertime
+    | \x89PNG .{8} IHDR\0\0\x06\x40 .{,30} Software\0Matplotlib .{,80} pHYs\0\0\x18\x9b
+    | <\?xml .{,900} <dc:title>layertime</dc:title>
+    | <\?xml .{,300} \ width="720pt" [^>]*> \s* <defs> .{,200} <g\ id="figure_1">""",
+    re.DOTALL | re.VERBOSE,
+)
 _BINARY = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 # A report may have any name, as in `-output run1`, so it is known by how it begins.
+_DEVICE = "(cpu|gpu|unknown)"
+_COLUMNS = (
+    r"(layer\W+type\W+output\W+parameters|name\W+input\W+layers\W+parameters)\W+\w+ (MACs|an)"
+)
 _REPORT_STARTS = {
-    "table": r"\S.*\n(  .*\n){0,3}  (device|system)  ",
-    "table without facts": r"\S.*\n(  .*\n)*\n(layer|name)  .*\n-{20,}\n",
-    "markdown": r"# .+\n\n(- \*\*\w[\w ]*\*\*: |\| )",
-    "csv": r"[a-z_]+(,[a-z]\w*){4,}\n",
-    "json of a result": r'(?s:\s*\{\s*(".*)?"format":\s*"layertime-)',
-    "json of an overview": r'\{\n "(machine|models|name)": ',
-    "trace": r'\{"traceEvents": ',
-    "html": r'(?s:<!DOCTYPE html>.*<div class="layertime)',
-    "caffe": r"I\d{4} .*\n.*\] Timed by layertime",
+    "table": rf"\S.*\n(  .*\n)*?  device  +{_DEVICE}",
+    "markdown": rf"# .+\n\n(- \*\*.*\n)*?- \*\*device\*\*: {_DEVICE}",
+    "either, of a device": rf"(# )?{_DEVICE}\S* .*\n(  system  |\n- \*\*system\*\*)",
+    "either, of nets": rf"\S.*\n((  |- \*\*).*\n|\n)+(\| )?{_COLUMNS}",
+    "csv of layers": r"(layer|name),type,engine,(precision,)?shape,parameters,forward_m",
+    "csv of rivals": r"baseline,rival,layer,type,scope,|\w+,run,images_per_s,forward_images_per_s,",
+    "csv of a device": r"device,system,python,numpy,|type,case,engine,precision,",
+    "csv of models": r"name,batch,parameters,forward_macs,memory_bytes\n",
+    "json of a result": r'\s*\{\s*"format":\s*"layertime-',
+    "json of a device": rf'\{{\n "machine": \{{\n  "device": "{_DEVICE}.*\n  "system": ',
+    "json of nets": r'(?s:\{\n "(name|models)": .{,999}"batch": .*"(blobs": \{|forward_macs": ))',
+    "trace": r'\{"traceEvents": \[\{"ph": "M", "name": "process_name", .*"cat": "pass"',
+    "html": r'(?s:<!DOCTYPE html>.*</head>\s*<body>\s*<div class="layertime)',
+    "caffe": r"(I\d{4} .*\n)?I\d{4} .*\] Timed by layertime",
 }
 _REPORT = re.compile("|".join(_REPORT_STARTS.values()))
 _COMMENT = re.compile(r"#.*")
 _FIELD = re.compile(r"\s*\w+\s*[:{<]")
 _FIELD_OF_A_NET = re.compile(r"""\blayers?\s*(:\s*)?[{<]|\b(train_)?net\s*:\s*["']""")
-_SCRIPT_OR_JSON = re.compile(r'#!|[\s\[]*\{\s*"')  # some frameworks save their models as JSON
 
 
 class Content(Enum):
     REPORT = "a report"
     PROTOTXT = "a prototxt"
-    OTHER = "something other than a report"
+    OTHER = "something other than a report of layertime's"
 
 
 def check_replaceable(path: str, replaces_prototxt: bool = False) -> None:
@@ -59,19 +74,13 @@ def _content_of(path: str) -> Content:
             head = file.read(_HEAD_BYTES)
     except OSError:
         return Content.OTHER
-    if head.startswith(_PNG_START):
-        return Content.REPORT
     if len(head) == _HEAD_BYTES:  # it may end inside a character
         head = head.rstrip(bytes(range(128, 256))) or head
-    if (text := text_of(head)) is None:
-        return Content.OTHER
-    text = with_plain_newlines(text)
-    if not text.strip() or _REPORT.match(text):
+    text = with_plain_newlines(text_of(head))
+    if not text.strip() or _FIGURE.match(head) or _REPORT.match(text):
         return Content.REPORT
-    if _BINARY.search(text) or _SCRIPT_OR_JSON.match(text):
-        return Content.OTHER
-    target = os.path.realpath(path)  # a link's own name says nothing
     fields = _COMMENT.sub("", text)
-    if files.is_prototxt(target) or (_FIELD.match(fields) and _FIELD_OF_A_NET.search(fields)):
-        return Content.PROTOTXT
-    return Content.REPORT if files.is_report(target) else Content.OTHER
+    is_a_net = _FIELD.match(fields) and _FIELD_OF_A_NET.search(fields)
+    is_named_so = files.is_prototxt(os.path.realpath(path))  # a link's own name says nothing
+    is_prototxt = (is_a_net or is_named_so) and not _BINARY.search(text)
+    return Content.PROTOTXT if is_prototxt else Content.OTHER

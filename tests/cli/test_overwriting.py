@@ -1,7 +1,10 @@
 """An output replaces an earlier report, and never a model, weights or source code."""
 
+import io
+
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import layertime
 from layertime.reports.kinds import FORMATS
@@ -11,7 +14,25 @@ from tests.readers.onnx.graphs import small_cnn
 
 ONNX = small_cnn().model().SerializeToString()
 WEIGHTS = np.linspace(0, 1, 50, dtype=np.float32).tobytes()
+
+
+def drawing(kind, inches, **options):
+    out = io.BytesIO()
+    Figure((inches, 1)).savefig(out, format=kind, **options)
+    return out.getvalue()
+
+
 NOT_PROTOTXTS = {
+    "caffe.log": (DATA / "caffe-lenet.log").read_bytes(),
+    "README.md": "# Mine\n\n- **device**: a phone\n\n| layer | type |\n",
+    "train.txt": "cat.jpg 0\n",
+    "weights.csv": "layer,type,row,column,value\nfc,dense,0,0,0.5\n",
+    "weights.json": "[[0.5, 0.25]]",
+    "package.json": '{\n "name": "mine"\n}\n',
+    "profile.json": '{"traceEvents": [{"ph": "X"}]}',
+    "index.html": "<!DOCTYPE html>\n<p>Mine</p>\n",
+    "loss.png": drawing("png", 10),
+    "loss.svg": drawing("svg", 10),
     "model.onnx": ONNX,
     "model.json": ONNX,
     "model.caffemodel": WEIGHTS,
@@ -78,6 +99,7 @@ def test_a_link_is_judged_by_its_file(cli, saved, write, tmp_path, flag):
         (["explain -input 1,1,3,3 -kernel 1 -filters 1 -iterations 1"], FORMATS[:4]),
         (["inspect -model lenet"], FORMATS[:4]),
         (["device_query"], FORMATS[:4]),
+        (["inspect -fuse -model lenet"], FORMATS[:2]),
     ],
 )
 def test_a_report_is_known_under_any_name(cli, line, formats):
@@ -86,8 +108,13 @@ def test_a_report_is_known_under_any_name(cli, line, formats):
         check_replaceable("run.1")
 
 
-@pytest.mark.parametrize(
-    ("name", "content"), [("tmp.x7Qa", ""), ("comment.md", "Pending."), ("a.png", b"\x89PNG\r\n\0")]
-)
-def test_placeholders_and_figures_are_replaced(write, name, content):
-    check_replaceable(str(write(content, name)))
+@pytest.mark.parametrize("name", ["a.png", "a.svg"])
+def test_a_figure_is_marked_and_may_be_drawn_again(cli, saved, tmp_path, name):
+    assert [cli("report old.json -plot", name).status for _ in range(2)] == [0, 0]
+    assert b"layertime" in (tmp_path / name).read_bytes()[:1000]
+
+
+def test_an_empty_file_and_the_unmarked_figures_of_earlier_releases_are_replaced(write):
+    bare = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    for content in ("", drawing("png", 10, dpi=160), drawing("svg", 10, metadata=bare)):
+        check_replaceable(str(write(content, "old")))

@@ -122,8 +122,10 @@ class StyledFigure(Figure):
 
     def as_bytes(self, kind: str, dpi: int = FILE_DPI) -> bytes:
         out = io.BytesIO()
-        nothing = dict.fromkeys(("Creator", "Date", "Format", "Type")) if kind == "svg" else None
-        self.savefig(out, format=kind, dpi=dpi, metadata=nothing)
+        # The name lets a later command replace the file: see `saved/overwriting.py`.
+        in_svg = {"Creator": "layertime", "Date": None, "Format": None, "Type": None}
+        metadata = in_svg if kind == "svg" else {"Software": "layertime"}
+        self.savefig(out, format=kind, dpi=dpi, metadata=metadata)
         return out.getvalue()
 
     def _repr_png_(self) -> bytes:
@@ -145,7 +147,7 @@ def _embedded(svg: str) -> str:
     """
     svg = svg[svg.index("<svg") :]
     svg = re.sub(r'<g id="[\w.]+_\d+"', "<g", svg)
-    svg = re.sub(r"<style.*?</style>", "", svg, flags=re.DOTALL)
+    svg = re.sub(r"<(style|metadata).*?</\1>", "", svg, flags=re.DOTALL)
     svg = re.sub(r"\n +", "\n", svg)
     inherited = "stroke-linejoin: round"
     if fonts := re.search(r'<text style="[^"]*?(; font-family: [^;"]*)', svg):
