@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
+from itertools import product
 from typing import Any
 
 from layertime.errors import InputError, Kind, Place, Problem, did_you_mean
@@ -42,6 +43,7 @@ class Checker:
         self._unknown: dict[tuple[str, str], list[Place]] = {}
         self._partly_read: dict[str, tuple[list[Field], Place]] = {}
         self._unknown_members: dict[tuple[str, str], list[Token]] = {}
+        self._misplaced: list[Problem] = []
         self._layer = slips.LayerKind("", False)  # the one being read
         self._slips: dict[tuple[str, slips.LayerKind | str], str] = {}
 
@@ -57,7 +59,19 @@ class Checker:
                 self._add(message, item)
             except InputError as error:
                 self.problems += error.problems
+        if kind == "layer":
+            self._find_misplaced(message)
         return message
+
+    def _find_misplaced(self, layer: Message) -> None:
+        """A setting of this layer in another type's block. Caffe runs such a net, so we do too."""
+        own = self._layer.blocks() if self._layer.has_bottoms else ()
+        for other in (name for name in layer.values if name.endswith("_param") and name not in own):
+            for home, name in product(own, layer[other].values):
+                if name in SCHEMA[home] and name not in layer[home]:
+                    cause = f"{name} is ignored in {other}, as in Caffe."
+                    place, remedy = layer[other].place_of(name), f"It belongs in {home}."
+                    self._misplaced.append(Problem(Kind.UNKNOWN_FIELD, cause, remedy, place))
 
     def _without_clues(self, layer: Message, fields: list[Field]) -> list[Field]:
         """Read the sizes that forks name alike, and return the fields that are still to check."""
@@ -111,7 +125,10 @@ class Checker:
         if item.name == "layer":
             cause = f"a layer starts inside the block from line {message.place.line}."
             raise InputError(cause, item.place, remedy="Add the missing `}`.")
-        if remedy := self._slip(message, item.name):
+        remedy = ""
+        if isinstance(item.value, Token) and message.kind.endswith("_param"):
+            remedy = slips.remedy_by_value(item.value.text, message)
+        if remedy := remedy or self._slip(message, item.name):
             raise InputError(
                 f"unknown field {item.name}.",
                 item.place,
@@ -147,7 +164,7 @@ class Checker:
 
     def warnings(self) -> list[Problem]:
         """One for each unknown field, however often it recurs."""
-        found = []
+        found = self._misplaced[:_MOST_WARNINGS]
         for (block_kind, name), places in list(self._unknown.items())[:_MOST_WARNINGS]:
             cause = f"unknown field {name} is ignored{_again(len(places))}."
             field = f"{block_kind}.{name}"

@@ -2,6 +2,7 @@
 
 Forks build their names from other words and letters: `lstm_param`, `kernel_d`. A slip has the words
 of a known name, but mistyped, cut short or with an ending: `kernel_sise`, `num_out`, `padding`.
+Or it lacks one of them, as `size` for `local_size`.
 """
 
 from __future__ import annotations
@@ -13,12 +14,14 @@ from typing import NamedTuple
 
 from layertime.layers.base import find_type
 from layertime.layers.inputs import Input
-from layertime.spec.schema import DATA_BLOCKS, OWN_BLOCKS, SCHEMA
+from layertime.spec.netspec import Message
+from layertime.spec.schema import DATA_BLOCKS, OPEN_ENUMS, OWN_BLOCKS, SCHEMA, members
 
 _SHORTEST_WORD = 3  # below this, another letter is another meaning, as in pad_h and pad_d
 _LONG_WORD = 9  # from here on, two letters may be wrong
 _LONGEST_NAME = 60
 _ENDING = re.compile(r"(?<=...)(ing|ion|ed|es|e|s)$")
+_IDLE_WORDS = {"use", "no", "n", "num"}  # as in use_bias and n_groups
 _INPUT_BLOCKS = (*DATA_BLOCKS, "input_param", "dummy_data_param")
 _LAYER_FIELDS = [name for name in SCHEMA["layer"] if not name.endswith("_param")]
 
@@ -50,7 +53,30 @@ def remedy(name: str, within: LayerKind | str) -> str:
     if isinstance(within, LayerKind):
         return _remedy_in_layer(name, within)
     known = [*SCHEMA[within], *(SCHEMA["other_data_param"] if within in DATA_BLOCKS else ())]
-    return _suggest(meant_by(name, [other for other in known if other != name]))
+    meant = meant_by(name, [other for other in known if other != name])
+    return _suggest(meant or _with_more_words(name, within))
+
+
+def _with_more_words(written: str, block: str) -> str:
+    """Forks do give data layers a plain `height`, and others a `filler`."""
+    if block in (*_INPUT_BLOCKS, "net") or not (words := _stems(written)):
+        return ""
+    settings = [
+        name for name, field in SCHEMA[block].items() if field.kind not in ("any", "filler")
+    ]
+    return next((name for name in settings if words <= _stems(name)), "")
+
+
+def _stems(name: str) -> set[str]:
+    return {_ENDING.sub("", word) for word in name.lower().split("_") if word not in _IDLE_WORDS}
+
+
+def remedy_by_value(value: str, block: Message) -> str:
+    """Whatever its name, `op: PROD` is meant for the unset field that can be PROD."""
+    for name, field in SCHEMA[block.kind].items():
+        if name not in block and field.kind not in OPEN_ENUMS and value in members(field.kind):
+            return _suggest(name)
+    return ""
 
 
 def _remedy_in_layer(name: str, layer: LayerKind) -> str:

@@ -31,6 +31,14 @@ SLIPS = [
     (layer("LRN", "x", "y", "lrn_params { }"), "Did you mean lrn_param?"),
     (layer("BatchNorm", "x", "y", "batchnorm_param { }"), "Did you mean batch_norm_param?"),
     (layer("Data", "", "y", "data_param { new_heigth: 9 }"), "Did you mean new_height?"),
+    (layer("LRN", "x", "y", "lrn_param { size: 3 }"), "Did you mean local_size?"),
+    (layer("Concat", "x", "y", "concat_param { dim: 2 }"), "Did you mean concat_dim?"),
+    (layer("Dropout", "x", "y", "dropout_param { ratio: 0.1 }"), "Did you mean dropout_ratio?"),
+    (layer("BatchNorm", "x", "y", "batch_norm_param { global_stats: 1 }"), "Did you mean use_"),
+    (layer("Eltwise", "x", "y", "eltwise_param { op: PROD }"), "Did you mean operation?"),
+    (layer("Pooling", "x", "y", "pooling_param { pool_type: AVE }"), "Did you mean pool?"),
+    (conv_with(beside="param { lr: 0 }"), "Did you mean lr_mult?"),
+    (conv_with("use_bias: false"), "Did you mean bias_term?"),
     ("force_backwards: true " + conv_with(), "Did you mean force_backward?"),
 ]
 
@@ -75,3 +83,9 @@ def test_a_refused_layer_is_shown_with_what_was_ignored_in_it():
     with pytest.raises(InputError, match="deconvolution_param is ignored") as refusal:
         plan_of(X + text)
     assert "sparse_ratio" not in str(refusal.value)
+
+
+def test_a_setting_in_another_type_s_block_is_ignored_as_in_caffe_but_with_a_warning():
+    blocks = "pooling_param { kernel_size: 2 } convolution_param { stride: 2 kernel_size: 2 }"
+    [warning] = spec_from_text(X + layer("Pooling", "x", "y", blocks)).warnings
+    assert warning.cause.startswith("stride") and "pooling_param" in warning.remedy
