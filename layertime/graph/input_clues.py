@@ -17,6 +17,8 @@ from layertime.spec.schema import DATA_BLOCKS
 # images. But it is enough to make layertime ask, since InnerProduct accepts any size.
 
 _PLAUSIBLE_SIDES = range(14, 1025)  # smaller numbers are versions and kernels, larger ones counts
+# Sides of images that are no depth of a well-known net, as 20, 56 and 110 are.
+_USUAL_SIDES = {48, 64, 96, 112, 128, 160, 192, 224, 227, 256, 299, 320, 384, 448, 512}
 _PAIR = re.compile(r"(?<!\d)(\d{1,4}) ?[x×*] ?(\d{1,4})(?!\d)")
 _NUMBER = re.compile(r"(?<!\d)(\d{1,4})(?!\d|k(?![a-z]))")  # 60k counts images
 _ALTERED = re.compile(
@@ -33,8 +35,10 @@ def name_disagrees(name: str, side: int, class_counts: Collection[int]) -> bool:
 
 
 def text_disagrees(text: str, side: int) -> bool:
-    """For any other text, in which only a pair such as `64x64` is surely a size."""
-    return _is_another((int(n) for pair in _PAIR.findall(text.lower()) for n in pair), side)
+    """For any other text, in which a size is a pair such as `40x40`, or a usual side."""
+    text = _HOME.sub("", text).lower()
+    sides = [int(n) for pair in _PAIR.findall(text) for n in pair]
+    return _is_another([*sides, *_USUAL_SIDES.intersection(map(int, _NUMBER.findall(text)))], side)
 
 
 def fields_disagree(fields: Iterable[Field], side: int) -> bool:
@@ -174,8 +178,12 @@ class Clues:
         _, side, _ = _DATA_SETS[data_set]
         folder, name = self._source()
         names = [name, *(part for part in folder.split("/") if data_set in part.lower())]
+        # Caffe demands that a mean has the size of the stored images.
+        written = _leaves(self._spec.fields.written)
+        means = [token.text.rpartition("/")[2] for key, token in written if key == "mean_file"]
         return not (
-            any(name_disagrees(each, side, _CLASSES[data_set]) for each in names)
+            any(name_disagrees(each, side, _CLASSES[data_set]) for each in names + means)
+            or any(_data_set_in(mean) in _UNSIZED_DATA_SETS for mean in means)
             or text_disagrees(self._net_name, side)
             or fields_disagree(self._spec.fields.written, side)
             or any(Clues(other, "")._rules_out(side) for other in self._namesakes)

@@ -229,6 +229,9 @@ def source(path, more=""):
     [
         source("mnist_100x100"),
         source("cifar10_224_lmdb"),
+        source("data/224/cifar10_lmdb"),
+        source("cifar10", 'transform_param { mean_file: "mean_40.binaryproto" }'),
+        source("cifar10", 'transform_param { mean_file: "imagenet_mean.binaryproto" }'),
         source("cluttered_mnist"),
         source("data/mnist64/train"),
         source("56X40/mnist_train"),
@@ -241,6 +244,12 @@ def source(path, more=""):
 def test_no_shape_is_guessed_against_the_evidence(settings):
     with pytest.raises(InputError, match="Pass -shape data="):
         first_input(settings, TEN_CLASSES)
+
+
+def test_a_size_in_the_net_s_name_is_evidence_and_a_depth_is_not():
+    assert first_input(source("cifar10"), TEN_CLASSES, name="resnet_56")
+    with pytest.raises(InputError, match="Pass -shape data="):
+        first_input(source("cifar10"), TEN_CLASSES, name="alexnet_224")
 
 
 @pytest.mark.parametrize(
