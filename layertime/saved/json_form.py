@@ -14,7 +14,7 @@ from layertime.results.comparison import Comparison, LayerComparison, RivalCompa
 from layertime.results.explanation import Explanation, NetExplanation
 from layertime.results.result import TOTAL_FIGURES, Ceilings, Result, Timing
 from layertime.results.sweep import Sweep
-from layertime.saved.migration import migrate_explanation, migrate_run
+from layertime.saved.migration import hide_folders, migrate_explanation, migrate_run
 
 LARGEST = 1e30
 SMALLEST = 1e-30
@@ -99,9 +99,13 @@ def _layer_comparison(layer: LayerComparison) -> dict[str, Any]:
 def from_json(kind: type, content: dict[str, Any]) -> Record:
     """Checked, and brought up to date."""
     record: Record = decode(kind, content)
-    for run in [record] if isinstance(record, Result) else record.runs:
+    runs = [record] if isinstance(record, Result) else record.runs
+    for run in runs:
         _check_run(run)
         migrate_run(run)
+    written = [content] if isinstance(record, Result) else content.get("runs") or []
+    if any("batch_axis" not in run["net"] for run in written):  # of an earlier release
+        hide_folders([record, *runs, *(run.net for run in runs), *getattr(record, "points", ())])
     match record:
         case Comparison(runs=runs):
             counts = {len(runs), len(record.labels), len(record.output_differences or runs)}

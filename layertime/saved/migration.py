@@ -1,16 +1,42 @@
-"""Fills in what the files of earlier releases did not state."""
+"""Fills in what the files of earlier releases did not state, and takes out their folders."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
+from layertime.errors.places import shown_name
 from layertime.layers.work import DATA_GRADIENT, FORWARD, WEIGHT_GRADIENT, WHOLE
 from layertime.options.records import EAGER
 from layertime.results.explanation import Explanation
 from layertime.results.result import Process, Result, StageWork
 
 _PURPOSES = {"gemm": FORWARD, "weight_gemm": WEIGHT_GRADIENT, "data_gemm": DATA_GRADIENT}
+# Layers' names have slashes too, so a path is known by its ending or by a line and column.
+_ENDING = r"\.(?:prototxt|pbtxt|pt|txt|onnx|data|caffemodel|h5|json|log|py)(?![\w/\\])"
+_PATH = re.compile(
+    rf"""^(?:\w:)?[^:]+ (?: (?=:\d+:\d+:) | {_ENDING}$ )  # a remark's place, or a whole label
+    | (?<![^\s(]) (?:\w:)? (?:[/\\][^/\\:,]{{,80}}[^/\\:,\s]){{1,40}}  # from the root, with spaces
+      [/\\] [^\s/\\]{{1,200}}? {_ENDING}
+    | (?<![^\s(]) [^\s(]{{1,300}}? {_ENDING}""",
+    re.VERBOSE,
+)
+
+
+def hide_folders(parts: Sequence[object]) -> None:
+    """Of a record, its runs and their like. Earlier releases named files as they were typed."""
+    labels = [label for part in parts for label in getattr(part, "labels", ())]
+    paths = [path.replace("\\", "/") for label in labels for path in _PATH.findall(label)]
+
+    def shortened(text: str) -> str:
+        return _PATH.sub(lambda path: shown_name(path[0].replace("\\", "/"), paths), text)
+
+    for fields in map(vars, parts):
+        for name in fields.keys() & {"labels", "notes", "warnings"}:
+            fields[name] = list(map(shortened, fields[name]))
+        for name in fields.keys() & {"label", "name", "problem"}:
+            fields[name] = fields[name] and shortened(fields[name])
 
 
 def migrate_run(run: Result) -> None:

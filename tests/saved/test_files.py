@@ -21,8 +21,8 @@ def assert_holds(whole, part):
     if isinstance(part, dict):
         if part.get("verdict") == "same" and not 0.95 <= part["low"] <= part["high"] <= 1.05:
             part = part | {"verdict": "unknown"}  # derived, and too wide an interval for "same"
-        if "scope" in part:  # a layer's interval is now the wider one that its verdict uses
-            assert not part["low"] or whole["low"] <= part["low"] <= part["high"] <= whole["high"]
+        if part.get("low"):  # derived too, and now by a rule that is safe against stalls
+            assert whole["low"] <= part["speedup"] <= whole["high"]
             part = {key: part[key] for key in part.keys() - {"low", "high"}}
         for key, value in part.items():
             assert_holds(whole[key], value)
@@ -146,11 +146,11 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
         self.touch()
         raise OSError(28, "No space left on device")
 
-    (tmp_path / "run.json").write_text("old")
+    (tmp_path / "run.json").write_text("\n")
     monkeypatch.setattr("pathlib.Path.write_bytes", full_disk)
     with pytest.raises(layertime.RunError, match="No space left"):
         layertime.save_result(result_of({"a": [1.0]}), tmp_path / "run.json")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["\n"]
 
 
 @pytest.mark.parametrize("name", ["result-v1.json", "caffe-lenet.log"])
@@ -178,3 +178,18 @@ def test_a_result_may_be_saved_again_in_another_encoding(write, encoding):
         write(changed(label="X").replace('"X"', '"卷积"').encode(encoding))
     )
     assert result.label == "卷积"
+
+
+def test_an_earlier_release_s_result_loses_its_folders_and_nothing_else(write):
+    content = json.loads((DATA / "comparison-v1.json").read_text())
+    content["labels"] = ["/home/ann lee/a/m.onnx", "/home/ann lee/b/m.onnx"]
+    remarks = {
+        "my secret/d.net:2:9: unknown field x.": "d.net:2:9: unknown field x.",
+        "/home/ann lee/a/m.onnx: it has no weights.": "a/m.onnx: it has no weights.",
+        r"/conv/Conv is not in C:\ann\w.caffemodel.": "/conv/Conv is not in w.caffemodel.",
+        "See ../secret/w.caffemodel for images/s.": "See w.caffemodel for images/s.",
+        "inception/3x3 is slow.": "inception/3x3 is slow.",
+    }
+    content["runs"][0]["notes"] = list(remarks)
+    race = load_record(str(write(json.dumps(content), "old.json")))
+    assert race.labels == ["a/m.onnx", "b/m.onnx"] and race.runs[0].notes == [*remarks.values()]
