@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 MAX_FILE_BYTES = 16 * 2**20
 _PIECE_BYTES = 2**18
 _NET_WORDS = ("layer", "input", "state", "backward")  # its outermost fields have one
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 LFS_REMEDY = "Run `git lfs pull` in its repository, or download the file itself."
 HDF5_START = b"\x89HDF\r\n"
 _FROM_TORCH = (
@@ -81,7 +82,8 @@ def read_on(file: BinaryIO, limit: int, head: bytes = b"") -> bytes:
 
 def prototxt_text(raw: bytes, name: str) -> str:
     text = text_of(raw)
-    if text is None:
+    head = text[:4096]
+    if len(_CONTROL_CODES.findall(head)) > len(head) // 100:
         raise InputError(
             f"{name}: this is a binary file, such as a .caffemodel, not a prototxt or ONNX.",
             remedy="Give -model the net's text definition (often deploy.prototxt), saved as UTF-8. "

@@ -180,9 +180,7 @@ def _read(file: str, stated: Stated) -> Record | Log:
     if len(raw) > MAX_FILE_BYTES:
         raise InputError(f"{file}: larger than any result.", remedy=_REMEDY)
     text = text_of(raw)
-    check_nothing_lost(raw, text or "", SIGNS, file, "Save each run as its own file, in UTF-8.")
-    if text is None:
-        raise InputError(f"{file} {_NEITHER}.", remedy=_REMEDY)
+    check_nothing_lost(raw, text, SIGNS, file, "Save each run as its own file, in UTF-8.")
     may_be_a_log = not (_JSON_START.match(text) and '"format"' in text)
     if may_be_a_log and (log := read_log(text, file, stated)):
         return log

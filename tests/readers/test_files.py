@@ -17,6 +17,16 @@ SAVED = {
     "cr": CLEAN.replace("\n", "\r"),
     "gbk comment": CLEAN.replace("comment", "卷积層").encode("gbk"),
     "latin-1 comment": CLEAN.replace("comment", "größe").encode("latin-1"),
+    **{
+        f"{encoding} comments": (f"# {words}\n" * 40 + CLEAN).encode(encoding)
+        for encoding, words in {
+            "shift_jis": "畳み込み層の表示、ソフト",
+            "euc_kr": "합성곱 계층입니다",
+            "big5": "卷積層的設定許功蓋",
+            "cp1251": "Свёрточный слой сети",
+            "cp1252": "“größe” – élayer… €",
+        }.items()
+    },
     "tabs": CLEAN.replace(" ", "\t"),
     "no-break spaces": CLEAN.replace(" ", "\xa0"),
     "latin-1 no-break spaces": CLEAN.replace(" ", "\xa0").encode("latin-1"),
@@ -41,6 +51,8 @@ def test_every_saved_form_reads_like_the_clean_one(cli, write, form):
         ("卷积", "utf-8"),
         ("conv→3×3", "utf-8"),
         ("תא", "utf-8"),
+        ("a×b→c" * 9, "utf-8"),
+        ("encoding=gbk:卷积", "utf-8"),
         ("卷积", "gbk"),
         ("größe", "latin-1"),
     ],

@@ -2,6 +2,7 @@
 
 import html
 import quopri
+import re
 from dataclasses import replace
 from functools import cache, partial
 from itertools import permutations
@@ -187,3 +188,9 @@ def test_a_damaged_log_is_refused_or_can_be_saved(write, source, random):
     else:
         assert from_json(type(result), to_json(result)) == result
         assert render(result, "table") and render(result, "caffe")
+
+
+@pytest.mark.parametrize(("encoding", "word"), [("latin-1", "é"), ("gbk", "卷"), ("utf-16-le", "")])
+def test_a_heavily_coloured_log_is_read_in_any_encoding(encoding, word):
+    coloured = re.sub(r"\S+", "\x1b[1;32m\\g<0>\x1b[0m", SOURCES["lenet"])
+    assert runs_in(f"{word}\n{coloured}".encode(encoding)) == clean("lenet")

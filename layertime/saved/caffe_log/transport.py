@@ -91,7 +91,7 @@ def entries_of(text: str) -> Iterator[Entry]:
 def _unescaped(text: str) -> str:
     """Out of mail, Docker's records or a web page. Its white space is newlines and plain spaces."""
     if _QUOTED_PRINTABLE.search(text):
-        text = text_of(quopri.decodestring(text.encode())) or text
+        text = text_of(quopri.decodestring(text.encode()))
     text = _DOCKER_RECORD.sub(_docker_message, _INVISIBLE.sub("", text))
     if "name: &quot;" in text or " -&gt; " in text:
         text = html.unescape(text)
