@@ -87,6 +87,10 @@ def _margins(lines: list[str], landmark: re.Pattern[str]) -> dict[int, str]:
     for (first, margin), (second, next_margin) in pairwise(seen):
         if margin == next_margin:
             margins[first] = margins[second] = margin
+    # PowerShell puts more before a run's first line, so that no neighbour agrees with it.
+    for (second, _), (first, margin) in pairwise(reversed(seen)):
+        if margins.get(second) and margin.startswith(margins[second]):
+            margins.setdefault(first, margins[second])
     return margins
 
 
