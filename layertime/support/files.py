@@ -183,11 +183,6 @@ def is_figure(path: str) -> bool:
     return extension_of(path) in FIGURE_KINDS
 
 
-def is_report(path: str) -> bool:
-    """Whether the name is that of a report or a figure."""
-    return is_figure(path) or format_for(path) is not None or extension_of(path) == "txt"
-
-
 def is_prototxt(path: str) -> bool:
     return extension_of(path) == "prototxt"
 

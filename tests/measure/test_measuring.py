@@ -103,9 +103,9 @@ def test_ctrl_c_reports_the_finished_iterations(clock, cli, small):
 
 def test_ctrl_c_before_any_iteration_leaves_a_file_alone(clock, cli, small, write):
     interrupt_at(clock, 1)
-    old = write("precious", "old.json")
+    old = write(report := '{"format": "layertime-result"}', "old.json")
     assert cli("time -model small.prototxt -output old.json").status == 130
-    assert old.read_text() == "precious"
+    assert old.read_text() == report
 
 
 def test_ctrl_c_keeps_a_sweeps_finished_points(clock, cli, small):
