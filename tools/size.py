@@ -10,24 +10,24 @@ PACKAGE = Path(__file__).parents[1] / "layertime"
 MOST_LINES_IN_A_FILE = 400
 WHOLE = (49_000, 340)  # lines and files, whatever the folders' budgets add up to
 BUDGETS = {
-    ".": (150, 4),
-    "api": (1_500, 10),
-    "backends": (14_550, 94),
-    "binding": (750, 7),
-    "cli": (1_850, 12),
+    ".": (100, 4),
+    "api": (1_750, 12),
+    "backends": (14_400, 95),
+    "binding": (750, 8),
+    "cli": (950, 8),
     "errors": (350, 3),
     "graph": (2_550, 20),
-    "layers": (5_750, 28),
-    "measure": (1_750, 13),
-    "options": (450, 4),
-    "plugins": (800, 6),
+    "layers": (5_650, 28),
+    "measure": (1_600, 14),
+    "options": (600, 5),
+    "plugins": (750, 6),
     "readers": (5_000, 34),
-    "reports": (5_900, 45),
-    "results": (2_050, 15),
-    "saved": (2_150, 14),
+    "reports": (5_900, 46),
+    "results": (2_100, 15),
+    "saved": (2_100, 14),
     "spec": (750, 6),
-    "support": (700, 9),
-    "verify": (1_550, 12),
+    "support": (750, 11),
+    "verify": (1_650, 12),
 }
 
 

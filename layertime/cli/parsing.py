@@ -50,6 +50,8 @@ class Line:
 def read_line(command: Command, words: Sequence[str]) -> Line:
     options = {**options_of(command.name), "help": HELP}
     typed, arguments = _sort_words(command, options, words)
+    if "help" in typed and _value(HELP, typed["help"][-1]):
+        typed = {"help": typed["help"]}  # whatever is wrong with the rest
     given, inputs = {}, list(arguments)
     for name, written in typed.items():
         option = options[name]
@@ -57,7 +59,7 @@ def read_line(command: Command, words: Sequence[str]) -> Line:
             inputs += [file for word in written for file in one_or_more(_value(option, word))]
         if option.repeatable:
             given[name] = [_value(option, word) for word in written]
-        elif (value := _value(option, written[-1])) is not None and value is not False:
+        elif (value := _value(option, written[-1])) not in (None, []) and value is not False:
             given[name] = value
     if "help" not in given:
         _check_arguments(command, arguments)

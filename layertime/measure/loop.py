@@ -1,7 +1,7 @@
 """The timing loop: warm up, take turns, and stop.
 
 It only measures. What a contestant runs, whether its values are right and what its times mean are
-decided elsewhere.
+decided elsewhere. One sample is an `Iteration`: the times of a forward and a backward pass.
 """
 
 from __future__ import annotations
@@ -9,9 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from layertime.measure.schedule import Iteration, Schedule
-from layertime.results.statistics import LEAST_SAMPLES
+from layertime.measure.schedule import Iteration, Schedule, totals_of
+from layertime.results.statistics import LEAST_SAMPLES, mean_uncertainty
 from layertime.support.progress import Progress
+
+TARGET_UNCERTAINTY = 0.02
+LEAST_AUTO_ITERATIONS, MOST_AUTO_ITERATIONS = 5, 1000
 
 
 class Contestant(Protocol):
@@ -23,7 +26,10 @@ class Contestant(Protocol):
 
 
 def warm_up(contestants: Sequence[Contestant], rounds: int, progress: Progress) -> None:
-    """A first iteration is slow: it touches new memory, fills caches and wakes the processor."""
+    """A first iteration is slow: it touches new memory, fills caches and wakes the processor.
+
+    The pass in which `verify/` looks at a net's values is one, and `timing.py` counts it as such.
+    """
     for done in range(rounds):
         progress("warming up", done, rounds)
         _take_turns(contestants, done)
@@ -35,7 +41,7 @@ def take_samples(
     schedule: Schedule,
     progress: Progress,
 ) -> None:
-    """Adds to each contestant's list in `taken`, so that an interrupt loses only the last round."""
+    """`taken` has a list of samples for each contestant. An interrupt loses only the last round."""
     start = schedule.clock()
     while not _is_done(schedule, taken, elapsed := schedule.clock() - start):
         done = len(taken[0])
@@ -58,7 +64,7 @@ def _take_turns(contestants: Sequence[Contestant], rounds_done: int) -> list[Ite
     for turn in range(count):
         index = (rounds_done + turn) % count
         latest[index] = contestants[index].sample()
-        if count > 1 or rounds_done == 0:  # a lone one only has to find out if it leaves any busy
+        if count > 1 or rounds_done == 0:  # alone, once is enough to notice spinning threads
             contestants[index].settle()
     return [latest[index] for index in range(count)]
 
@@ -68,4 +74,15 @@ def _is_done(schedule: Schedule, taken: Sequence[list[Iteration]], elapsed: floa
     done = len(taken[0])
     if isinstance(schedule.iterations, int):
         return done >= schedule.iterations
-    return (done >= LEAST_SAMPLES and elapsed >= schedule.time_limit) or schedule.is_settled(taken)
+    if done >= LEAST_SAMPLES and elapsed >= schedule.time_limit:
+        return True
+    if schedule.iterations == "auto":
+        return done >= MOST_AUTO_ITERATIONS or all(map(is_certain, taken))
+    return schedule.gate_can_tell(taken)
+
+
+def is_certain(samples: Sequence[Iteration]) -> bool:
+    """Whether their mean is known to ±2%. That takes four times the samples at twice the spread."""
+    if len(samples) < LEAST_AUTO_ITERATIONS:
+        return False
+    return mean_uncertainty(totals_of(samples)) <= TARGET_UNCERTAINTY

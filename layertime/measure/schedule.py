@@ -10,12 +10,9 @@ from layertime.backends.device import Profile
 from layertime.errors import InputError
 from layertime.options.table import DEFAULTS
 from layertime.results.gate import Gate
-from layertime.results.statistics import mean_uncertainty, speedup, tests_for_look
+from layertime.results.statistics import speedup, tests_for_look
 from layertime.support import arguments
 
-TARGET_UNCERTAINTY = 0.02
-LEAST_AUTO_ITERATIONS = 5
-MOST_AUTO_ITERATIONS = 1000
 GATE_LOOKS = [16 << doubling for doubling in range(11)]  # after so many iterations
 
 Iteration = tuple[Profile, Profile]  # forward, backward
@@ -49,33 +46,23 @@ class Schedule:
                 f"-time-limit must be a positive number of seconds, not {self.time_limit}."
             )
 
-    def is_settled(self, taken: Sequence[Sequence[Iteration]]) -> bool:
-        """Whether the samples so far answer the question, where no count was stated."""
-        count = len(taken[0])
-        if isinstance(self.iterations, Gate):
-            return count == GATE_LOOKS[-1] or (count in GATE_LOOKS and self._gate_can_tell(taken))
-        if count >= MOST_AUTO_ITERATIONS:
-            return True
-        return count >= LEAST_AUTO_ITERATIONS and all(map(is_certain, taken))
-
     def looks(self, count: int) -> int:
         """How often a gate has judged a race that ends after so many iterations."""
         if not isinstance(self.iterations, Gate):
             return 0
         return 1 + sum(look < count for look in GATE_LOOKS)
 
-    def _gate_can_tell(self, taken: Sequence[Sequence[Iteration]]) -> bool:
+    def gate_can_tell(self, taken: Sequence[Sequence[Iteration]]) -> bool:
+        """It looks only now and then, and gives up at the last look."""
         assert isinstance(self.iterations, Gate)
-        baseline, *rivals = map(_totals, taken)
+        if (count := len(taken[0])) not in GATE_LOOKS[:-1]:
+            return count == GATE_LOOKS[-1]
+        baseline, *rivals = map(totals_of, taken)
         tests = tests_for_look(self.looks(len(baseline)))
         found = [speedup(baseline, rival, paired=True, tests=tests) for rival in rivals]
         verdicts = set(map(self.iterations.passes, found))
         return False in verdicts or None not in verdicts
 
 
-def is_certain(iterations: Sequence[Iteration]) -> bool:
-    return mean_uncertainty(_totals(iterations)) <= TARGET_UNCERTAINTY
-
-
-def _totals(iterations: Sequence[Iteration]) -> list[float]:
+def totals_of(iterations: Sequence[Iteration]) -> list[float]:
     return [forward.total + backward.total for forward, backward in iterations]

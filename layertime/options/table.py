@@ -21,7 +21,7 @@ class Option:
     name: str  # the keyword; the flag has - for _
     metavar: str  # empty if the flag takes no value, and in brackets if it need not
     commands: str  # those that take it, with spaces between; `Net` counts as one
-    help: str
+    help: str  # with fields for `str.format`, so a brace is written twice
     parse: Callable[[str], Any] = str  # from a word of the command line; None is as no flag
     default: Any = None
     default_help: str = ""  # what the help says of the default, if not just its value, which is {}

@@ -25,6 +25,7 @@ class Bar:
 
     def __init__(self) -> None:
         self._bar: Any = None
+        self._shown = ("", 0)  # a bar that TQDM_DISABLE has turned off does not keep them
         self._cell_output: Any = None
 
     def show(self, task: str, done: int, total: int) -> None:
@@ -35,12 +36,13 @@ class Bar:
         # The last column stays empty, because writing there wraps on some terminals.
         columns = min(STDERR.columns or WIDEST_LINE, WIDEST_LINE) - 1
         bar = self._bar
-        if bar is not None and (bar.desc, bar.total) == (task, total) and done >= bar.n:
+        if bar is not None and self._shown == (task, total) and done >= bar.n:
             bar.ncols = columns
             bar.update(done - bar.n)
             return
         self.clear()
         write = self._display if in_notebook else STDERR.write_if_possible
+        self._shown = task, total
         self._bar = _tqdm()(
             desc=task,
             total=total,
@@ -48,6 +50,7 @@ class Bar:
             file=SimpleNamespace(write=write, encoding=STDERR.encoding),
             ncols=columns,
             bar_format="{l_bar}{bar}| {remaining} left",
+            position=0,
             leave=False,
             miniters=0,
             # In a notebook, each update wakes the kernel's other threads and the browser.

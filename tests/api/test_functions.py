@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -307,8 +308,10 @@ def test_devices_replace_the_gpu_of_a_net():
 
 
 def test_explain_runs_for_about_five_seconds(monkeypatch):
-    monkeypatch.setattr("layertime.measure.explain.time_plan", lambda *arguments: arguments[2])
-    [schedule] = layertime.explain(TINY).runs
+    timed = mock.Mock(return_value=result_of({"a": [1]}))
+    monkeypatch.setattr("layertime.measure.explain.time_plan", timed)
+    layertime.explain(TINY)
+    schedule = timed.call_args.args[2]
     assert (schedule.iterations, schedule.time_limit) == ("auto", 5)
 
 

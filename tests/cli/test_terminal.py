@@ -4,6 +4,8 @@ import contextlib
 import os
 import re
 import struct
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -148,3 +150,16 @@ def test_a_number_among_words_is_whole_or_absent():
         short = shortened("1,024 rows: 1.2e-05, with 16×16 (x 250)", width)
         numbers = re.findall(r"[\d.,×e-]*\d[\d.,×e-]*", short)
         assert len(short) <= width and set(numbers) <= {"1,024", "1.2e-05,", "16×16", "250"}
+
+
+def test_a_bar_that_the_environment_turns_off_does_no_harm():
+    script = """
+from layertime.support import progress
+type(progress.STDERR).is_terminal = True
+bar = progress.Bar()
+for done in range(3):
+    bar.show("timing", done, 3)
+"""
+    environment = os.environ | {"TQDM_DISABLE": "1"}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")

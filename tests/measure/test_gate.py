@@ -64,7 +64,7 @@ def test_repeated_looks_do_not_raise_the_rate_of_false_answers():
     for _ in range(300):
         times = random.lognormal(0, 0.1, (2, 512)) * [[1], [1.1]]
         both = [[iteration(seconds) for seconds in own] for own in times.tolist()]
-        ends = (n for n in GATE_LOOKS[:6] if schedule.is_settled([own[:n] for own in both]))
+        ends = (n for n in GATE_LOOKS[:6] if schedule.gate_can_tell([own[:n] for own in both]))
         count = next(ends, 512)
         tests = statistics.tests_for_look(schedule.looks(count))
         answers.append(gate.passes(speedup(*times[:, :count].tolist(), paired=True, tests=tests)))
@@ -77,7 +77,7 @@ def enforce(old, new, percent=900):
 
 def test_a_stall_in_the_baseline_settles_nothing_and_hides_no_slowdown():
     old, new = [3000.0] + [4.0] * 15, [8.0] * 16
-    assert not Schedule(Gate(10)).is_settled([list(map(iteration, own)) for own in (old, new)])
+    assert not Schedule(Gate(10)).gate_can_tell([list(map(iteration, own)) for own in (old, new)])
     with pytest.raises(InputError, match="cannot judge"):
         enforce(result_of({"a": old}), result_of({"a": new}), 10)
 

@@ -28,7 +28,8 @@ def engines_in(runs):
 
 def test_one_registration_reaches_every_command(newcomer, cli, small, monkeypatch):
     quick = "-model small.prototxt -iterations 1 -format json"
-    everyone = ["im2col", "winograd", "dft", "newcomer"]
+    everyone = list(engines.engine_names("cpu", "fp32"))
+    assert everyone[0] == "im2col" and everyone[-1] == "newcomer"
     assert engines_in([cli(f"time {quick} -conv newcomer").json]) == ["newcomer"]
     assert engines_in(cli(f"compare {quick}").json["runs"]) == everyone
     assert engines_in(cli(f"explain {quick} -layer conv2").json["runs"]) == everyone
