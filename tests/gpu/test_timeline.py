@@ -97,6 +97,24 @@ def test_no_event_is_recorded_inside_a_layer_while_layers_are_timed(card, device
     assert inside == [0] * 20
 
 
+def test_a_sample_takes_its_layers_times_from_the_pass_without_stages(card, monkeypatch):
+    """Here a stage's event also holds its kernel up, as on a card."""
+    from layertime.backends.cuda.kernels.activation import ActivationKernel
+    from layertime.backends.cuda.timeline import spin
+
+    def forward(kernel, t):
+        before = len(recorded)
+        kernel.lap("a")
+        spin(1e-3 + 1e-3 * (len(recorded) - before))
+
+    recorded, record = [], card.queue.record
+    monkeypatch.setattr(card.queue, "record", lambda event: (recorded.append(event), record(event)))
+    monkeypatch.setattr(ActivationKernel, "forward", forward)
+    plan = plan_of(inputs(x=(1, 2)) + layer("ReLU", "x", "y"), backward="none")
+    forward_pass, _ = Sampler(set_up(plan, DeviceOptions(gpu=0))).sample()
+    assert forward_pass.calls[-1] == pytest.approx(1e-3, rel=0.05)
+
+
 def delays(card, device, calls, count):
     card.log.clear()
     for _ in range(count):
