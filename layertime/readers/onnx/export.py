@@ -20,6 +20,7 @@ _PRECISIONS: dict[int, str] = {
     TensorProto.INT4: "int4",
     TensorProto.UINT4: "int4",
 }
+_TAKING_MATRICES = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Transpose", "Gather", "LSTM", "GRU")
 
 
 def stored_precision(graph: Graph) -> str | None:
@@ -33,23 +34,28 @@ def stored_precision(graph: Graph) -> str | None:
 
 
 def is_quantized(graph: Graph) -> bool:
-    nodes = (node for each in _with_branches(graph) for node in each.nodes)
-    return quantizes_blobs(graph) or any(node.op_type == "DequantizeLinear" for node in nodes)
+    dequantizes = any(node.op_type == "DequantizeLinear" for node in _all_nodes(graph))
+    return dequantizes or _quantizes_blobs(graph)
 
 
-def quantizes_blobs(graph: Graph) -> bool:
+def _quantizes_blobs(graph: Graph) -> bool:
     """Not only its weights."""
-    nodes = (node for each in _with_branches(graph) for node in each.nodes)
     return any(
         "QuantizeLinear" in node.op_type or (node.domain, node.op_type) in QUANTIZED
-        for node in nodes
+        for node in _all_nodes(graph)
+        if node.op_type != "DequantizeLinear"
     )
+
+
+def read_by_float_products(graph: Graph) -> set[str]:
+    """A runtime dequantises such weights in every pass. None, where its products are integer."""
+    nodes = [] if _quantizes_blobs(graph) else _all_nodes(graph)
+    return {name for node in nodes if node.op_type in _TAKING_MATRICES for name in node.input}
 
 
 def is_for_training(graph: Graph) -> bool:
     """Only BatchNormalization and Dropout can say so."""
-    graphs = _with_branches(graph)
-    nodes = [node for each in graphs for node in each.nodes]
+    graphs, nodes = _with_branches(graph), _all_nodes(graph)
     off = {name for each in graphs for name, value in each.stored.items() if _is_false(value)}
     for node in nodes:
         if node.op_type in ("Identity", "Cast") and not off.isdisjoint(node.input):
@@ -69,6 +75,10 @@ def _trains(node: NodeProto, off: set[str]) -> bool:
     # Before opset 14 there is no such attribute, and training shows in the statistics' outputs.
     modes = [attribute.i for attribute in node.attribute if attribute.name == "training_mode"]
     return any(modes or node.output[1:])
+
+
+def _all_nodes(graph: Graph) -> list[NodeProto]:
+    return [node for each in _with_branches(graph) for node in each.nodes]
 
 
 def _with_branches(graph: Graph) -> list[Graph]:

@@ -10,8 +10,8 @@ from layertime.layers.elementwise import whole_range
 from layertime.readers.onnx.drafts import IDENTITY, DraftNet, Node, UnsupportedNodeError, Value
 
 EXACT_IN_FP16, EXACT_IN_FP32 = 2**11, 2**24
-# These make fractions of whole numbers, which each runtime then rounds in its own way.
-_FRACTIONAL = ("Pow", "Erf", "Gemm", "ReduceMean", "ReduceL2")
+# These make fractions of whole numbers, which runtimes round unalike, or sums that we don't follow.
+_INEXACT = ("Pow", "Erf", "Gemm", "ReduceMean", "ReduceL2", "Einsum")
 _GROWING = ("Add", "Sub", "Mul", "MatMul", "ReduceSum", "ReduceL1", "ReduceSumSquare", "Neg", "Abs")
 _ROUNDING = ("Floor", "Ceil", "Round", "Cast", "Equal", "Mod", "Fmod")
 _PLAIN_ARITHMETIC = (
@@ -40,7 +40,7 @@ def keep_exact(node: Node) -> None:
     """For a node that has just been drafted: refuses it, or makes it wrap as its type does."""
     if not (wholes := [value for value in node.outputs if value.is_integer and value.size]):
         return
-    if node.op in _FRACTIONAL or any(d.settings.get("mode") == "LINEAR" for d in node.drafts):
+    if node.op in _INEXACT or any(d.settings.get("mode") == "LINEAR" for d in node.drafts):
         raise UnsupportedNodeError("on integers")
     reach = _reach(node)
     if reach > EXACT_IN_FP32:

@@ -145,6 +145,8 @@ def emit(
     layers: list[Fields] = [{"name": "input", **_input(net.inputs, blobs)}]
     stored, provenance, modules = {}, {}, modules_of(net.drafts)
     names = layer_names(modules)
+    if not (origin.is_module or any(modules.values())):  # then -depth goes by the layers' names
+        provenance["input"] = Provenance("")
     for draft in net.drafts:
         name = names[draft]
         buffers = [i for i, value in enumerate(draft.params) if not isinstance(value, Parameter)]
@@ -185,21 +187,24 @@ def _stated_params(drafts: Sequence[Draft]) -> dict[Draft, list[Fields]]:
 
 def _inferred_params(drafts: Sequence[Draft]) -> dict[Draft, list[Fields]]:
     """The `param` entries of a file, in which all learn."""
-    keys = {draft: _sharing_keys(draft) for draft in drafts}
+    uses = Counter(value.name for draft in drafts for value in draft.params)
+    keys = {draft: _sharing_keys(draft, uses) for draft in drafts}
     users = Counter(key for draft in drafts for key in keys[draft] if key)
     unique = UniqueNames()
     shared = {key: {"name": unique.take(key[0])} for key, count in users.items() if count > 1}
     return {draft: [shared.get(key, {}) if key else {} for key in keys[draft]] for draft in drafts}
 
 
-def _sharing_keys(draft: Draft) -> list[tuple[str, Shape] | None]:
+def _sharing_keys(draft: Draft, uses: Counter[str]) -> list[tuple[str, Shape, int] | None]:
     """Exporters also store equal tensors once, such as fresh biases. Those are not shared."""
-    keys: list[tuple[str, Shape] | None] = []
+    keys: list[tuple[str, Shape, int] | None] = []
     for index, value in enumerate(draft.params):
         is_statistic = draft.type == "BatchNorm" and index < 3
         is_distinctive = value.rank > 1 if value.data is None else not value.is_uniform
-        may_share = value.name and is_distinctive and not is_statistic
-        keys.append((value.name, value.shape) if may_share else None)
+        may_share = value.name and uses[value.name] > 1 and is_distinctive and not is_statistic
+        # In a Loop, one name may stand for other values in each step.
+        content = hash(value.data.tobytes()) if may_share and value.data is not None else 0
+        keys.append((value.name, value.shape, content) if may_share else None)
     return keys
 
 

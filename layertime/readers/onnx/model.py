@@ -156,12 +156,16 @@ class Declared(NamedTuple):
 
 @dataclass
 class Graph:
-    """The model's, or one branch of an If."""
+    """The model's, one branch of an If, or a Loop's body."""
 
     nodes: list[NodeProto]  # each after those that it reads; Constants are in `stored`
     stored: dict[str, Value]
+    inputs: list[str]
     outputs: list[str]
-    branches: dict[tuple[str, str], Graph] = field(default_factory=dict)  # by output and attribute
+    branches: dict[tuple[str, str], Graph] = field(default_factory=dict)  # by an output and role
+
+    def branch(self, node: NodeProto, role: str) -> Graph | None:
+        return self.branches.get((max(node.output, default=""), role))
 
 
 @dataclass
@@ -203,9 +207,9 @@ def parse_model(raw: bytes, name: str, path: Path | None) -> Model:
         proto = _inlined_and_sorted(proto, place)
     tensors = TensorReader(place, path)
     top = proto.graph
-    if any(node.op_type == "If" for node in top.node):
+    if any(map(_subgraphs, top.node)):
         _name_apart(top, UniqueNames(), ChainMap())
-    graph = _read_graph(top, {info.name for info in top.input}, tensors)
+    graph = _read_graph(top, set(), tensors)
     if proto.producer_name == "pytorch" and top.initializer:
         # Its parameters are all initializers. Constant nodes hold what `forward` made up.
         for constant in graph.stored.keys() - {tensor.name for tensor in top.initializer}:
@@ -251,15 +255,17 @@ def declared_by(type: TypeProto) -> Declared:
 def names_read(node: NodeProto) -> Iterator[str]:
     """Its inputs, and what its subgraphs read from around it."""
     yield from filter(None, node.input)
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            graph = attribute.g
-            own = {item.name for item in graph.input} | {item.name for item in graph.initializer}
-            own.update(sparse.values.name for sparse in graph.sparse_initializer)
-            own.update(name for inner in graph.node for name in inner.output)
-            read = [name for inner in graph.node for name in names_read(inner)]
-            read += [output.name for output in graph.output]
-            yield from (name for name in read if name not in own)
+    for graph in _subgraphs(node).values():
+        own = {item.name for item in graph.input} | {item.name for item in graph.initializer}
+        own.update(sparse.values.name for sparse in graph.sparse_initializer)
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [name for inner in graph.node for name in names_read(inner)]
+        read += [output.name for output in graph.output]
+        yield from (name for name in read if name not in own)
+
+
+def _subgraphs(node: NodeProto) -> dict[str, GraphProto]:
+    return {attribute.name: attribute.g for attribute in node.attribute if attribute.HasField("g")}
 
 
 def _domain(written: str) -> str:
@@ -272,7 +278,7 @@ def _is_sorted(graph: GraphProto) -> bool:
     for node in graph.node:
         if not to_come.isdisjoint(names_read(node)):
             return False
-        if node.op_type == "If" and not all(_is_sorted(branch.g) for branch in node.attribute):
+        if not all(map(_is_sorted, _subgraphs(node).values())):
             return False
         to_come.difference_update(node.output)
     return True
@@ -308,9 +314,8 @@ def _name_apart(graph: GraphProto, names: UniqueNames, outer: ChainMap[str, str]
     for node in graph.node:
         for listed in (node.input, node.output):
             listed[:] = [renamed.get(name, name) for name in listed]
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _name_apart(attribute.g, names, renamed)
+        for inner in _subgraphs(node).values():
+            _name_apart(inner, names, renamed)
 
 
 def _read_graph(proto: GraphProto, given: set[str], tensors: TensorReader) -> Graph:
@@ -320,8 +325,8 @@ def _read_graph(proto: GraphProto, given: set[str], tensors: TensorReader) -> Gr
     stored = {tensor.name: tensors.read(tensor.name, tensor) for tensor in proto.initializer}
     for sparse in proto.sparse_initializer:
         stored[sparse.values.name] = tensors.read_sparse(sparse.values.name, sparse)
-    graph = Graph([], stored, [output.name for output in proto.output])
-    known = given | stored.keys()
+    graph = Graph([], stored, [x.name for x in proto.input], [y.name for y in proto.output])
+    known = {*given, *stored, *graph.inputs}
     for original in proto.node:
         for name in names_read(original):
             if name not in known:
@@ -337,9 +342,13 @@ def _read_graph(proto: GraphProto, given: set[str], tensors: TensorReader) -> Gr
         node.CopyFrom(original)
         node.domain = _domain(node.domain)
         graph.nodes.append(node)
-        for attribute in node.attribute if node.op_type == "If" and node.output else ():
-            branch = _read_graph(attribute.g, set(names_read(node)), tensors)
-            graph.branches[node.output[0], attribute.name] = branch
+        for role, inner in _subgraphs(node).items():
+            branch = _read_graph(inner, set(names_read(node)), tensors)
+            if node.op_type == "Loop":  # TensorFlow's names start afresh in its body
+                scope = node.name[: node.name.rfind("/") + 1]
+                for step in branch.nodes:
+                    step.name = scope + step.name.removeprefix(scope).removeprefix("/")
+            graph.branches[max(node.output, default=""), role] = branch
     for name in graph.outputs:
         if name not in known:
             raise invalid(f"no node makes the output {name}.")

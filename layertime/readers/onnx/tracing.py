@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, count
 
 import numpy as np
 import onnx
@@ -13,6 +13,7 @@ from onnx import NodeProto, TensorProto, defs, helper, numpy_helper, shape_infer
 
 from layertime.errors import InputError, Kind
 from layertime.layers.base import Shape
+from layertime.readers.onnx.captured import as_parameter
 from layertime.readers.onnx.constants import RANDOM, SELECTING, ConstantEvaluator, TooLargeError
 from layertime.readers.onnx.drafts import (
     IN_ABSENT_FILE,
@@ -25,18 +26,19 @@ from layertime.readers.onnx.drafts import (
     Value,
     describe,
 )
-from layertime.readers.onnx.export import quantizes_blobs
+from layertime.readers.onnx.export import read_by_float_products
 from layertime.readers.onnx.inputs import holding
 from layertime.readers.onnx.integers import keep_exact
 from layertime.readers.onnx.model import Graph, Model, declared_by, names_read
 from layertime.readers.onnx.operators import TRANSLATIONS, composites
-from layertime.readers.onnx.operators.composites import Steps
+from layertime.readers.onnx.operators.composites import Steps, sequence
 from layertime.support.units import listing, shape_text
 
 OLDEST_OPSET = 7
 # Runtimes take negative and unsorted axes in these before opset 11 too. ONNX's old rules do not.
 _CHECKED_AS_IN = dict.fromkeys(("Concat", "Squeeze", "Unsqueeze"), 11)
 MOST_SHAPE_VALUES = 4096  # a larger constant is not a list of sizes, so only its shape is passed
+MOST_UNROLLED = 2**16  # nodes in all the steps of all Loops, one of which might never end
 
 
 def schema_of(node: NodeProto, opsets: Mapping[str, int]) -> defs.OpSchema:
@@ -135,7 +137,9 @@ class Tracer:
         self.shapeless: set[Value] = set()  # what follows a node whose shapes are unknown
         self.has_assumed = False
         self._read: set[str] = set()
-        self._quantizes_blobs = quantizes_blobs(model.graph)
+        self._multiplied = read_by_float_products(model.graph)
+        self._blobs: dict[Value, Value] = {}
+        self._unrolled = 0
         self._constants = ConstantEvaluator(list(model.graph.stored.values()))
 
     def trace(self) -> DraftNet:
@@ -154,7 +158,7 @@ class Tracer:
         self._read.update(name for node in graph.nodes for name in names_read(node))
         for proto in graph.nodes:
             try:
-                if not self._take_branch(graph, proto):
+                if not (self._take_branch(graph, proto) or self._unroll(graph, proto)):
                     self._visit(proto)
             except InvalidNodeError as error:
                 raise self._invalid(proto, str(error)) from None
@@ -166,12 +170,10 @@ class Tracer:
 
     def _take_branch(self, graph: Graph, proto: NodeProto) -> bool:
         """An If whose condition is constant is no control flow."""
-        if (proto.op_type, proto.domain, len(proto.input)) != ("If", "", 1) or not proto.output:
+        if (proto.op_type, proto.domain, len(proto.input)) != ("If", "", 1):
             return False
         condition = self.values[proto.input[0]].number if proto.input[0] else None
-        branch = graph.branches.get(
-            (proto.output[0], "then_branch" if condition else "else_branch")
-        )
+        branch = graph.branch(proto, "then_branch" if condition else "else_branch")
         if condition is None or branch is None:
             return False
         self._read.update(branch.outputs)
@@ -180,21 +182,62 @@ class Tracer:
             self._visit(helper.make_node("Identity", [inner], [outer], proto.name))
         return True
 
-    def _with_blob(self, proto: NodeProto, index: int) -> NodeProto:
+    def _unroll(self, graph: Graph, proto: NodeProto) -> bool:
+        """Nor is a Loop whose steps can be counted. Each step makes layers of its own."""
+        body = (
+            graph.branch(proto, "body") if (proto.op_type, proto.domain) == ("Loop", "") else None
+        )
+        if not body or not 2 <= len(proto.input) == len(body.inputs) <= len(body.outputs) + 1:
+            return False
+        most = self.values[proto.input[0]].number if proto.input[0] else np.inf
+        # The state starts with the condition, which may be left out too.
+        state = [self.values[name] if name else Value.of("", True) for name in proto.input[1:]]
+        stacks: dict[str, list[Value]] = {name: [] for name in body.outputs[len(state) :]}
+        self._read.update(body.outputs)
+        for step in count():
+            self.values |= zip(body.inputs, [Value.of("", np.int64(step)), *state], strict=True)
+            if most is None or state[0].number is None:
+                return False
+            if not state[0].number or step >= most:
+                break
+            self._unrolled += len(body.nodes) + 1
+            if self._unrolled > MOST_UNROLLED:
+                self._leave_out(proto, [], f"beyond {MOST_UNROLLED:,} nodes in all steps")
+                return True
+            self._walk(body)
+            state = [self.values[name] for name in body.outputs[: len(state)]]
+            for name, stack in stacks.items():
+                stack.append(self.values[name])
+        if stacks and not step:
+            return False
+        ends = [("Identity", name, {}) for name in body.inputs[2:]]
+        for name in body.outputs[len(state) :]:
+            self.values[f"{name}/steps"] = stacked = sequence(stacks[name])
+            if not self.shapeless.isdisjoint(stacks[name]):
+                self.shapeless.add(stacked)
+            ends.append(("ConcatFromSequence", f"{name}/steps", {"axis": 0, "new_axis": 1}))
+        for (op, inner, settings), outer in zip(ends, proto.output, strict=False):
+            if outer:
+                self._visit(helper.make_node(op, [inner], [outer], proto.name, **settings))
+        return True
+
+    def _with_blob(self, proto: NodeProto, index: int, is_parameter: bool = False) -> NodeProto:
         """So that it is not folded. A Parameter or a Constant layer will hold that operand."""
         node = NodeProto()
         node.CopyFrom(proto)
         node.input[index] += "/blob"
-        blob = replace(self.values[proto.input[index]], is_constant=False, needs_no_input=True)
-        self.values.setdefault(node.input[index], blob)
+        value = self.values[proto.input[index]]
+        blob = replace(value, is_constant=False, needs_no_input=True)
+        if is_parameter:
+            blob = as_parameter(blob, blob.name, learns=True)
+        self.values[node.input[index]] = self._blobs.setdefault(value, blob)
         return node
 
     def _visit(self, proto: NodeProto) -> None:
-        """With no integer product to feed, a runtime dequantises weights in every pass."""
-        if proto.op_type == "DequantizeLinear" and not self._quantizes_blobs:
+        if proto.op_type == "DequantizeLinear" and not self._multiplied.isdisjoint(proto.output):
             weights = self.values.get(next(iter(proto.input), ""))
             if weights and weights.is_constant and weights.rank > 1:
-                proto = self._with_blob(proto, 0)
+                proto = self._with_blob(proto, 0, is_parameter=True)  # whole numbers, but no mask
         self._read_node(proto)
         read = [
             self.values[name]

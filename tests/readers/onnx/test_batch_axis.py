@@ -131,3 +131,25 @@ def test_a_baked_batch_that_cannot_follow_is_refused():
 def test_a_dynamic_model_may_mix_its_images():
     net = layertime.Net(saved(averaged_frames, ("N", 3, 8, 8)), batch=4)
     assert np.shape(net.forward()["y"]) == (1, 4, 6, 6)
+
+
+def after_a_time_step(batch):
+    g = Graph(t=(1,), x=(batch, 3, 6, 6))
+    return g.save(g.Mul(g.Conv("x", g.weights(4, 3, 3, 3)), "t"))
+
+
+def after_prompts(batch):
+    g = Graph(prompts=(7, 5), x=(batch, 3, 6, 6))
+    pictures = g.MatMul(g.Flatten("x"), g.weights(108, 5))
+    return g.save(g.MatMul(pictures, g.Transpose("prompts")))
+
+
+@pytest.mark.parametrize("save", [after_a_time_step, after_prompts])
+@pytest.mark.parametrize("own", [2, "images"])
+def test_the_pictures_count_though_another_input_comes_first(save, own):
+    assert layertime.time(save(own), iterations=1).net.batch == (2 if own == 2 else 1)
+    net = layertime.Net(save(own), layertime.TEST, batch=3)
+    feeds = random_feeds(net)
+    [got], [wanted] = net.forward(**feeds).values(), runtime_outputs(save(3), feeds).values()
+    assert len(got) == 3
+    assert_close(got, wanted, 1e-5)

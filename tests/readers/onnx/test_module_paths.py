@@ -4,6 +4,7 @@ import pytest
 from onnx import TensorProto, helper, save
 
 import layertime
+from tests.readers.onnx.graphs import Graph
 
 
 @pytest.mark.parametrize(
@@ -27,3 +28,10 @@ def test_paths_come_from_scopes(nodes, modules):
     protos = [helper.make_node(op, [old], [new], name) for op, old, new, name in chain]
     save(helper.make_model(helper.make_graph(protos, "net", [x], [y])), "net.onnx")
     assert [step.module for step in layertime.Net("net.onnx")._bound.plan.steps[1:]] == modules
+
+
+def test_a_file_without_paths_is_summed_by_its_layers_names(cli):
+    g = Graph(x=(1, 4))
+    path = g.save(g.Tanh(g.Relu("x", name="Relu.0"), name="Tanh.0"))
+    table = cli("inspect -depth 1 -model", path).out
+    assert "Relu_0" in table and "Tanh_0" in table

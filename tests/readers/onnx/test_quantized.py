@@ -1,11 +1,13 @@
 """Quantised graphs agree with ONNX Runtime to one step, and say what was really timed."""
 
+import os
+
 import numpy as np
 import pytest
 from onnx import TensorProto
 
 import layertime
-from tests.readers.onnx.graphs import Graph, runtime_outputs, types_of
+from tests.readers.onnx.graphs import Graph, parameter_shapes, runtime_outputs, steps_of, types_of
 
 MAPS, RUNTIME, STEP = (2, 3, 6, 6), {"domain": "com.microsoft"}, 0.03
 
@@ -134,6 +136,59 @@ def test_the_rows_are_what_ran_and_a_note_says_whose_times_they_are_not(cli):
     result = cli("time -iterations 1 -format json -model", path).json
     assert (result["net"]["stored_precision"], result["settings"]["precision"]) == ("int8", "fp32")
     assert any("not an int8 runtime's times" in note for note in result["notes"])
+
+
+def dequantized(g, *shape, axis=None, **attributes):
+    channels = () if axis is None else shape[axis]
+    return g.DequantizeLinear(*weights(g, *shape, channels=channels), axis=axis, **attributes)
+
+
+def with_class_token(g):
+    token = g.Expand(dequantized(g, 1, 1, 1, 6), [g.shapes["x"][0], 3, 1, 6])
+    return g.MatMul(g.Concat(token, "x", axis=2), dequantized(g, 6, 20))
+
+
+WEIGHTS_ALONE = {
+    "MatMul": (
+        lambda g: g.Add(g.MatMul("x", dequantized(g, 6, 20, axis=1)), g.weights(20)),
+        [(6, 20), (20,)],
+    ),
+    "Gemm": (
+        lambda g: g.Gemm(g.Flatten("x"), dequantized(g, 4, 108, axis=0), g.weights(4), transB=1),
+        [(4, 108), (4,)],
+    ),
+    "Conv": (
+        lambda g: g.Conv("x", dequantized(g, 4, 3, 3, 3, axis=0), g.weights(4)),
+        [(4, 3, 3, 3), (4,)],
+    ),
+    "the runtime's": (lambda g: g.MatMul("x", dequantized(g, 6, 20, **RUNTIME)), [(6, 20)]),
+    "class token": (with_class_token, [(1, 3, 1, 6), (6, 20)]),
+}
+
+
+@pytest.mark.parametrize("batch", [2, 3])
+@pytest.mark.parametrize("name", WEIGHTS_ALONE)
+def test_weights_that_alone_are_quantized_are_parameters_dequantized_in_each_pass(name, batch):
+    (build, shapes), own, wider = WEIGHTS_ALONE[name], Graph(x=MAPS), Graph(x=(batch, *MAPS[1:]))
+    net = layertime.Net(own.save(build(own)), layertime.TEST, batch=batch)
+    assert parameter_shapes(net) == shapes and types_of(net).count("Dequantize") == 1
+    permuted = [step.layer.bottoms[0] for step in steps_of(net) if step.type == "Permute"]
+    assert shapes[0] not in permuted
+    x = own.random.standard_normal(net.blobs["x"].shape, np.float32)
+    [wanted] = runtime_outputs(wider.save(build(wider)), {"x": x}).values()
+    [got] = net.forward(x=x).values()
+    np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", WEIGHTS_ALONE)
+def test_such_weights_make_the_same_net_if_their_file_is_absent(name):
+    (build, shapes), g = WEIGHTS_ALONE[name], Graph(x=MAPS)
+    y = build(g)
+    whole = layertime.Net(g.save(y))
+    path = g.save(y, save_as_external_data=True, location="data", size_threshold=100)
+    os.remove("data")
+    net = layertime.Net(path)
+    assert (types_of(net), parameter_shapes(net)) == (types_of(whole), shapes)
 
 
 def test_the_gradient_is_that_of_pytorchs_fake_quantization():

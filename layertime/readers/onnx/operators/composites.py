@@ -111,6 +111,14 @@ def _crop(g: Steps, node: Node) -> Any:
     return g.Slice(node.x, [top, left], [top + rows, left + columns], [2, 3])
 
 
+def _reverse_sequence(g: Steps, node: Node) -> Any:
+    """As TensorFlow's `reverse` is written."""
+    axis = node.axis_of(node.get("time_axis", 0))
+    if not node.inputs[1].holds_only(length := node.x.shape[axis]):
+        raise UnsupportedNodeError("of sequences that may be shorter than their axis")
+    return g.Slice(node.x, [-1], [-1 - length], [axis], [-1])
+
+
 # What ONNX Runtime fuses when it optimises a file
 
 
@@ -243,7 +251,7 @@ def _quantized_lstm(g: Steps, node: Node) -> Any:
 # Sequences, which are lists of values here: they make no layers.
 
 
-def _sequence(items: list[Value]) -> Value:
+def sequence(items: list[Value]) -> Value:
     return Value("", (len(items),), TensorProto.UNDEFINED, items=items)
 
 
@@ -261,13 +269,13 @@ def _insert(g: Steps, node: Node) -> Any:
     if place < len(items):  # otherwise both share one list, so that a chain of these is linear
         items = items[:count]
     items.insert(place, node.inputs[1])
-    return _sequence(items)
+    return sequence(items)
 
 
 def _erase(g: Steps, node: Node) -> Any:
     items = node.x.tensors
     del items[_place(node, 1, -1)]
-    return _sequence(items)
+    return sequence(items)
 
 
 def _at(g: Steps, node: Node) -> Any:
@@ -282,7 +290,7 @@ def _split_to_sequence(g: Steps, node: Node) -> Any:
         sizes = [min(sizes[0], length - start) for start in range(0, length, sizes[0])]
     parts = g.Split(node.x, sizes, axis=axis, parts=len(sizes))
     drops_axis = not given and not node.get("keepdims", 1)
-    return _sequence([g.Squeeze(part, [axis]) for part in parts] if drops_axis else parts)
+    return sequence([g.Squeeze(part, [axis]) for part in parts] if drops_axis else parts)
 
 
 def _concat_from_sequence(g: Steps, node: Node) -> Any:
@@ -297,8 +305,8 @@ Composite = Callable[[Steps, Node], Any]  # it gives a new value, or a list with
 SEQUENCES: dict[tuple[str, str], Composite] = {
     ("", "ConcatFromSequence"): _concat_from_sequence,
     ("", "SequenceAt"): _at,
-    ("", "SequenceConstruct"): lambda g, node: _sequence(node.inputs),
-    ("", "SequenceEmpty"): lambda g, node: _sequence([]),
+    ("", "SequenceConstruct"): lambda g, node: sequence(node.inputs),
+    ("", "SequenceEmpty"): lambda g, node: sequence([]),
     ("", "SequenceErase"): _erase,
     ("", "SequenceInsert"): _insert,
     ("", "SequenceLength"): lambda g, node: Value.of("", np.int64(node.x.shape[0])),
@@ -333,6 +341,7 @@ COMPOSITES: dict[tuple[str, str], Composite] = {
     ("", "ImageScaler"): _image_scaler,
     ("", "IsInf"): _is_inf,
     ("", "LpNormalization"): _lp_normalization,
+    ("", "ReverseSequence"): _reverse_sequence,
     ("", "Selu"): _selu,
     ("", "ThresholdedRelu"): _thresholded_relu,
     (RUNTIME, "FusedConv"): _fused_conv,

@@ -48,6 +48,10 @@ def _gemm(node: Node) -> None:
     a, b, c = _transposed(node, node.x, "transA"), node.inputs[1], node.input(2)
     if b.is_constant:
         y = _inner_product(node, a, b, node.between(node.y.shape), bool(node.get("transB")))
+    elif b.needs_no_input and node.get("transB"):  # as (B Aᵀ)ᵀ, since no runtime moves weights
+        columns = node.add("Permute", [a], node.between(a.shape[::-1]), order=[1, 0])
+        y = node.add("MatMul", [b, columns], node.between(node.y.shape[::-1]))
+        y = node.add("Permute", [y], node.between(node.y.shape), order=[1, 0])
     else:
         b = _transposed(node, b, "transB")
         y = node.add("MatMul", [a, b], node.between(node.y.shape))
