@@ -98,6 +98,11 @@ def types_of(net):
     return " ".join(step.type for step in steps_of(net))
 
 
+def without_modules(inspected):
+    """Its layers. A prototxt cannot say which module each came from."""
+    return [{**layer, "module": None} for layer in inspected.json["layers"]]
+
+
 def parameter_shapes(net):
     return [blob.shape for blobs in net.params.values() for blob in blobs]
 

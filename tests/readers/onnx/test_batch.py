@@ -11,6 +11,7 @@ from tests.readers.onnx.graphs import (
     random_feeds,
     runtime_outputs,
     small_cnn,
+    without_modules,
 )
 
 
@@ -90,7 +91,7 @@ def test_a_baked_batch_changes_as_if_exported_again(build, old, new):
 def test_a_converted_net_takes_another_batch_too(build, cli):
     cli("convert -output net.prototxt -model", exported(build, 1, "model.onnx"))
     direct, converted = (
-        cli("inspect -phase TRAIN -batch 5 -format json -model", path).json["layers"]
+        without_modules(cli("inspect -phase TRAIN -batch 5 -format json -model", path))
         for path in ("model.onnx", "net.prototxt")
     )
     assert direct == converted

@@ -5,7 +5,7 @@ import pytest
 
 import layertime
 from tests.helpers import assert_close, inputs, layer
-from tests.readers.onnx.graphs import Graph, random_feeds, small_cnn
+from tests.readers.onnx.graphs import Graph, random_feeds, small_cnn, without_modules
 from tests.readers.onnx.taken_apart import CASES
 
 
@@ -75,7 +75,7 @@ def test_converted_models_have_the_same_layers(cli, subtests):
                 cli("inspect -phase TRAIN -format json -model", path)
                 for path in ("model.onnx", "net.prototxt")
             )
-            assert direct.json["layers"] == converted.json["layers"] and not converted.err
+            assert without_modules(direct) == without_modules(converted) and not converted.err
 
 
 def test_convert_writes_what_a_person_would(cli):

@@ -115,7 +115,7 @@ class Trap:
     [
         ("m.pt", zipped("m/data.pkl"), "torch.onnx.export("),
         ("m.bin", pickle.dumps(Trap()), "torch.onnx.export("),
-        ("m.pth", b"anything", "layertime.from_torch("),
+        ("m.pth", b"anything", "layertime.time(module"),
         ("m.h5", b"\x89HDF\r\n\x1a\n", "load_model('m.h5').export("),
         ("m.zip", zipped("metadata.json"), "load_model('m.zip').export("),
         ("m.tflite", b"\x1c\0\0\0TFL3", "tf2onnx.convert --tflite m.tflite"),
