@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress, count
+from typing import Any
 
 import numpy as np
 import onnx
@@ -184,18 +185,18 @@ class Tracer:
 
     def _unroll(self, graph: Graph, proto: NodeProto) -> bool:
         """Nor is a Loop whose steps can be counted. Each step makes layers of its own."""
-        body = (
-            graph.branch(proto, "body") if (proto.op_type, proto.domain) == ("Loop", "") else None
-        )
-        if not body or not 2 <= len(proto.input) == len(body.inputs) <= len(body.outputs) + 1:
+        if (proto.op_type, proto.domain) != ("Loop", "") or not (
+            body := graph.branch(proto, "body")
+        ):
+            return False
+        if not 2 <= len(proto.input) == len(body.inputs) <= len(body.outputs) + 1:
             return False
         most = self.values[proto.input[0]].number if proto.input[0] else np.inf
         # The state starts with the condition, which may be left out too.
         state = [self.values[name] if name else Value.of("", True) for name in proto.input[1:]]
-        stacks: dict[str, list[Value]] = {name: [] for name in body.outputs[len(state) :]}
+        stacks: list[list[Value]] = [[] for _ in body.outputs[len(state) :]]
         self._read.update(body.outputs)
         for step in count():
-            self.values |= zip(body.inputs, [Value.of("", np.int64(step)), *state], strict=True)
             if most is None or state[0].number is None:
                 return False
             if not state[0].number or step >= most:
@@ -204,22 +205,26 @@ class Tracer:
             if self._unrolled > MOST_UNROLLED:
                 self._leave_out(proto, [], f"beyond {MOST_UNROLLED:,} nodes in all steps")
                 return True
+            self.values |= zip(body.inputs, [Value.of("", np.int64(step)), *state], strict=True)
             self._walk(body)
             state = [self.values[name] for name in body.outputs[: len(state)]]
-            for name, stack in stacks.items():
+            for stack, name in zip(stacks, body.outputs[len(state) :], strict=True):
                 stack.append(self.values[name])
-        if stacks and not step:
+        if not all(stacks):
             return False
-        ends = [("Identity", name, {}) for name in body.inputs[2:]]
-        for name in body.outputs[len(state) :]:
-            self.values[f"{name}/steps"] = stacked = sequence(stacks[name])
-            if not self.shapeless.isdisjoint(stacks[name]):
-                self.shapeless.add(stacked)
-            ends.append(("ConcatFromSequence", f"{name}/steps", {"axis": 0, "new_axis": 1}))
-        for (op, inner, settings), outer in zip(ends, proto.output, strict=False):
-            if outer:
-                self._visit(helper.make_node(op, [inner], [outer], proto.name, **settings))
+        names = iter(proto.output)
+        for value, name in zip(state[1:], names, strict=False):
+            self._hand_out(proto, value, name, "Identity")
+        for stack, name in zip(stacks, names, strict=False):
+            self._hand_out(proto, sequence(stack), name, "ConcatFromSequence", axis=0, new_axis=1)
         return True
+
+    def _hand_out(self, loop: NodeProto, value: Value, name: str, op: str, **settings: Any) -> None:
+        self.values[f"{name}/within"] = value
+        if not self.shapeless.isdisjoint(value.tensors):
+            self.shapeless.add(value)
+        if name:
+            self._visit(helper.make_node(op, [f"{name}/within"], [name], loop.name, **settings))
 
     def _with_blob(self, proto: NodeProto, index: int, is_parameter: bool = False) -> NodeProto:
         """So that it is not folded. A Parameter or a Constant layer will hold that operand."""
