@@ -10,7 +10,6 @@ from layertime.reports.document import Text
 from layertime.results.explanation import PlannedLayer
 from layertime.results.regrouping import summed_timing
 from layertime.results.result import LayerResult
-from layertime.spec.netspec import path_in
 from layertime.support.units import plural
 
 DEEP = 60  # more rows than this do not fit on a screen
@@ -73,8 +72,8 @@ class View:
         if not self.depth:
             return [each.shape for each in traits] if self.sums_alike else range(len(traits))
         paths = [each.module for each in traits]
-        if not any(paths):  # a log, an old result, or a file that has no scopes
-            paths = [path_in(each.name) for each in traits]
+        if not any(paths):  # a log, or an old result, whose names may be a module's
+            paths = [each.name.strip("/").replace("/", ".") for each in traits]
         return [".".join(path.split(".")[: self.depth]) or TOP_LEVEL for path in paths]
 
     def layer_rows(self, layers: Sequence[LayerResult]) -> list[Row[LayerResult]]:
@@ -122,7 +121,7 @@ def summed(row: Row[LayerResult]) -> LayerResult:
     first = LayerResult(name="", type=row.type_or(layers[0].type), forward=forward)
     if row.modules_layers:
         engines = {layer.engine for layer in layers}
-        first.module, first.engine = row.name, engines.pop() if len(engines) == 1 else ""
+        first.module, first.engine = row.name, engines.pop() if len(engines) == 1 else "mixed"
         first.shape = layers[-1].shape
     elif not row.is_rest:
         first = layers[0]

@@ -74,3 +74,22 @@ def test_a_file_without_modules_goes_by_its_names():
 
 def test_a_depth_starts_at_one(cli):
     assert cli("inspect -model lenet -depth 0").status == 2
+
+
+def test_figures_have_the_tables_rows():
+    def rows(figure):
+        return [label.get_text() for label in figure.axes[0].get_yticklabels()]
+
+    race = layertime.compare(NET, conv=["im2col", "dft", "winograd"], depth=1, **ONCE)
+    assert rows(race.plot()) == ["a", "b_v2", "all forward", "WHOLE NET"]
+    assert rows(race.plot("layers:dft")) == ["a", "b_v2"]
+    assert rows(layertime.inspect(NET, depth=1).plot()) == ["a", "b_v2"]
+    assert "a/1/conv" in rows(race.runs[0].plot())
+
+
+def test_an_old_result_of_an_onnx_file_goes_by_the_dots_in_its_names(write):
+    old = json.loads((DATA / "result-v1.json").read_text(encoding="utf-8"))
+    for number, each in enumerate(old["layers"]):
+        each["name"] = f"layer{number % 2}.0/{each['name']}"
+    rows = layertime.report(write(json.dumps(old), "old.json"), depth=1).records()
+    assert [row["layer"] for row in rows] == ["layer0", "layer1"]

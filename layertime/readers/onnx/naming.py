@@ -10,7 +10,8 @@ from itertools import takewhile
 from onnx import NodeProto
 
 from layertime.readers.onnx.captured import LAYER_FIELDS, Parameter, scopes_of
-from layertime.readers.onnx.drafts import Draft
+from layertime.readers.onnx.drafts import Draft, Value
+from layertime.spec.netspec import path_in
 
 _WORDS = {
     "AbsVal": "abs",
@@ -52,6 +53,21 @@ def modules_of(drafts: Sequence[Draft]) -> dict[Draft, str]:
     """As the source writes them: with dots for PyTorch, and with slashes for TensorFlow."""
     shared = _shared_scopes(drafts)
     return {draft: _module(draft, shared) for draft in drafts}
+
+
+def paths_of(modules: Mapping[Draft, str], names: Mapping[Draft, str]) -> dict[Draft, str]:
+    """With dots. Where a file has no scopes, a layer with weights stands for itself, and one
+    without, such as a ReLU, belongs with the latest of those that made its bottoms."""
+    paths: dict[Draft, str] = {}
+    made: dict[Value, tuple[int, str]] = {}
+    for order, (draft, module) in enumerate(modules.items()):
+        paths[draft] = module.replace("/", ".")
+        if not (module or draft.node.name.startswith("/") or scopes_of(draft.node) is not None):
+            earlier = [made[value] for value in draft.bottoms if value in made and not draft.params]
+            paths[draft] = max(earlier)[1] if earlier else path_in(names[draft])
+        if draft.bottoms:
+            made |= dict.fromkeys(draft.tops, (order, paths[draft]))
+    return paths
 
 
 def layer_names(modules: Mapping[Draft, str]) -> dict[Draft, str]:
@@ -113,7 +129,8 @@ def _module(draft: Draft, shared: int) -> str:
     if node.name.startswith("/"):
         return _traced_module(node.name)
     # The newer exporter files a convolution under the BatchNorm that it folded into it.
-    weight = draft.params[3 if draft.type == "BatchNorm" else 0].name if draft.params else ""
+    weights = draft.params[3 if draft.type == "BatchNorm" else 0 :]
+    weight = weights[0].name if weights else ""
     stem, endings = _WEIGHT_ENDING.subn("", weight)
     if (scopes := scopes_of(node)) is not None:
         scope = scopes[-1] if scopes else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from layertime.reports.figures.base import Plot
 from layertime.reports.figures.timing import samples_plot, timing_plots
 from layertime.reports.pages import comparison_tables as tables
 from layertime.reports.pages.verdicts import factor_text, wrong_mark
+from layertime.reports.view import View
 from layertime.results.comparison import Comparison, RivalComparison
 from layertime.results.result import Result
 from layertime.results.statistics import Speedup
@@ -35,7 +37,8 @@ def comparison_plots(comparison: Comparison) -> list[Plot]:
     pairs, plots = comparison.comparisons, []
     rows, most = _speedup_rows(comparison)
     if rows:
-        which = f"The {most} layers whose times differ most. " if most else ""
+        noun = "modules" if comparison.depth else "layers"
+        which = f"The {most} {noun} whose times differ most. " if most else ""
         caption = f"{which}Bars are 95% intervals; those of layers are widened for their number."
         if any(pair.fused_rows() for pair in pairs):
             caption += " A fused row stands against the sum of its layers."
@@ -51,12 +54,14 @@ def comparison_plots(comparison: Comparison) -> list[Plot]:
             )
         )
     for label, run in zip(comparison.labels, comparison.runs, strict=True):
-        plots.append(run_plots(label, run)[0])
+        plots.append(run_plots(label, run, comparison.depth)[0])
     return [*plots, samples_plot(comparison.labels, comparison.runs)]
 
 
-def run_plots(label: str, run: Result) -> list[Plot]:
+def run_plots(label: str, run: Result, depth: int | None) -> list[Plot]:
     """The figures of one of a comparison's runs. A page shows only the first."""
+    run = copy(run)
+    run.depth = depth
     return [
         replace(plot, name=f"{plot.name}:{label}", title=f"{plot.title}: {label}{wrong_mark(run)}")
         for plot in timing_plots(run)
@@ -66,21 +71,22 @@ def run_plots(label: str, run: Result) -> list[Plot]:
 def _speedup_rows(comparison: Comparison) -> tuple[Rows, int]:
     """And how many layers were kept, if not all."""
     pairs = comparison.comparisons
-    lines = [
-        line
-        for line in tables.lines_of(comparison)
-        if any(layer.speedup.speedup for layer in line.values())
-    ]
+    lines = []
+    for row in View(depth=comparison.depth).rows(tables.lines_of(comparison), tables.line_traits):
+        line = {
+            index: pair.summed(layers, row.name) if comparison.depth else layers[0]
+            for index, pair in enumerate(pairs)
+            if (layers := [each[index] for each in row.items if index in each])
+        }
+        if any(layer.speedup.speedup for layer in line.values()):
+            lines.append((row.name, line))
     most = f.MOST_ROWS if len(pairs) == 1 else f.MOST_ROWS * 2 // 3
     is_cut = len(lines) > most
     if is_cut:
-        lines.sort(key=lambda line: -max(abs(layer.saved_ms) for layer in line.values()))
+        lines.sort(key=lambda row: -max(abs(layer.saved_ms) for layer in row[1].values()))
     rows: Rows = [
-        (
-            tables.layer_of(line).name,
-            [line[index].speedup if index in line else Speedup() for index in range(len(pairs))],
-        )
-        for line in lines[:most]
+        (name, [line[index].speedup if index in line else Speedup() for index in range(len(pairs))])
+        for name, line in lines[:most]
     ]
     totals = [("all forward", [p.forward for p in pairs]), ("WHOLE NET", [p.total for p in pairs])]
     rows += [row for row in totals if any(each.speedup for each in row[1])]

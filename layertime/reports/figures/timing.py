@@ -22,7 +22,7 @@ from layertime.reports.figures.stages import (
 from layertime.reports.pages.net_explanation import Group, group_of, type_groups
 from layertime.reports.pages.timing import by_type
 from layertime.reports.pages.verdicts import wrong_mark
-from layertime.reports.view import View, traits_of
+from layertime.reports.view import View, planned_layers, traits_of
 from layertime.results.explanation import Inspection, PlannedLayer
 from layertime.results.result import LayerResult, Result
 from layertime.support.units import count_text, share_of_batch
@@ -33,12 +33,13 @@ MOST_TYPES = 8
 def timing_plots(result: Result) -> list[Plot]:
     """The main figure comes first."""
     rows, ranked = _rows(result)
-    order = "The slowest first; ×n sums layers of one shape." if ranked else "In the net's order."
+    sums = "" if result.depth else "; ×n sums layers of one shape"
+    order = f"The slowest first{sums}." if ranked else "In the net's order."
     groups = _merged(type_groups(result), result)
     plots = [
         Plot(
             "layers",
-            "Time by layer",
+            "Time by module" if result.depth else "Time by layer",
             f"Means of one iteration. {order} Convolutions are stacked by stage.",
             partial(_draw_layers, rows),
             f.rows_height(len(rows)),
@@ -73,8 +74,12 @@ def timing_plots(result: Result) -> list[Plot]:
 
 def _rows(result: Result) -> tuple[list[tuple[str, list[LayerResult]]], bool]:
     layers = [layer for layer in result.layers if layer.engine != "none"] or result.layers
-    if len(layers) <= f.MOST_ROWS:
-        return [(layer.name, [layer]) for layer in layers], False
+    rows = View(depth=result.depth).layer_rows(layers)
+    if len(rows) <= f.MOST_ROWS:
+        return [(row.name, row.items) for row in rows], False
+    if result.depth:
+        rows = View(f.MOST_ROWS - 1, depth=result.depth).layer_rows(layers)
+        return [(row.name, row.items) for row in rows], True
     alike = View(f.MOST_ROWS - MOST_TYPES, sums_alike=True).rows(layers, traits_of)
     slowest = [row.items for row in alike if not row.is_rest]
     shown = {id(layer) for group in slowest for layer in group}
@@ -181,16 +186,18 @@ def samples_plot(labels: Sequence[str], runs: Sequence[Result]) -> Plot:
 
 
 def inspection_plots(net: Inspection) -> list[Plot]:
-    layers = [layer for layer in net.layers if layer.forward_macs or layer.parameters]
+    rows = planned_layers(net.layers, View(depth=net.depth))
+    layers = [layer for layer in rows if layer.forward_macs or layer.parameters]
     if not layers:
         return []
-    caption = "Counted, not timed. Layers that have neither are left out."
+    noun = "module" if net.depth else "layer"
+    caption = f"Counted, not timed. {noun.title()}s that have neither are left out."
     if len(layers) > f.MOST_ROWS:
-        caption = f"Counted, not timed. The {f.MOST_ROWS} layers with the largest share of either."
+        caption = f"Counted, not timed. The {f.MOST_ROWS} {noun}s with the largest share of either."
         layers = _largest(layers, net)
     draw = partial(_draw_counts, layers, net.batch)
     return [
-        Plot("layers", "MACs and parameters by layer", caption, draw, f.rows_height(len(layers)))
+        Plot("layers", f"MACs and parameters by {noun}", caption, draw, f.rows_height(len(layers)))
     ]
 
 

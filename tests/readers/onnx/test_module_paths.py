@@ -17,7 +17,7 @@ import layertime
             ["model/block1/act/Relu", "model/block1/Tanh", "model/head/Sigmoid"],
             ["block1.act", "block1", "head"],
         ),
-        (["Relu_0", "squash", "Sigmoid_2"], ["", "squash", ""]),
+        (["Relu_0", "squash", "Sigmoid_2"], ["Relu_0", "squash", "squash"]),
     ],
     ids=["PyTorch", "Keras", "flat"],
 )
