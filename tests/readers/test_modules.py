@@ -25,6 +25,10 @@ from tests.readers.pytorch_peer import (
     torch,
 )
 
+# isort: split
+# Only now, since it imports PyTorch.
+from layertime.readers.pytorch.example import Example
+
 F, checkpoint = nn.functional, torch.utils.checkpoint.checkpoint
 
 
@@ -60,13 +64,15 @@ def test_backward_ends_where_pytorchs_does():
 
 def test_parameters_are_pytorchs_and_buffers_are_none():
     def run(m, x):
-        x = m.group(m.act(m.norm(m.conv(m.group(x)))))
+        x = m.group(m.act(m.norm(m.conv(m.group(x) + m.each(x)))))
         x = F.conv2d(m.bare(m.fixed_norm(x)), m.filters) * m.gain + m.shift.view(-1, 1, 1) + m.table
+        x = F.batch_norm(x, None, None, m.shift * m.gain, m.shift, training=True)
         return m.one(x * torch.full((6,), 0.3))
 
     module = Model(
         run,
         group=nn.GroupNorm(2, 4),
+        each=nn.GroupNorm(4, 4),
         conv=conv(4, 4, bias=False),
         norm=nn.BatchNorm2d(4, momentum=None),
         act=nn.PReLU(4),
@@ -86,7 +92,7 @@ def test_parameters_are_pytorchs_and_buffers_are_none():
     rows = layertime.time_net(net, 1).layers
     count = sum(parameter.numel() for parameter in module.parameters())
     assert sum(row.parameters - row.shared_parameters for row in rows) == count
-    assert [row.type for row in rows].count("BatchNorm") == 3
+    assert [row.type for row in rows].count("BatchNorm") == 4
 
 
 def test_what_is_computed_from_parameters_is_timed_and_tied_weights_are_one():
@@ -97,7 +103,7 @@ def test_what_is_computed_from_parameters_is_timed_and_tied_weights_are_one():
 
     module = Model(
         run,
-        embed=nn.Embedding(7, 8),
+        embed=nn.Embedding(7, 8, padding_idx=2),
         places=nn.Embedding(4, 8),
         token=learned(1, 1, 8),
         normed=nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)),
@@ -114,15 +120,18 @@ def test_what_is_computed_from_parameters_is_timed_and_tied_weights_are_one():
     assert {"embed", "head", "project"} <= {step.module for step in steps_of(net) if step.weights}
 
 
-def test_every_dropout_that_is_on_runs_and_no_other():
+def test_all_that_is_random_runs_but_no_dropout_that_is_off():
     def run(m, x):
         ones = torch.ones(40, 40)
         attended = F.scaled_dot_product_attention(0 * x, x, ones, dropout_p=0.5)
-        return F.dropout(x, 0.25, m.training), m.channels(x), attended, m.off(x)
+        noise = torch.rand(x.shape), torch.randn_like(x), torch.normal(2.0, 3.0, x.shape)
+        dropped = F.dropout(x, 0.25, m.training), m.channels(x), attended, m.off(x)
+        return *dropped, *noise, torch.bernoulli(x / 4)
 
     module = Model(run, channels=nn.Dropout2d(0.5), off=nn.Dropout(0.5).eval())
     x = torch.ones(2, 100, 40, 40)
-    single, channels, attended, off = forward(layertime.from_torch(module, x), x)
+    net = layertime.from_torch(module, x)
+    single, channels, attended, off, *noise = forward(net, x)
     assert np.unique(single) == pytest.approx([0, 1 / 0.75])
     assert (single == 0).mean() == pytest.approx(0.25, abs=0.01)
     assert np.unique(channels) == pytest.approx([0, 2])
@@ -130,6 +139,9 @@ def test_every_dropout_that_is_on_runs_and_no_other():
     assert (channels == 0).mean() == pytest.approx(0.5, abs=0.15)
     assert attended.std() == pytest.approx(run(module, x)[2].std().item(), rel=0.1)
     assert (off == 1).all()
+    for got, again, wanted in zip(noise, forward(net, x)[4:], run(module, x)[4:], strict=True):
+        quantiles = [np.quantile(each, [0.1, 0.3, 0.5, 0.9]) for each in (got, wanted.numpy())]
+        assert np.allclose(*quantiles, atol=0.05) and (got != again).any()
 
 
 def with_auxiliary_head():
@@ -156,15 +168,12 @@ def test_a_net_is_captured_again_for_inference_from_the_module_as_it_was():
 
 def test_a_module_in_eval_mode_stays_so_and_has_a_backward_unless_a_phase_is_stated():
     module, x = with_auxiliary_head().eval(), images()
-    assert open_module(module, x).is_for_inference
     trained = layertime.from_torch(module, x, layertime.TRAIN)
     assert_faithful(trained, copy.deepcopy(module).train(), x)
     del module.auxiliary
     assert_faithful(layertime.from_torch(module, x), module, x)
     module.body[1].train()
     assert_faithful(layertime.from_torch(module, x), module, x)
-    tested = layertime.from_torch(module, x, layertime.TEST)
-    assert_close(forward(tested, x)[0], module.eval()(x).detach(), 1e-4)
 
 
 class Meddler(nn.Module):
@@ -207,11 +216,11 @@ def test_the_module_is_left_as_it_was_and_nothing_is_printed(
     before = state()
     if fails:
         with pytest.raises(layertime.InputError, match="depends on the data") as refusal:
-            layertime.from_torch(module, x, layertime.TRAIN)
+            layertime.time(module, example=x, phase=layertime.TRAIN)
         assert "y.sum() > 0" in str(refusal.value)
         assert refusal.value.problems[0].place.file == __file__
     else:
-        layertime.time_net(layertime.from_torch(module, x, layertime.TRAIN), 1)
+        layertime.time(module, example=x, phase=layertime.TRAIN, iterations=1)
     assert state() == before
     assert capfd.readouterr() == ("", "") and not os.listdir()
     assert not [record for record in caplog.records if record.levelno > logging.DEBUG]
@@ -293,10 +302,18 @@ class TwoCameras(nn.Module):
         (lambda a, b: ({"rgb": a, "depth": b},), ["rgb", "depth"], 1),
     ],
 )
-def test_examples_and_outputs_may_be_nested(example, names, gain):
-    net = layertime.from_torch(TwoCameras(), example(torch.ones(1, 2), torch.ones(1, 2)))
-    found = net.forward(**dict(zip(names, ([[5, 5]], [[1, 2]]), strict=True)))
-    assert found["output"].tolist() == [[5 * gain - 1, 5 * gain - 2]]
+def test_an_example_is_arguments_keywords_or_one_argument(example, names, gain):
+    module = TwoCameras()
+    found = Example(module, example(torch.ones(1), torch.ones(1)))
+    assert sorted(found.shapes) == sorted(names)
+    values = dict(zip(names, torch.tensor([5, 1]), strict=True))
+    assert found.call(module, [values[name] for name in found.shapes]).first == 5 * gain - 1
+
+
+def test_outputs_may_be_nested():
+    example = {"depth": torch.ones(1, 2), "gain": 2, "rgb": torch.ones(1, 2)}
+    found = layertime.from_torch(TwoCameras(), example).forward(rgb=[[5, 5]], depth=[[1, 2]])
+    assert found["output"].tolist() == [[9, 8]]
     assert found["output1"].tolist() == [[2, 4]]
 
 

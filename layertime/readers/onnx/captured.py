@@ -44,6 +44,15 @@ def aten_op(node: NodeProto) -> str:
     return classes[-1].removeprefix("aten.").partition(".")[0] if classes else ""
 
 
+def padding_index(node: NodeProto) -> int | None:
+    """Of an embedding. It bears only on backward, so the graph itself does not have it."""
+    found = re.search(r"args = \(%\w+, %\w+, (\d+)", _note(node, "pkg.torch.onnx.fx_node"))
+    return int(found[1]) if found else None
+
+
 def _noted(node: NodeProto, key: str) -> list[str]:
-    text = next((entry.value for entry in node.metadata_props if entry.key == key), "")
-    return re.findall("'([^']*)'", text)
+    return re.findall("'([^']*)'", _note(node, key))
+
+
+def _note(node: NodeProto, key: str) -> str:
+    return next((entry.value for entry in node.metadata_props if entry.key == key), "")

@@ -28,7 +28,7 @@ from layertime.readers.pytorch import stand_ins
 from layertime.readers.pytorch.example import Example
 
 OPSET = 21  # the first in which GroupNormalization is PyTorch's
-PREFIX = re.compile(r"\bcaptured_module\.?")  # what `_Caller` puts before every path
+PREFIX = re.compile(r"\b(captured_module|_orig_mod)\b\.?")  # `_Caller`'s, and torch.compile's
 _TOOLS = (*torch.__path__, *onnxscript.__path__, str(Path(__file__).parents[2]))
 
 

@@ -6,14 +6,26 @@ Each BatchNorm and Dropout has a mode of its own, and `detach` stops gradients.
 
 from __future__ import annotations
 
+import numpy as np
 from onnx import NodeProto
 
-from layertime.readers.onnx.captured import LAYER_FIELDS, Parameter, as_parameter, aten_op
-from layertime.readers.onnx.drafts import FLOAT_TYPES, DraftNet, Value
+from layertime.readers.onnx.captured import (
+    LAYER_FIELDS,
+    Parameter,
+    as_parameter,
+    aten_op,
+    padding_index,
+)
+from layertime.readers.onnx.drafts import FLOAT_TYPES, DraftNet, Node, Value
 from layertime.readers.onnx.model import names_read
+from layertime.readers.onnx.operators.elementwise import power
 from layertime.readers.onnx.tracing import Tracer
 
 _RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_NOISE = {  # the exporter's uniform numbers are always in [0, 1)
+    **dict.fromkeys(("RandomUniform", "RandomUniformLike", "Bernoulli"), "RandomUniform"),
+    **dict.fromkeys(("RandomNormal", "RandomNormalLike"), "RandomNormal"),
+}
 _RECURRENT = ("lstm", "gru")  # whose weights the exporter packs into ONNX's order
 # The exporter sets no training_mode, so only the operator that a BatchNorm came from tells.
 _ON_BATCH_STATISTICS = ("_native_batch_norm_legit", "_native_batch_norm_legit_functional")
@@ -34,6 +46,8 @@ class ModuleTracer(Tracer):
             elif draft.type in ("BatchNorm", "Dropout"):
                 trains = draft.type == "Dropout" or aten_op(draft.node) in _ON_BATCH_STATISTICS
                 draft.settings[LAYER_FIELDS] = {"phase": "TRAIN" if trains else "TEST"}
+            elif draft.type == "Embed" and (index := padding_index(draft.node)) is not None:
+                draft.settings["padding_index"] = index
         return net
 
     def _visit(self, proto: NodeProto) -> None:
@@ -52,6 +66,23 @@ class ModuleTracer(Tracer):
             super()._visit(self._unfoldable(proto) if held or proto.op_type == "Dropout" else proto)
         for value in filter(None, map(self.values.get, proto.output)):
             value.from_weights = False  # nothing is guessed
+
+    def _fold_or_draft(
+        self, proto: NodeProto, inputs: list[Value | None], inferred: list[Value | None], opset: int
+    ) -> None:
+        """Unlike a file, a module is captured at its batch, so its noise has the right shape."""
+        if proto.op_type not in _NOISE:
+            super()._fold_or_draft(proto, inputs, inferred, opset)
+            return
+        node = Node(proto, opset, inputs, [value for value in inferred if value])
+        like = node.inputs or [Value.of("zeros", np.zeros(node.y.shape, np.float32))]
+        noise = node.add(_NOISE[node.op], like, node.between(node.y.shape))
+        if node.op == "Bernoulli":
+            node.add("Less", [noise, node.x])
+        else:
+            power(node, noise, scale=node.get("scale", 1.0), shift=node.get("mean", 0.0))
+        self.values[node.y.name] = node.y
+        self.net.drafts += node.drafts
 
     def _without_idle_parts(self, proto: NodeProto) -> NodeProto:
         """The exporter gives every convolution a bias, and keeps some dropout that is off."""
