@@ -98,11 +98,10 @@ def compare(*models: Model | Result | Sequence[Model | Result], **flags: Any) ->
     """
     listed = (*models, flags.pop("model", None))
     given = [each for model in listed for each in arguments.one_or_more(model)]
-    example = flags.pop("example", None)
+    opened = _models(given, flags.pop("example", None))
     request = request_from("compare", flags)
     if not given:
         raise InputError("There is nothing to compare.", remedy="Give a model, or several results.")
-    opened = _models(given, example)
     if not any(map(_has_been_timed, given)):
         return _run(commands.compare, request.having(model=opened))
     if not all(map(_has_been_timed, given)):
@@ -147,8 +146,8 @@ def _run(command: Callable[[Request, Listener], Shown], request: Request) -> Sho
 
 
 def _request(command: str, model: object, flags: dict[str, Any]) -> Request:
-    example = flags.pop("example", None)
-    return request_from(command, flags).for_model(*_models([model], example))
+    [model] = _models([model], flags.pop("example", None))  # first, in case that is misspelt
+    return request_from(command, flags).for_model(model)
 
 
 def _models(given: Sequence[object], example: object) -> list[object]:
