@@ -120,6 +120,8 @@ class Embed(Layer):
         if t.dw is not None:
             dtable = t.xp.zeros_like(t.w)
             t.xp.add.at(dtable, self._rows(t), dy)
+            if "padding_index" in self.config:
+                dtable[self.config["padding_index"] :][:1] = 0
         return [None, dtable, dy.sum(0)]
 
     def temporary_elements(self) -> int:

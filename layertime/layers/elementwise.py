@@ -142,6 +142,28 @@ class Elementwise(Pointwise):
         return super().setup()
 
 
+class Noise(Strict):
+    """Fresh random numbers in the bottom's shape: in [0, 1), or standard normal."""
+
+    types = ("RandomUniform", "RandomNormal")
+    is_random = True
+    traits = ("random",)
+    flops_per_element = (2, 0)
+
+    def passes_gradient(self, bottom: int) -> bool:
+        return False
+
+    def forward(self, t: Tensors) -> Arrays:
+        xp, first = t.xp, t.uniform(t.x.shape)
+        if self.spec.type == "RandomUniform":
+            return [first]
+        angle = 2 * xp.pi * t.uniform(t.x.shape)  # by Box and Muller's method
+        return [xp.sqrt(-2 * xp.log(1 - first)) * xp.cos(angle)]
+
+    def backward(self, t: Tensors) -> Arrays:
+        return [None]
+
+
 def whole_range(type: str) -> tuple[int, int]:
     """The least and the greatest value of BOOL, or of a type such as INT8 or UINT16."""
     bits = 1 if type == "BOOL" else int(type.lstrip("UINT"))

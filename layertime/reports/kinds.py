@@ -186,7 +186,7 @@ def named_plots(record: AnyResult) -> dict[str, Plot]:
     kind, plots = result_kind(record), plots_of(record)
     if kind.names_runs:
         for label, run in zip(*kind.runs(record), strict=True):
-            plots += run_plots(label, run)
+            plots += run_plots(label, run, record.depth)
     return {plot.name: plot for plot in plots}
 
 

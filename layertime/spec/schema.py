@@ -136,7 +136,8 @@ _MESSAGES = {
     "dropout_param": "dropout_ratio:float=0.5",
     "eltwise_param": "operation:EltwiseOp=SUM coeff:float* stable_prod_grad:any",
     "elu_param": "alpha:float=1",
-    "embed_param": f"num_output:uint input_dim:uint bias_term:bool=true {_FILLERS}",
+    "embed_param": f"""num_output:uint input_dim:uint bias_term:bool=true {_FILLERS}
+        padding_index:uint""",
     "exp_param": "base:float=-1 scale:float=1 shift:float=0",
     "flatten_param": "axis:int=1 end_axis:int=-1",
     "hinge_loss_param": "norm:Norm=L1",

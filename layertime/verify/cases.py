@@ -196,6 +196,7 @@ OTHER_CASES = (
     _case("default", "PReLU"),
     _case("clipped", "PriorBox", (1, 2, 3, 3), (1, 1, 9, 9), min_size=4, clip=True),
     _case("signed bytes", "Quantize", SMALL, scale=2**-7, zero_point=9, to="INT8"),
+    *(_case("default", type) for type in ("RandomNormal", "RandomUniform")),
     *(
         _case(operation.lower(), "Reduce", operation=operation, axis=[1, 3])
         for operation in members("ReduceOp")

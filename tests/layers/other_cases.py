@@ -12,6 +12,7 @@ OTHER_CASES = {
     "Equal": one("Equal", a=(2, 3), b=(3,)),
     "Quantize": one("Quantize"),
     "DynamicQuantize": one("DynamicQuantize", tops="y scale zero"),
+    "RandomNormal": one("RandomNormal"),
     "Threshold": one("Threshold"),
     "Silence": one("Silence", tops=""),
     "PriorBox": one(

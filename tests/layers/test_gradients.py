@@ -62,6 +62,7 @@ def test_no_type_with_a_gradient_is_left_out():
         "Constant",
         "DetectionOutput",
         "DynamicQuantize",
+        "Noise",
         "PriorBox",
         "Quantize",  # its gradient ignores the rounding, and is tested against PyTorch's
         "Silence",

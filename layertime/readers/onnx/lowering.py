@@ -14,7 +14,7 @@ from layertime.layers.base import Array, Layer, Shape
 from layertime.readers.onnx.captured import LAYER_FIELDS, Parameter
 from layertime.readers.onnx.drafts import Draft, DraftIndex, DraftNet, Value
 from layertime.readers.onnx.inputs import as_layer
-from layertime.readers.onnx.naming import UniqueNames, layer_names, modules_of
+from layertime.readers.onnx.naming import UniqueNames, layer_names, modules_of, paths_of
 from layertime.spec.build import Fields
 from layertime.spec.netspec import Origin, Provenance
 from layertime.spec.schema import SCHEMA
@@ -145,11 +145,11 @@ def emit(
     layers: list[Fields] = [{"name": "input", **_input(net.inputs, blobs)}]
     stored, provenance, modules = {}, {}, modules_of(net.drafts)
     names = layer_names(modules)
+    paths = paths_of(modules, names)
     for draft in net.drafts:
         name = names[draft]
         buffers = [i for i, value in enumerate(draft.params) if not isinstance(value, Parameter)]
-        path = modules[draft].replace("/", ".")
-        provenance[name] = Provenance(path, tuple(buffers) if origin.is_module else ())
+        provenance[name] = Provenance(paths[draft], tuple(buffers) if origin.is_module else ())
         if draft.type == "Input":
             layers.append({"name": name, **_input(draft.tops, blobs)})
             continue

@@ -154,7 +154,7 @@ def line_traits(line: Line) -> Traits:
     traits = {index: pair_traits(layer) for index, layer in line.items()}
     shapes = tuple((index, each.shape) for index, each in traits.items())
     layer, cost = layer_of(line), max(each.cost for each in traits.values())
-    return Traits(layer.name, shapes, cost, layer.layer_count, layer.module)
+    return Traits(layer.name, shapes, cost, layer.layer_count, next(iter(traits.values())).module)
 
 
 def many_runs_table(comparison: Comparison, view: View) -> Table:

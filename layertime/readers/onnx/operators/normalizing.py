@@ -29,7 +29,8 @@ _REDUCTIONS = {
 
 def _per_channel(node: Node, index: int, what: str) -> Value:
     value, channels = node.weight(index, what), math.prod(node.x.shape[1:2])
-    if node.op == "GroupNormalization" and value.size == node.get("num_groups"):  # until opset 21
+    if node.op == "GroupNormalization" and value.size == node.get("num_groups") != channels:
+        # As it was until opset 21.
         data = None if value.data is None else value.data.repeat(channels // value.size)
         return Value(value.name, (channels,), value.element, True, data, value.from_weights)
     if value.size != channels:
@@ -40,20 +41,24 @@ def _per_channel(node: Node, index: int, what: str) -> Value:
 def _batch_norm(node: Node) -> None:
     if not node.get("spatial", 1) and math.prod(node.x.shape[2:]) > 1:
         raise UnsupportedNodeError("with statistics for each pixel")
-    if not all(value.is_constant for value in node.inputs[1:]):
+    if all(value.is_constant for value in node.inputs[1:]):
+        _batch_norm_layer(
+            node, node.y, [_per_channel(node, 1, "scale"), _per_channel(node, 2, "bias")]
+        )
+    else:
         _normalize_by_bottoms(node)
-        return
-    scale, bias, mean, variance = (
-        _per_channel(node, index, what)
-        for index, what in enumerate(("scale", "bias", "mean", "variance"), 1)
-    )
+
+
+def _batch_norm_layer(node: Node, top: Value, scale_and_bias: list[Value]) -> Value:
+    mean, variance = _per_channel(node, 3, "mean"), _per_channel(node, 4, "variance")
     counter = Value.of("", np.ones(1, np.float32))  # Caffe divides its statistics by this
-    node.add(
+    return node.add(
         "BatchNorm",
-        params=[mean, variance, counter, scale, bias],
+        top=top,
+        params=[mean, variance, counter, *scale_and_bias],
         eps=node.get("epsilon", 1e-5),
         moving_average_fraction=node.get("momentum", 0.9),
-        scale_bias=True,
+        scale_bias=bool(scale_and_bias),
     )
 
 
@@ -68,9 +73,14 @@ def _normalize_by_bottoms(node: Node) -> None:
         else node.add("Reshape", [value], node.between(spread))
         for value in node.inputs[1:]
     )
-    eps = node.get("epsilon", 1e-5)
-    inverse = power(node, variance, node.between(spread), power=-0.5, shift=eps)
-    for op, operand in (("Sub", mean), ("Mul", inverse), ("Mul", scale), ("Add", bias)):
+    steps = [("Mul", scale), ("Add", bias)]
+    if mean.is_constant and variance.is_constant:  # in training, the batch's take their place
+        x = _batch_norm_layer(node, node.between(x.shape), [])
+    else:
+        eps = node.get("epsilon", 1e-5)
+        inverse = power(node, variance, node.between(spread), power=-0.5, shift=eps)
+        steps = [("Sub", mean), ("Mul", inverse), *steps]
+    for op, operand in steps:
         if not operand.holds_only(1 if op == "Mul" else 0):
             x = combine(node, op, x, operand, node.between(x.shape))
     node.add(IDENTITY, [x])
