@@ -28,7 +28,7 @@ from layertime.readers.pytorch import stand_ins
 from layertime.readers.pytorch.example import Example
 
 OPSET = 21  # the first in which GroupNormalization is PyTorch's
-PREFIX = re.compile(r"\bcaptured_module\.?")  # what `_Caller` puts before every path
+PREFIX = re.compile(r"\b(captured_module|_orig_mod)\b\.?")  # `_Caller`'s, and torch.compile's
 _TOOLS = (*torch.__path__, *onnxscript.__path__, str(Path(__file__).parents[2]))
 
 
@@ -116,6 +116,8 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if func in (torch.Tensor.detach, torch.detach, torch.Tensor.data.__get__):  # type: ignore[attr-defined]
             return self._detach(args[0])
+        if name.startswith("avg_pool") and any([kwargs.get("divisor_override"), *args[6:]]):
+            raise NotImplementedError("its exporter would ignore divisor_override")
         if name == "__get__":
             return func(*args, **kwargs)
         leaves = pytree.tree_leaves((args, kwargs))

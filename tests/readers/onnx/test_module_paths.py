@@ -18,7 +18,7 @@ from tests.readers.onnx.graphs import Graph
             ["model/block1/act/Relu", "model/block1/Tanh", "model/head/Sigmoid"],
             ["block1.act", "block1", "head"],
         ),
-        (["Relu_0", "squash", "Sigmoid_2"], ["", "squash", ""]),
+        (["Relu_0", "squash", "Sigmoid_2"], ["Relu_0", "squash", "squash"]),
     ],
     ids=["PyTorch", "Keras", "flat"],
 )
