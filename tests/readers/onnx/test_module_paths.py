@@ -32,6 +32,7 @@ def test_paths_come_from_scopes(nodes, modules):
 
 def test_a_file_without_paths_is_summed_by_its_layers_names(cli):
     g = Graph(x=(1, 4))
-    path = g.save(g.Tanh(g.Relu("x", name="Relu.0"), name="Tanh.0"))
-    table = cli("inspect -depth 1 -model", path).out
-    assert "Relu_0" in table and "Tanh_0" in table
+    first = g.Relu(g.MatMul("x", g.weights(4, 4), name="MatMul.0"), name="Relu.0")
+    g.MatMul(first, g.weights(4, 4), name="MatMul.1")
+    lines = cli("inspect -depth 1 -format csv -model", g.save()).out.splitlines()
+    assert [line.split(",")[1] for line in lines[-2:]] == ["2 layers", "InnerProduct"]
