@@ -1,0 +1,116 @@
+"""Finds the model's layers in the graph that ONNX Runtime has made of it.
+
+Each node that it runs keeps the name or an output of some node that it came from. The layers
+that are left over were fused into a neighbour.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+import onnx
+
+from layertime.graph.plan import Plan, Step
+from layertime.readers.onnx.naming import UniqueNames
+from layertime.runtimes.base import OWN_WORK, Row
+from layertime.runtimes.onnx_graphs import Graph
+
+_NUMBER = re.compile(r"node#(\d+)#")
+_BLOCKED = re.compile(r"(_bn|_mul)?_nchwc(_token_\d+)?$")  # follows the name of its first output
+_CHANGES_OF_LAYOUT = ("ReorderInput", "ReorderOutput", "MemcpyFromHost", "MemcpyToHost")
+_BEFORE_WHAT_THEY_JOIN = ("Pad", "Permute")
+_NEVER_FUSED = ("Input", "Data", "Split", "Silence", "Constant", "Parameter")
+
+Part = Step | int  # or the index of a node for which layertime has no layer
+
+
+class NodeRows:
+    def __init__(self, graph: Graph, plan: Plan) -> None:
+        """Numbers the graph's nodes, so that the names made from theirs can be traced."""
+        self._plan, nodes = plan, graph.model.graph.node
+        self._parts: list[Part] = [step or index for index, step in enumerate(graph.steps)]
+        self._own = [(node.name or node.output[0], node.op_type) for node in nodes]
+        self._makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+        self._reads = [list(node.input) for node in nodes]
+        for index, node in enumerate(nodes):
+            node.name = f"node#{index}#"
+
+    def match(self, optimized: onnx.GraphProto, absorbed: dict[Step, Step]) -> tuple[list[Row], dict[str, Row]]:
+        """The rows in the model's order, and the row of each optimised node by its name."""
+        groups: dict[Part, list[Part]] = {}  # the parts that ran as one share a list
+        turn: dict[Part, int] = {}  # when each ran
+        origins = {node.name: list(self._origins(node)) for node in optimized.node}
+        for place, parts in enumerate(origins.values()):
+            for part in parts:
+                turn[part] = place
+                _join(groups, part, parts[0])
+        for step, into in absorbed.items():
+            turn[step] = turn.get(into, 0)
+            _join(groups, step, into)
+        values = {name for node in optimized.node for name in (*node.input, *node.output)}
+        self._join_left_over(groups, turn, values)
+        rows = self._rows(groups)
+        own = {node.op_type: Row(node.op_type, OWN_WORK) for node in optimized.node if not origins[node.name]}
+        in_order, unique = [*dict.fromkeys(rows.values()), *own.values()], UniqueNames()
+        for row in in_order:
+            row.name = unique.take(row.name)
+        return in_order, {
+            node.name: rows[origins[node.name][0]] if origins[node.name] else own[node.op_type]
+            for node in optimized.node
+        }
+
+    def _origins(self, node: onnx.NodeProto) -> Iterator[Part]:
+        if node.op_type in _CHANGES_OF_LAYOUT:
+            return
+        values = [_BLOCKED.sub("", node.name), *node.output]
+        numbers = [int(number) for number in _NUMBER.findall(node.name)]
+        numbers += [self._makers[value] for value in values if value in self._makers]
+        # A Transpose that it has put in takes over the output of the node that it follows.
+        if node.op_type != "Transpose" or any(self._own[n][1] == "Transpose" for n in numbers):
+            yield from (self._parts[number] for number in numbers)
+
+    def _join_left_over(self, groups: dict[Part, list[Part]], turn: dict[Part, int], values: set[str]) -> None:
+        """Such a layer is part of the last of its makers to run, or else of its reader."""
+        steps = self._plan.steps
+        makers = {edge: step for step in steps for edge in step.tops}
+        readers = {edge: step for step in steps for edge in step.bottoms}
+        reads: dict[Part, set[str]] = defaultdict(set)
+        for part, names in zip(self._parts, self._reads, strict=True):
+            reads[part].update(name for name in names if name in self._makers)
+        left_over = [s for s in steps if s not in groups and s in reads and s.type not in _NEVER_FUSED]
+        for step in left_over:
+            sources = [makers[edge] for edge in step.bottoms if makers[edge] in turn]
+            # If all that it reads is still written, no maker has taken it in.
+            if sources and reads[step] - values and step.type not in _BEFORE_WHAT_THEY_JOIN:
+                last = max(sources, key=turn.__getitem__)
+                turn[step] = turn[last]
+                _join(groups, step, last)
+        for step in reversed(left_over):
+            reader = readers.get(step.tops[0])
+            if step not in groups and reader and reader in groups:
+                _join(groups, step, reader)
+
+    def _rows(self, groups: dict[Part, list[Part]]) -> dict[Part, Row]:
+        places: dict[Part, float] = {step: place for place, step in enumerate(self._plan.steps)}
+        place = 0.0
+        for part in self._parts:  # a node with no layer follows the layer before it
+            place = max(place, places.get(part, 0))
+            if part in groups:
+                places.setdefault(part, place + 0.5)
+        rows: dict[Part, Row] = {}
+        for part in sorted(places, key=places.__getitem__):
+            if part not in rows:
+                group = sorted(groups.get(part, [part]), key=places.__getitem__)
+                steps = [each for each in group if isinstance(each, Step)]
+                others = [self._own[each] for each in group if isinstance(each, int)]
+                rows |= dict.fromkeys(group, Row.of(steps) if steps else Row(*others[0]))
+        return rows
+
+
+def _join(groups: dict[Part, list[Part]], part: Part, other: Part) -> None:
+    joining, group = groups.setdefault(part, [part]), groups.setdefault(other, [other])
+    if joining is not group:
+        group += joining
+        groups.update(dict.fromkeys(joining, group))

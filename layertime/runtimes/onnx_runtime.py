@@ -1,0 +1,150 @@
+"""Times a graph in ONNX Runtime, with all of its optimisations on.
+
+A session cannot switch its profiler on and off, so there are two: one gives totals, one rows.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import onnx
+import onnxruntime
+
+from layertime.errors import InputError, RunError
+from layertime.graph.plan import Plan, Step
+from layertime.layers.base import Arrays
+from layertime.options.records import DeviceOptions
+from layertime.runtimes.base import Row, RowTimes, Runner
+from layertime.runtimes.onnx_graphs import Graph
+from layertime.runtimes.onnx_rows import NodeRows
+
+CUDA = "CUDAExecutionProvider"
+MOST_EVENTS = 100_000  # its profiler keeps them in memory, and drops all beyond a million
+QUIET = 4  # of its log, only what is fatal: an error is raised too
+
+
+class OnnxRunner(Runner):
+    version = onnxruntime.__version__
+
+    def __init__(
+        self, graph: Graph, plan: Plan, options: DeviceOptions, threads: int, absorbed: dict[Step, Step]
+    ) -> None:
+        self._options, self._threads, self._inputs = options, threads, graph.inputs
+        matcher = NodeRows(graph, plan)
+        self._folder = tempfile.TemporaryDirectory(prefix="layertime-")
+        self._model = Path(self._folder.name, "model.onnx")
+        onnx.save(graph.model, self._model, save_as_external_data=True, location="weights")
+        optimized = self._model.with_name("optimized.onnx")
+        self._plain = self._open(optimized_model_filepath=str(optimized))
+        nodes = onnx.load(optimized, load_external_data=False).graph
+        self._rows, self._rows_by_node = matcher.match(nodes, absorbed)
+        self._profiled: _Session | None = None
+        self._unread: list[RowTimes] = []
+
+    def _open(self, **settings: Any) -> _Session:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = self._threads, QUIET
+        options.profile_file_prefix = str(self._model.with_name("profile"))
+        # Or its threads would spin on through the other session's turn, and a rival's.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry(
+            "session.optimized_model_external_initializers_file_name", "optimized-weights"
+        )
+        for name, value in settings.items():
+            setattr(options, name, value)
+        with _its_errors():
+            return _Session(self._model, options, self._options, self._inputs)
+
+    def run(self) -> tuple[float, float]:
+        return self._plain.run(), 0
+
+    def profile(self) -> RowTimes:
+        if len(self._unread) * len(self._rows_by_node) > MOST_EVENTS:
+            self._read_profile()
+        if self._profiled is None:
+            self._profiled = self._open(enable_profiling=True)
+            self.profile()  # a first run also plans the session's memory
+        self._unread.append(RowTimes())
+        self._profiled.run()
+        return self._unread[-1]
+
+    def _read_profile(self) -> None:
+        if self._profiled is None:
+            return
+        file = Path(self._profiled.session.end_profiling())
+        events = json.loads(file.read_bytes())
+        file.unlink()
+        unread, self._unread, self._profiled = iter(self._unread), [], None
+        # On a card, a node's own event is only its launch.
+        category = "Node" if self._options.gpu is None else "Kernel"
+        if not any(event["cat"] == category for event in events):
+            remedy = "Install a build of it with CUDA's profiling, or leave -gpu out."
+            raise RunError("ONNX Runtime's profile has no times of kernels.", remedy=remedy)
+        for event in sorted(events, key=lambda event: (event["ts"], event["name"] != "model_run")):
+            if event["name"] == "model_run":
+                times = next(unread)
+            elif event["cat"] == category:
+                name = event["args"].get("parent_name", event["name"])
+                if row := self._rows_by_node.get(name.removesuffix("_kernel_time")):
+                    times.forward[row.name] += event["dur"] / 1e6
+
+    def rows(self) -> list[Row]:
+        self._read_profile()
+        return self._rows
+
+    def outputs(self) -> Arrays:
+        with _its_errors():
+            return list(self._plain.session.run(None, self._inputs))
+
+    def close(self) -> None:
+        self._profiled = None  # it would write its profile as it goes
+        self._folder.cleanup()
+
+
+class _Session:
+    """Its inputs and outputs stay on the device, as layertime's own do."""
+
+    def __init__(self, model: Path, settings: Any, options: DeviceOptions, inputs: dict[str, Any]) -> None:
+        gpu = options.gpu
+        provider: Any = "CPUExecutionProvider"
+        if gpu is not None:
+            provider = CUDA, {"device_id": gpu, "use_tf32": int(options.precision == "tf32")}
+        can_start = gpu is None or CUDA in onnxruntime.get_available_providers()
+        if can_start:
+            self.session = onnxruntime.InferenceSession(str(model), settings, [provider], enable_fallback=False)
+        if gpu is not None and not (can_start and CUDA in self.session.get_providers()):
+            remedy = "Install onnxruntime-gpu in place of onnxruntime, or leave -gpu out."
+            raise RunError("This ONNX Runtime cannot use the GPU.", remedy=remedy)
+        place = ("cpu", 0) if gpu is None else ("cuda", gpu)
+        self._binding = self.session.io_binding()
+        self._held = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x, *place) for name, x in inputs.items()}
+        for name, value in self._held.items():
+            self._binding.bind_ortvalue_input(name, value)
+        self._outputs = [(output.name, *place) for output in self.session.get_outputs()]
+
+    def run(self) -> float:
+        for output in self._outputs:  # anew, since an output's shape may depend on the data
+            self._binding.bind_output(*output)
+        with _its_errors():
+            start = perf_counter()
+            self.session.run_with_iobinding(self._binding)
+            self._binding.synchronize_outputs()
+            return perf_counter() - start
+
+
+@contextlib.contextmanager
+def _its_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RunError, MemoryError):
+        raise
+    except Exception as error:  # its own have no common class
+        remedy = "Try the model's own -shape and -precision, or time it without -runtime."
+        cause = " ".join(str(error).split())
+        raise InputError(f"ONNX Runtime cannot run the model: {cause}", remedy=remedy) from None
