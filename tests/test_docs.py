@@ -10,17 +10,13 @@ import sys
 import pytest
 
 from layertime.backends.cpu.device import KERNELS
-from layertime.cli.dispatch import COMMANDS
 from layertime.layers.base import Layer
-from layertime.layers.convolution import Convolution
+from layertime.options.table import OPTIONS
 from tests.helpers import ROOT
+from tests.manual import has_kernel, text_of, tuned_in_docs
 from tests.readers.onnx.graphs import small_cnn
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def text_of(name):
-    return (ROOT / name).read_text(encoding="utf-8")
 
 
 def python_in(name):
@@ -35,6 +31,7 @@ def cpu_commands():
     return sorted({line.strip() for line in lines if not re.search("-gpu|-devices", line)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", cpu_commands())
 def test_a_shown_command_runs_at_a_small_batch(cli, write, plugins, line):
     write(python_in("docs/convolution-cost.md"), "mine.py")
@@ -60,25 +57,7 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
 def test_the_readmes_engine_is_right(plugins):
     *definitions, race = python_in("README.md").splitlines()
     exec("\n".join(definitions), scope := {})
-    assert eval(race, scope).comparisons[0].agrees
-
-
-def has_kernel(kind, tuned):
-    return kind in tuned or issubclass(kind, Convolution)  # those go to an engine
-
-
-def tuned_in_docs(column):
-    rows = [
-        line.split("|")[1:-1]
-        for line in text_of("docs/layers.md").splitlines()
-        if line.startswith("| `")
-    ]
-    return {
-        name: row[column].strip() != "plain"
-        for row in rows
-        if len(row) == 4
-        for name in re.findall(r"`(\w+)`", row[0])
-    }
+    assert eval(f"{race.removesuffix(')')}, batch=2, iterations=3)", scope).comparisons[0].agrees
 
 
 def test_every_layer_is_listed_with_its_cpu_kernel():
@@ -88,7 +67,7 @@ def test_every_layer_is_listed_with_its_cpu_kernel():
 
 
 def test_every_flag_is_documented():
-    flags = {option.opts[0] for command in COMMANDS.values() for option in command.params}
+    flags = {option.flag for option in OPTIONS}
     assert {
         flag for flag in flags if flag[0] == "-" and f"`{flag}" not in text_of("docs/commands.md")
     } == set()
@@ -100,6 +79,7 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_wheel_times_a_bundled_net_elsewhere(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("layertime", "prototxt"):
@@ -114,9 +94,8 @@ def test_the_wheel_times_a_bundled_net_elsewhere(tmp_path):
         )
 
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", ".", source)
-    python(
-        "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl")
-    )
+    flags = ("--no-deps", "--no-index", "--no-compile", "--target", site)
+    python("-m", "pip", "install", *flags, *tmp_path.glob("*.whl"))
     files = [path.relative_to(source) for path in (source / "layertime").rglob("*.*")]
     assert [file for file in files if not (site / file).exists()] == []
     shutil.rmtree(source)

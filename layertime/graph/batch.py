@@ -1,4 +1,4 @@
-"""Finds a prototxt's batch in the net as it is written, and wires the net at -batch."""
+"""Finds a prototxt's batch by following each axis through its layers, and wires it at -batch."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from layertime.layers.inputs import Input
 from layertime.layers.normalization import LayerNorm, LogSoftmax, Softmax
 from layertime.layers.pooling import Pooling
 from layertime.layers.recurrent import Recurrent
+from layertime.layers.sequence_models import SequenceModel
 from layertime.layers.shaping import Permute, Reshaping, Transpose
 from layertime.layers.sliding import Sliding
 from layertime.options.records import NetOptions
@@ -25,6 +26,7 @@ from layertime.spec.batching import (
     Fate,
     axis_in_other_input,
     find_batch,
+    images_first,
     places_after_reshape,
 )
 from layertime.spec.netspec import NetSpec
@@ -45,7 +47,7 @@ def follow(steps: Sequence[Step], start: Edge, axis: int) -> tuple[Fate, dict[Ed
                     fate.sees_one_image = isinstance(layer, Sliding) and bottom.shape[0] == 1
                 continue
             fate.is_multiplied |= bool(layer.macs)
-            fate.is_batched |= isinstance(layer, Convolution | Recurrent)
+            fate.is_batched |= isinstance(layer, Convolution | Recurrent | SequenceModel)
             for top in step.tops:
                 if found := _place_in(top, layer, index, place, start.shape[axis]):
                     places.setdefault(top, found)
@@ -56,6 +58,9 @@ def follow(steps: Sequence[Step], start: Edge, axis: int) -> tuple[Fate, dict[Ed
 
 def _axes_worked_along(layer: Layer, bottom: int) -> Container[int]:
     rank = len(layer.bottoms[bottom])
+    if names := layer.axis_names:
+        apart = set(names[-1]) - {"."}
+        return [axis for axis, name in enumerate(names[bottom]) if name not in apart]
     if isinstance(layer, Recurrent):
         return {*range(rank)} - {_stream_axis(layer, bottom)}
     if isinstance(layer, Pooling):
@@ -81,7 +86,9 @@ def _place_in(
     shape, axis = layer.bottoms[bottom], place.axis
     if isinstance(layer, Reshaping):
         return next(iter(places_after_reshape(shape, place, top.shape, length)), None)
-    if isinstance(layer, Permute | Transpose):
+    if names := layer.axis_names:
+        axis = names[len(layer.bottoms) + layer.tops.index(top.shape)].find(names[bottom][axis])
+    elif isinstance(layer, Permute | Transpose):
         axis = layer.order.index(axis)
     elif isinstance(layer, Recurrent):
         axis = 1
@@ -117,7 +124,10 @@ def _inputs(wiring: Wiring) -> list[Edge]:
 def _batching(wiring: Wiring, options: NetOptions) -> Batching:
     if not (inputs := _inputs(wiring)):
         return Batching(1)
-    first, *others = inputs
+    named = {edge.name: edge for edge in inputs}
+    first, *others = map(
+        named.__getitem__, images_first({e.name: e.shape for e in inputs}, options)
+    )
 
     def fates(edge: Edge) -> Callable[[int], Fate]:
         return lambda axis: follow(wiring.steps, edge, axis)[0]
@@ -126,7 +136,9 @@ def _batching(wiring: Wiring, options: NetOptions) -> Batching:
     if found.size is None or found.axis is None:
         return found
     # Without a sequence, the other inputs have their batch where the first has.
-    has_sequence = found.axis or any(isinstance(step.layer, Recurrent) for step in wiring.steps)
+    has_sequence = found.axis or any(
+        isinstance(step.layer, Recurrent | SequenceModel) for step in wiring.steps
+    )
     axes = dict(found.axes)
     for edge in others:
         fate_of = fates(edge) if has_sequence else lambda _: Fate()
@@ -138,7 +150,8 @@ def _batching(wiring: Wiring, options: NetOptions) -> Batching:
 def _refuse_baked_batch(written: Wiring, changed: Wiring, batching: Batching) -> None:
     """A layer that spells out the old batch may still run, by squeezing all images into that."""
     assert batching.axis is not None
-    _, places = follow(written.steps, _inputs(written)[0], batching.axis)
+    first = next(edge for edge in _inputs(written) if edge.name == next(iter(batching.axes)))
+    _, places = follow(written.steps, first, batching.axis)
     now = {(step.name, step.layer.spec.place): step for step in changed.steps}
     for old in written.steps:
         new = now.get((old.name, old.layer.spec.place))

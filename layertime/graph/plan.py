@@ -1,4 +1,4 @@
-"""What will run, and on which arrays."""
+"""What will run, on which arrays, and how large those may be."""
 
 from __future__ import annotations
 
@@ -90,6 +90,7 @@ class Step:
     layer: Layer
     bottoms: list[Edge]
     tops: list[Edge]
+    module: str = ""  # its path in the model, such as layer1.0.conv1; empty for the top level
     weights: list[Weight] = field(default_factory=list)
     wanted: Wanted = field(default_factory=Wanted)
     # Where backward writes each wanted gradient. A shared parameter's is added up afterwards.
@@ -101,7 +102,14 @@ class Step:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(param.shape) for param in self.layer.params)
+        if self.members:
+            return sum(member.parameters for member in self.members)
+        return sum(math.prod(param.shape) for param in compress(self.layer.params, self.counted))
+
+    @property
+    def counted(self) -> list[bool]:
+        """Which of its weights are parameters: for Caffe all, but for PyTorch no buffers."""
+        return [index not in self.layer.spec.buffers for index in range(len(self.layer.params))]
 
     @property
     def member_names(self) -> list[str]:
@@ -172,8 +180,24 @@ class Plan:
     def batch(self) -> int | None:
         return self.batching.size
 
+    @property
+    def parameters(self) -> int:
+        """A shared one counts once."""
+        weights = {each for step in self.unfused for each in compress(step.weights, step.counted)}
+        return sum(weight.data.size for weight in weights)
+
     def weights(self) -> list[Weight]:
         return list(dict.fromkeys(weight for step in self.steps for weight in step.weights))
+
+    def shared_parameters(self) -> dict[Step, int]:
+        """By step, those of its parameters that an earlier one also has."""
+        seen, shared = set[Weight](), dict.fromkeys(self.steps, 0)
+        for step in self.steps:
+            for member in step.members or [step]:
+                for weight in compress(member.weights, member.counted):
+                    shared[step] += weight.data.size * (weight in seen)
+                    seen.add(weight)
+        return shared
 
     def block_size(self, slots: Iterable[Slot]) -> int:
         """How far into the shared block these arrays reach."""

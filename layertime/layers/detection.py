@@ -1,4 +1,4 @@
-"""SSD's default boxes, and the decoding and pruning of its detections."""
+"""Detectors' layers: SSD's default boxes and detections, and pooling over regions."""
 
 from __future__ import annotations
 
@@ -11,10 +11,7 @@ from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Arrays, Layer, Shape, Tensors, Values, count_values
 from layertime.layers.pooling import Pool
 from layertime.layers.window import Window
-from layertime.layers.work import (
-    Wanted,
-    Work,
-)
+from layertime.layers.work import Wanted, Work
 from layertime.support.units import ceil_div
 
 

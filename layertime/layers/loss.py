@@ -20,9 +20,7 @@ from layertime.layers.base import (
     labels,
 )
 from layertime.layers.normalization import softmax
-from layertime.layers.work import (
-    Wanted,
-)
+from layertime.layers.work import Wanted
 
 SMALLEST_FLOAT = float(np.finfo(np.float32).tiny)
 LOG_FLOOR = 1e-20

@@ -1,4 +1,4 @@
-"""Nearest and linear resizing of any axes, as in ONNX. `resize.py` has the coordinates."""
+"""Nearest and linear resizing of any axes: ONNX's coordinates, and the layers that use them."""
 
 from __future__ import annotations
 
@@ -21,9 +21,7 @@ from layertime.layers.base import (
     labels,
 )
 from layertime.layers.dense import indices
-from layertime.layers.work import (
-    Wanted,
-)
+from layertime.layers.work import Wanted
 from layertime.spec.schema import LARGEST_INTEGER
 
 
@@ -103,6 +101,8 @@ class Resize(Strict):
 
     types = ("Resize",)
     block = "resize_param"
+    settings = """axis:int* size:uint* scale:float* mode:ResizeMode coordinates:Coordinates
+        rounding:Rounding"""
     keeps_layout = moves_values = True
 
     def setup(self) -> list[Shape]:

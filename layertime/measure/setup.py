@@ -13,13 +13,7 @@ from layertime.binding.allocation import allocate
 from layertime.binding.bound import BoundNet, SlotArrays
 from layertime.binding.calibration import fill_and_calibrate
 from layertime.binding.filling import fill
-from layertime.binding.memory import (
-    choose_kernels,
-    fit_memory,
-    open_device,
-    running,
-    total_bytes,
-)
+from layertime.binding.memory import choose_kernels, fit_memory, open_device, running, total_bytes
 from layertime.graph.plan import Plan
 from layertime.layers.base import Tensors, Values
 from layertime.layers.convolution import Convolution

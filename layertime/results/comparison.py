@@ -8,14 +8,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 
-from layertime.results import matching as words
 from layertime.results.displayable import Displayable
 from layertime.results.matching import (
     Pair,
+    differences,
     has_same_batch,
     has_same_images,
     learns_alike,
     match_layers,
+    other_batch_text,
+    other_gradients_text,
+    other_net_text,
+    partial_text,
+    recounted,
     same_gradients,
     scope_of,
 )
@@ -45,6 +50,10 @@ class LayerComparison:
     def difference(self) -> float | None:
         """The error as JSON and CSV hold it."""
         return _if_finite(self.error)
+
+    @property
+    def module(self) -> str:
+        return next((layer.module for layer in (self.new, self.old) if layer), "")
 
     @property
     def layer_count(self) -> int:
@@ -85,12 +94,11 @@ class RivalComparison:
             if scope == "none" and self._counts_as_a_difference(pair)
         ]
         self.nets_differ = bool(unlike)
-        self.is_wrong = bool(a.wrong_layers or b.wrong_layers)
         self.why_no_verdict = why_no_verdict(b, race) or why_no_verdict(a, race)
         is_checked = a.was_checked and b.was_checked and not unlike and not self.why_no_verdict
-        self.agrees = False if self.is_wrong else True if is_checked else None
-        self.differences = words.differences(a, b, self.nets_differ)
-        self.other_work = words.other_net_text(unlike) if unlike else None
+        self.agrees = False if a.wrong_layers or b.wrong_layers else True if is_checked else None
+        self.differences = differences(a, b, self.nets_differ)
+        self.other_work = other_net_text(unlike) if unlike else None
         self.scope = "both"  # of the total
         self.obstacle: str | None = None  # why there is no total speed-up, if there is none
         # An image's time depends on the batch, so one difference would pass for the other.
@@ -98,13 +106,13 @@ class RivalComparison:
             self.nets_differ or not has_same_images(a, b)
         )
         if self._is_confounded:
-            self.scope, self.obstacle = "none", words.other_batch_text(a, b)
+            self.scope, self.obstacle = "none", other_batch_text(a, b)
             self.other_work = self.obstacle
         elif a.net.skipped != b.net.skipped:
-            self.scope, self.obstacle = "none", words.partial_text(a, b)
+            self.scope, self.obstacle = "none", partial_text(a, b)
             self.other_work = self.obstacle
         elif self._has_other_gradients(names := self._other_backward(pairs, alike)):
-            self.scope, self.obstacle = "forward", words.other_gradients_text(a, b, names)
+            self.scope, self.obstacle = "forward", other_gradients_text(a, b, names)
             self.other_work = ", and ".join(filter(None, [self.other_work, self.obstacle]))
         self._tests = max(sum(1 for old, new in pairs if old and new), 1)
         self.layers = [self._layer(pair, scope) for pair, scope in zip(pairs, alike, strict=True)]
@@ -178,11 +186,16 @@ class RivalComparison:
         old = added_up([self._samples(layer.old, layer.scope) for layer in layers])
         new = added_up([self._samples(layer.new, layer.scope) for layer in layers])
         first, scopes = layers[0], {layer.scope for layer in layers}
-        is_comparable = old and new and scopes in ({"both"}, {"forward"})
+        # A layer that only one net has counts as the total does, so that a module has a verdict.
+        counted = {self.scope if x.change in ("added", "removed") else x.scope for x in layers}
+        scopes = counted if old and new else scopes
+        scope = next(iter(scopes)) if len(scopes) == 1 else "none"
+        is_comparable = old and new and scope != "none"
         return replace(
             first,
             name=name,
-            scope=first.scope if len(scopes) == 1 else "none",
+            scope=scope,
+            change=first.change if len({layer.change for layer in layers}) == 1 else "changed",
             baseline_ms=fmean(old) if old else None,
             ms=fmean(self.noise.per_batch(new)) if new else 0.0,
             speedup=self._speedup(old, new, tests or self._tests) if is_comparable else Speedup(),
@@ -279,6 +292,9 @@ class Comparison(Displayable):
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.runs = [recounted(run, self.runs) for run in self.runs]
+
     @cached_property
     def comparisons(self) -> list[RivalComparison]:
         """Layers that any run has fused make one row in all of them."""
@@ -302,12 +318,12 @@ class Comparison(Displayable):
         """A run's `output_differences`, with infinity for those that are not finite."""
         if not self.output_differences:
             return []
-        run, differences = self.runs[index], self.output_differences[index]
+        run, errors = self.runs[index], self.output_differences[index]
         places = self.not_finite[index] if index < len(self.not_finite) else []
         # The differences are of the first images, but the checks have seen them all.
         wrong = (*self.runs[0].wrong_layers, *run.wrong_layers)
         names = {each.layer for each in wrong if each.array == "output" and each.error is None}
         return [
             math.inf if place in places or layer.name in names else difference
-            for place, (layer, difference) in enumerate(zip(run.layers, differences, strict=False))
+            for place, (layer, difference) in enumerate(zip(run.layers, errors, strict=False))
         ]

@@ -18,6 +18,10 @@ def _display() -> ModuleType:
 class Displayable:
     """A dataclass that inherits this needs `repr=False`."""
 
+    # How its tables and rows are shown. These are not saved.
+    top: int | None = None  # only so many of the costliest rows
+    depth: int | None = None  # one row for each module at this depth
+
     def records(self) -> list[dict[str, Any]]:
         """Flat rows with the CSV's columns, as for `pandas.DataFrame(result.records())`."""
         rows: list[dict[str, Any]] = _display().records(self)

@@ -1,12 +1,11 @@
-"""The facts about one layer that `explain` turns into a lesson."""
+"""What `explain` and `inspect` find: the shapes and the work of a layer, or of a net's layers."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
 
-from layertime.layers.im2col import ConvShape
-from layertime.layers.window import Window
+from layertime.layers.window import ConvShape, Window
 from layertime.results.displayable import Displayable
 from layertime.results.limits import judge
 from layertime.results.result import GemmShape, LayerResult, Result, StageWork
@@ -105,6 +104,11 @@ class Explanation(Displayable):
         return self.runs[0].layers[-1]
 
     @property
+    def labels(self) -> list[str]:
+        """The kernel that really ran in each run."""
+        return [run.layers[-1].engine for run in self.runs]
+
+    @property
     def limit(self) -> str | None:
         return judge([self.layer], self.runs[0]).limit
 
@@ -130,6 +134,8 @@ class PlannedLayer:
     data_gradient: bool
     parameter_gradient: bool
     members: list[str]  # the names of a fused step's layers
+    module: str
+    shared_parameters: int  # those of its parameters that an earlier layer also has
 
 
 @dataclass(kw_only=True, repr=False)

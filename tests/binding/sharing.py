@@ -53,7 +53,8 @@ def results_of(net, poisoned=False):
 def assert_sharing_changes_nothing(text, options, tolerance=1e-9, **settings):
     shared = set_up(plan_of(text, share_arrays=True, **settings), options)
     private = set_up(plan_of(text, **settings), options)
-    assert shared.gains == private.gains and not verify_net(shared).wrong
+    assert shared.gains == private.gains
+    assert not (verify_net(shared).wrong or verify_net(private).wrong)  # both move their statistics
     assert_alike(results_of(shared, poisoned=True), results_of(private), tolerance)
 
 

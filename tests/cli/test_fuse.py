@@ -13,7 +13,7 @@ import layertime
 from layertime.backends.cpu.convolution.base import CpuFusedConvolutionKernel
 from layertime.backends.cpu.convolution.im2col_threaded import Im2col
 from layertime.backends.cpu.kernels.channelwise import FusedNormalizationKernel
-from layertime.backends.cpu.kernels.elementwise import FusedSumKernel
+from layertime.backends.cpu.kernels.elementwise import ActivationKernel
 from layertime.layers.fused import FusedConvolution
 from layertime.measure.recording import to_result
 from layertime.measure.sampler import Sampler
@@ -24,8 +24,7 @@ from layertime.reports.formats import trace
 from layertime.results.comparison import Comparison
 from layertime.verify.layer import layer_agreement
 from layertime.verify.net import Findings
-from tests.graph.fusable import fusable_nets
-from tests.graph.test_fusion import BLOCK, MODES
+from tests.graph.fusable import BLOCK, MODES, fusable_nets
 from tests.helpers import FORCE, assert_close, conv, inputs, layer, plan_of, result_of
 
 QUICK = "-model block.prototxt -iterations 3"
@@ -168,7 +167,7 @@ FAULTS = {
     "epilogue": (CpuFusedConvolutionKernel, "forward", lambda t: nudge(t.y), "output of a+"),
     "products": (Im2col, "forward", lambda t: nudge(t.y), "output of a+"),
     "norm": (FusedNormalizationKernel, "backward", lambda t: nudge(t.dx), "gradient of bn+"),
-    "sum": (FusedSumKernel, "forward", lambda t: nudge(t.y), "of sum+relu2"),
+    "sum": (ActivationKernel, "forward", lambda t: nudge(t.y), "of sum+relu2"),
 }
 
 
@@ -196,7 +195,7 @@ def test_rounding_at_a_kink_is_no_fault(monkeypatch):
     text = inputs(x=(8, 4, 100, 100)) + layer("Scale", "x", "y") + layer("ReLU", "y", "z")
     plan, row = plan_of(FORCE + text, fuse=True), FusedNormalizationKernel.row
     monkeypatch.setattr(FusedNormalizationKernel, "row", lambda self, v: row(self, v + 1e-5))
-    monkeypatch.setattr("layertime.verify.judging.TOLERANCES", {"fp32": 1e-3})
+    monkeypatch.setattr("layertime.verify.reference.TOLERANCES", {"fp32": 1e-3})
     assert layer_agreement(plan, plan.steps[-1], DeviceOptions()).passed
 
 
@@ -250,5 +249,5 @@ def test_a_net_says_what_became_of_a_blob(make_net):
     text = inputs(x=(2, 4, 6, 6)) + conv("x", "a") + layer("BatchNorm", "a", "a", name="bn")
     net = make_net(text + layer("ReLU", "a", "b"), fuse=True)
     assert list(net.blobs) == ["x", "b"]  # `a` has an array, but not with its last value
-    with pytest.raises(KeyError, match=r"^Fusion has removed the blob a: it lies inside bn\+b"):
+    with pytest.raises(KeyError, match=r"^Fusion .* a: .* bn\+b"):
         net.blobs["a"]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from layertime.backends.device import TimerCheck
+from layertime.errors.places import anonymous
 from layertime.graph.planner import make_plan
 from layertime.layers.base import Layer
 from layertime.layers.inputs import Constant, Input
@@ -17,7 +18,6 @@ from layertime.measure.sampler import Sampler
 from layertime.measure.setup import set_up
 from layertime.options.records import LAYOUTS, DeviceOptions, NetOptions
 from layertime.support.progress import silent
-from layertime.verify.anonymity import anonymous
 from layertime.verify.cases import CASES, OTHER_CASES
 from layertime.verify.check import check_device
 from tests.helpers import inputs, layer
@@ -54,7 +54,12 @@ def test_no_case_could_be_passed_by_doing_nothing(case):
     net = set_up(make_plan(case.spec(), NetOptions()), DeviceOptions())
     net.run(Sampler(net).calls())
     t = net.tensors[-1]
-    assert all(np.any(array) for array in (*t.tops, *t.gradients[: len(t.tops)]))
+    if case.type in ("Equal", "IsInf", "IsNaN"):  # which no synthetic value makes true
+        assert not np.any(t.y)
+        return
+    is_flat = case.type in ("Ceil", "Floor", "Round", "Sign")
+    assert all(np.any(array) for array in t.tops)
+    assert all(np.any(array) != is_flat for array in t.gradients[: len(t.tops)])
 
 
 def test_check_reports_every_type_the_timers_and_a_block_to_paste(gpu, cli):

@@ -2,6 +2,7 @@
 
 from layertime.layers.base import Layer
 from tests.helpers import conv, inputs, layer
+from tests.layers.direct_cases import DIRECT_CASES
 
 MAPS = (2, 4, 5, 6)
 
@@ -50,6 +51,8 @@ DIFFERENTIABLE = {
             "Upsample",
         )
     },
+    "Where": one("Where", c=MAPS, a=(4, 1, 6), b=(5, 1)),
+    "Dequantize": own("Dequantize", "scale: 0.3 zero_point: 2"),
     "ReLU flipped": one("ReLU", "relu_param { negative_slope: -0.5 }"),
     "ReLU6": inputs(x=MAPS)
     + layer("Power", "x", "big", "power_param { scale: 6 }")
@@ -220,6 +223,7 @@ DIFFERENTIABLE = {
         layer(kind, "y", "y", name=kind)
         for kind in ("InstanceNorm", "HardSigmoid", "LayerNorm", "GELU", "Power", "HardSwish")
     ),
+    **DIRECT_CASES,
     "in-place chain": inputs(x=MAPS)
     + conv("x", "y")
     + "".join(

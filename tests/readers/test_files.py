@@ -2,6 +2,8 @@
 
 import pytest
 
+import layertime
+from layertime.errors import Place
 from tests.helpers import SMALL_CAFFENET, conv, inputs
 
 CLEAN = "# a comment\n" + SMALL_CAFFENET
@@ -15,6 +17,16 @@ SAVED = {
     "cr": CLEAN.replace("\n", "\r"),
     "gbk comment": CLEAN.replace("comment", "卷积層").encode("gbk"),
     "latin-1 comment": CLEAN.replace("comment", "größe").encode("latin-1"),
+    **{
+        f"{encoding} comments": (f"# {words}\n" * 40 + CLEAN).encode(encoding)
+        for encoding, words in {
+            "shift_jis": "畳み込み層の表示、ソフト",
+            "euc_kr": "합성곱 계층입니다",
+            "big5": "卷積層的設定許功蓋",
+            "cp1251": "Свёрточный слой сети",
+            "cp1252": "“größe” – élayer… €",
+        }.items()
+    },
     "tabs": CLEAN.replace(" ", "\t"),
     "no-break spaces": CLEAN.replace(" ", "\xa0"),
     "latin-1 no-break spaces": CLEAN.replace(" ", "\xa0").encode("latin-1"),
@@ -34,11 +46,32 @@ def test_every_saved_form_reads_like_the_clean_one(cli, write, form):
 
 
 @pytest.mark.parametrize(
-    ("name", "encoding"), [("卷积", "utf-8"), ("卷积", "gbk"), ("größe", "latin-1")]
+    ("name", "encoding"),
+    [
+        ("卷积", "utf-8"),
+        ("conv→3×3", "utf-8"),
+        ("תא", "utf-8"),
+        ("a×b→c", "utf-8"),
+        ("卷积", "gbk"),
+        ("größe", "latin-1"),
+    ],
 )
 def test_names_keep_their_script(cli, write, name, encoding):
     path = write((inputs(x=(1, 1, 4, 4)) + conv("x", name)).encode(encoding))
     assert name in cli("inspect -format json -model", path).json["params"]
+
+
+@pytest.mark.parametrize("pad", ["", " "])  # so that the bytes come out both even and odd
+@pytest.mark.parametrize("encodings", [("utf-16", "utf-8"), ("utf-8", "utf-16")])
+def test_a_comment_does_not_swallow_a_part_in_another_encoding(write, encodings, pad):
+    start, rest = inputs(x=(1, 1, 4, 4)) + "# and then", conv("x", "y").strip() + pad
+    with pytest.raises(layertime.InputError, match="UTF-8"):
+        layertime.inspect(write(start.encode(encodings[0]) + rest.encode(encodings[1])))
+
+
+def test_escaped_names_that_are_not_utf_8_stay_distinct():
+    text = inputs(x=(1, 1, 4, 4)) + conv("x", r"\276") + conv("x", r"\277")
+    assert list(layertime.inspect(text).params) == [r"\xbe", r"\xbf"]
 
 
 V0 = """name: "n" input: "x" input_dim: 2 input_dim: 3 input_dim: 8 input_dim: 8
@@ -90,30 +123,27 @@ def test_a_solver_may_hold_its_net(cli, write):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("content", "place", "word"),
     [
-        ("base_lr: 0.1", "net.prototxt:1:1: this is a solver file, and it names no net"),
-        (
-            '\nnet: "gone.prototxt"',
-            "net.prototxt:2:1: this is a solver file, and its net gone.prototxt",
-        ),
-        ('net: "net.prototxt"', "a solver too"),
-        (
-            b"\n\x08CaffeNet\x12\x04\x00\x01\x02" + bytes(range(256)),
-            "binary file, such as a .caffemodel",
-        ),
-        (b"#" * (16 * 2**20 + 1), "limit of 16 MiB"),
-        ("", "defines no layer"),
-        ('input: "x" input_dim: 1 layer { type: "ReLU" }', "four input_dim values"),
-        ('layer { name: "a"\n name: "b" }', "net.prototxt:2:2: name is already set on line 1"),
-        ("layer { pooling_param { pool: AVG } }", "Did you mean AVE?"),
-        ('layer { name: "a"\nlayer { name: "b" } }', "net.prototxt:2:1: a layer starts inside"),
+        ("base_lr: 0.1", (1, 1), "solver"),
+        ('\nnet: "gone.prototxt"', (2, 1), "gone.prototxt"),
+        ('net: "net.prototxt"', (1, 1), "solver too"),
+        (b"\n\x08CaffeNet\x12\x04\x00\x01\x02" + bytes(range(256)), None, ".caffemodel"),
+        (b"#" * (16 * 2**20 + 1), None, "16 MiB"),
+        ("", (1, 1), "no layer"),
+        ('input: "x" input_dim: 1 layer { type: "ReLU" }', (1, 12), "input_dim"),
+        ('layer { name: "a"\n name: "b" }', (2, 2), "line 1"),
+        ("layer { pooling_param { pool: AVG } }", (1, 31), "AVE"),
+        ('layer { name: "a"\nlayer { name: "b" } }', (2, 1), "`}`"),
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_unusable_files(cli, write, content, message):
-    done = cli("inspect -model", write(content))
-    assert done.status == 2 and message in done.err
+def test_unusable_files(write, content, place, word):
+    file = str(write(content))
+    with pytest.raises(layertime.InputError) as refusal:
+        layertime.inspect(file)
+    [problem] = refusal.value.problems
+    assert problem.place == (place and Place(file, *place)) and word in str(problem)
 
 
 def test_an_unknown_field_warns_once_with_its_line(cli, write):

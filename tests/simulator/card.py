@@ -5,13 +5,16 @@ if SIMULATED_NVRTC is set. GEMM runs in NumPy. CuPy's own kernels are compiled, 
 foreign, but do not run.
 """
 
+import atexit
 import bisect
 import ctypes
 import itertools
 import mmap
 import os
 import re
+import shutil
 import sys
+import tempfile
 import threading
 import traceback
 import weakref
@@ -45,13 +48,13 @@ class Card:
         self.log = []
         self.faults = []  # exceptions in callbacks, which cannot travel through C
         self.memory, self.blocks, self.starts, self.peak = 8 << 30, {}, [], 0
+        self.used = 0  # without the libraries' blocks, which stay until the process ends
         self.host_is_ahead = True
         self.queue = LaunchQueue()
         self.streams, self.cublas = Streams(self.queue, self.log), Cublas(self)
         self.cudnn_seconds = {}  # by algorithm, for a test that needs to know the fastest
         self._kept, self._functions, self._sources = [], {}, {}
         self._of_this_thread = threading.local()
-        self._lasting = set()  # the blocks of the libraries, which stay until the process ends
         self._ids = itertools.count(2)  # 0 and 1 are the default stream
 
     @property
@@ -65,10 +68,6 @@ class Card:
 
     def logged(self, *kinds):
         return [detail for kind, detail in self.log if kind in kinds]
-
-    @property
-    def used(self):
-        return sum(len(b) for start, b in self.blocks.copy().items() if start not in self._lasting)
 
     def block_at(self, address):
         start = self.starts[bisect.bisect(self.starts, address) - 1]
@@ -110,16 +109,19 @@ class Card:
         module.__pyx_capi__[name] = api.PyCapsule_New(pointer, ctypes.c_char_p(signature), None)
 
     def _malloc(self, size, *_):
-        block = mmap.mmap(-1, max(size, 1))
+        block = mmap.mmap(-1, taken := max(size, 1))
         address = ctypes.addressof(ctypes.c_char.from_buffer(block))
         self.blocks[address] = block
         bisect.insort(self.starts, address)
+        self.used += taken
         self.peak = max(self.peak, self.used)
         self.log.append(("malloc", size))
         return address
 
     def _free(self, address):
-        self.streams.freed(address, len(self.blocks[address]))
+        size = len(self.blocks[address])
+        self.used -= size
+        self.streams.freed(address, size)
         self.starts.remove(address)
         del self.blocks[address]
 
@@ -241,16 +243,40 @@ class Card:
             self._kept.append(ctypes.CFUNCTYPE(None, *types)(listener))
             library.send_jobs_to(self._kept[-1])
 
+    def _watch_compiler(self, compiler):
+        real_compile, real_nvrtc = (
+            compiler._compile_module_with_cache,
+            compiler._NVRTCProgram.compile,
+        )
+        headers = tempfile.mkdtemp()
+        atexit.register(shutil.rmtree, headers)
+
+        def compile_and_remember(source, *arguments, **keywords):
+            self._compiling = source if "#define STORAGE_BITS" in source else None
+            source = builds.for_nvrtc(source) if self._compiling else source
+            return real_compile(source, *arguments, **keywords)
+
+        def nvrtc(program, options=(), *arguments, **keywords):
+            if "#include <cupy/" in program.src:  # CuPy's own code, which never runs here
+                options = (*options, "--Ofast-compile=max", "--pch", f"--pch-dir={headers}")
+            return real_nvrtc(program, options, *arguments, **keywords)
+
+        compiler._compile_module_with_cache = compile_and_remember
+        compiler._NVRTCProgram.compile = nvrtc
+
     def _after_import(self):
         import cupy
         from cupy_backends.cuda.libs import cublas
 
-        from layertime.backends.cuda import blas, device, timeline
+        from layertime.backends.cuda import blas, ceilings, device, timeline
 
+        # Every run measures the ceilings twice, and simulated ones mean nothing.
+        ceilings.LARGEST_SIDE, ceilings.LARGEST_COPY, ceilings.LAUNCHES = 256, 2**20, 10
+        timeline.TRIALS = 1  # cuDNN's lengths never vary here
         device.perf_counter = timeline.perf_counter = self.queue.host_clock
-        blas.open_library, before = self.cublas.library, set(self.blocks)
+        blas.open_library, before = self.cublas.library, self.used
         blas._handle(0)
-        self._lasting = self.blocks.keys() - before
+        self.used = before
         streams = self.streams
 
         class Watcher(cupy.cuda.MemoryHook):
@@ -264,14 +290,7 @@ class Card:
             setattr(
                 cupy.cuda.Stream, name, streams.reporting_damage(getattr(cupy.cuda.Stream, name))
             )
-        real_compile = cupy.cuda.compiler._compile_module_with_cache
-
-        def compile_and_remember(source, *arguments, **keywords):
-            self._compiling = source if "#define STORAGE_BITS" in source else None
-            source = builds.for_nvrtc(source) if self._compiling else source
-            return real_compile(source, *arguments, **keywords)
-
-        cupy.cuda.compiler._compile_module_with_cache = compile_and_remember
+        self._watch_compiler(cupy.cuda.compiler)
         cublas.create, cublas.getPointerMode = (lambda: 1), (lambda _: 0)
         cublas.destroy = cublas.setPointerMode = cublas.setMathMode = lambda *_: None
 

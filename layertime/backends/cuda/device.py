@@ -18,6 +18,7 @@ from layertime.backends.cuda.blas import Blas
 from layertime.backends.cuda.ceilings import measure_ceilings
 from layertime.backends.cuda.compiling import compile_ahead
 from layertime.backends.cuda.convolution import cudnn_library
+from layertime.backends.cuda.convolution.base import ConvolutionBias
 from layertime.backends.cuda.convolution.cudnn import Descriptors, handle_for
 from layertime.backends.cuda.convolution.fused import GpuFusedConvolutionKernel
 from layertime.backends.cuda.convolution.int8 import Survey
@@ -41,12 +42,12 @@ from layertime.backends.kernel import AnyKernel
 from layertime.errors import LayertimeError, OutOfMemoryError, RunError
 from layertime.graph.plan import Slot
 from layertime.layers.base import Array, Layer, Shape, Tensors
-from layertime.layers.convolution import Convolution, ConvShape
+from layertime.layers.convolution import Convolution
 from layertime.layers.dense import InnerProduct
+from layertime.layers.window import ConvShape
 from layertime.options.engines import DEFAULT_ENGINE, ENGINES, INT8
 from layertime.options.records import GRAPH, DeviceOptions
 
-DEFAULT_WORKSPACE = 2**30
 LIBRARY_RESERVE = 2**28  # for the code and buffers that CUDA, cuBLAS and cuDNN load as they go
 # The compute capability that brought a precision. cuDNN's int8 needs 6.1's four-way dot product.
 FIRST_WITH = {"tf32": 80, INT8: 61}
@@ -57,7 +58,7 @@ _MULTIPROCESSOR_COUNT = 16
 class Gpu(Device):
     xp = cupy
     tuned = KERNELS
-    folded = GpuFusedConvolutionKernel
+    fused_kernel, bias_kernel = GpuFusedConvolutionKernel, ConvolutionBias
     profiling_disturbs = needs_verifying = True
 
     def __init__(self, options: DeviceOptions) -> None:
@@ -174,8 +175,7 @@ class Gpu(Device):
         return []
 
     def workspace_limit(self) -> int:
-        asked = self.options.workspace_bytes()
-        return DEFAULT_WORKSPACE if asked is None else asked
+        return self.options.workspace_bytes()
 
     def memory_limit(self) -> int:
         with self.running():

@@ -1,4 +1,4 @@
-"""Follows the batch through a graph, even where a Reshape multiplies it into another axis.
+"""Follows the batch through a graph and changes it, even where a Reshape has merged its axis.
 
 At batch 1 a Reshape may leave several places open, since a factor of 1 can sit anywhere. Any choice
 is right after which every layer still treats the images one by one, so we search for such.
@@ -12,7 +12,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from layertime.layers.base import Shape
+from layertime.layers.base import Layer, Shape
+from layertime.layers.broadcasting import Binary
+from layertime.layers.elementwise import Pointwise
 from layertime.readers.onnx.drafts import LEFT_OUT, Draft, DraftNet, Value, describe
 from layertime.spec.batching import BatchPlace, Fate, places_after_reshape, with_length
 from layertime.support.units import shape_text
@@ -25,7 +27,9 @@ _ON_IMAGES = (
 )
 _CONVOLUTIONS = ("Convolution", "Deconvolution")
 _RECURRENT = ("LSTM", "GRU", "RNN")
-BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min")
+BROADCASTING = [
+    name for name, kind in Layer.registry.items() if issubclass(kind, Binary | Pointwise)
+]
 
 Places = list[BatchPlace | None]  # one for each top
 
@@ -43,7 +47,7 @@ def inner_factor(value: Value, place: BatchPlace, batch: int) -> int:
     return value.shape[place.axis] // (place.outer * batch)
 
 
-def locate_batch(sketch: DraftNet, batch: int) -> Trail:
+def locate_batch(net: DraftNet, batch: int) -> Trail:
     """Set `batch` in every value that grows with it, given that it is set in the inputs.
 
     If the images do not stay apart, it is set in no value, and the trail says why.
@@ -51,36 +55,36 @@ def locate_batch(sketch: DraftNet, batch: int) -> Trail:
     for may_join in (False, True):
         follower = _Follower(batch, may_join)
         try:
-            _search(sketch, follower)
+            _search(net, follower)
         except AcrossBatchError as reason:
             follower.trail.mixed = str(reason)
         else:
             return follower.trail
-    for value in sketch.inputs:
+    for value in net.inputs:
         value.batch = None
     return follower.trail
 
 
-def _search(sketch: DraftNet, follower: _Follower) -> None:
+def _search(net: DraftNet, follower: _Follower) -> None:
     untried: list[tuple[int, list[Places]]] = []
     index, furthest, retries, cause = 0, -1, 0, ""
-    while index < len(sketch.drafts):
+    while index < len(net.drafts):
         try:
-            choices = follower.choices(sketch.drafts[index])
+            choices = follower.choices(net.drafts[index])
         except AcrossBatchError as error:
             if index > furthest:
                 furthest, retries = index, 0
-                draft = sketch.drafts[index]
+                draft = net.drafts[index]
                 cause = f"{describe(draft.node)} {error}"
                 follower.trail.sees_one_image = draft.type in _ON_IMAGES and draft.x.shape[0] == 1
             retries += 1
             if not untried or retries > MOST_RETRIES:
-                _forget(sketch.drafts)
+                _forget(net.drafts)
                 raise AcrossBatchError(cause) from None
             index, choices = untried.pop()
         if len(choices) > 1:
             untried.append((index, choices[1:]))
-        for top, place in zip(sketch.drafts[index].tops, choices[0], strict=True):
+        for top, place in zip(net.drafts[index].tops, choices[0], strict=True):
             top.batch = place
         index += 1
 
@@ -103,8 +107,10 @@ class _Follower:
         if x is None or x.batch is None:
             return [[None] * len(draft.tops)]
         self._look_for_baked_batch(draft, x, x.batch)
+        if draft.axis_names:
+            return [self._by_name(draft, x, x.batch)]
         choices = self._choices(draft, x, x.batch)
-        is_batched = draft.type in _CONVOLUTIONS or draft.node.op_type in _RECURRENT
+        is_batched = draft.type in _CONVOLUTIONS
         self.trail.is_batched |= is_batched
         self.trail.is_multiplied |= is_batched or draft.type in ("InnerProduct", "MatMul")
         return choices
@@ -136,20 +142,40 @@ class _Follower:
                     f"spreads it over several axes of {shape_text(draft.y.shape)}"
                 )
             return [[each] for each in sorted(places, key=lambda each: each.axis != stated)]
-        if draft.type == LEFT_OUT and draft.node.op_type in _RECURRENT:
-            return [_through_recurrent(draft, x, place)]
         if draft.type == LEFT_OUT:
             return [[self._guessed(draft, x, place, top) for top in draft.tops]]
         if draft.type == "Slice" and draft.settings["axis"] == place.axis:
             return [[self._part(x, place, top.shape[place.axis]) for top in draft.tops]]
+        if draft.type == "DynamicQuantize":  # one scale serves a batch of any size
+            return [[place, None, None]]
+        if draft.type in BROADCASTING:
+            return [[self._broadcast(draft, x, place)]]
         rules: Mapping[str, Callable[[Draft, Value, BatchPlace], BatchPlace]] = {
-            **dict.fromkeys(BROADCASTING, self._broadcast),
             "Concat": self._joined,
             "Expand": self._broadcast,
             "MatMul": self._multiplied,
             "StridedSlice": self._cut,
         }
         return [[rules.get(draft.type, _through)(draft, x, place)] * len(draft.tops)]
+
+    def _by_name(self, draft: Draft, x: Value, place: BatchPlace) -> Places:
+        count = len(draft.bottoms)
+        name = draft.axis_names[draft.bottoms.index(x)][place.axis]
+        axes = [names.find(name) for names in draft.axis_names]
+        if name == "." or -1 in axes[count:]:
+            raise AcrossBatchError(
+                f"works along axis {place.axis} of {x.name}, which holds the batch"
+            )
+        is_batched = draft.node.op_type in (*_RECURRENT, "Conv", "ConvTranspose")
+        self.trail.is_batched |= is_batched
+        self.trail.is_multiplied |= is_batched or draft.type in ("Einsum", "Attention")
+        for value, axis in zip(draft.bottoms, axes, strict=False):
+            if axis >= 0:
+                whole = Value("", with_length(value.shape, axis, x.shape[place.axis]))
+                self._check_operand(value, whole, place._replace(axis=axis))
+            elif value.batch:
+                raise AcrossBatchError("combines each image with others")
+        return [place._replace(axis=axis) for axis in axes[count:]]
 
     def _broadcast(self, draft: Draft, x: Value, place: BatchPlace) -> BatchPlace:
         place = place._replace(axis=place.axis + draft.y.rank - x.rank)
@@ -163,7 +189,7 @@ class _Follower:
         if value.batch:
             if value.batch != (axis, place.outer) or length != y.shape[place.axis]:
                 raise AcrossBatchError("combines each image with others")
-        elif length > 1 and not value.is_constant:
+        elif length > 1 and not (value.is_constant or value.needs_no_input):
             raise AcrossBatchError(f"needs {value.name}, which does not grow with the batch")
         elif length > 1 and value.data is not None:
             rows = value.data.reshape(math.prod(value.shape[:axis]) * place.outer, self.batch, -1)
@@ -172,7 +198,7 @@ class _Follower:
 
     def _joined(self, draft: Draft, x: Value, place: BatchPlace) -> BatchPlace:
         if draft.settings["axis"] != place.axis:
-            if any(not value.batch and not value.is_constant for value in draft.bottoms):
+            if not all(v.batch or v.is_constant or v.needs_no_input for v in draft.bottoms):
                 raise AcrossBatchError("joins it to an input that does not grow with the batch")
             return self._broadcast(draft, x, place)
         inner = inner_factor(x, place, self.batch)
@@ -239,45 +265,39 @@ def _through(draft: Draft, x: Value, place: BatchPlace) -> BatchPlace:
     return place
 
 
-def _through_recurrent(draft: Draft, x: Value, place: BatchPlace) -> Places:
-    """These nodes are unsupported, but ONNX says where they have their batch."""
-    is_batch_first = any(item.name == "layout" and item.i for item in draft.node.attribute)
-    if x.rank == 3 and place.axis != (0 if is_batch_first else 1):
-        raise AcrossBatchError(f"works along axis {place.axis} of {x.name}, which holds the batch")
-    return [
-        place._replace(axis=0 if is_batch_first else top.rank - 2) if top.rank > 2 else None
-        for top in draft.tops
-    ]
-
-
 def _axes_worked_along(draft: Draft) -> Iterable[int]:
     settings, rank = draft.settings, draft.x.rank
     if draft.type in _ON_IMAGES:
         return range(1, rank)
-    if draft.type in ("Softmax", "LogSoftmax", "Gather", "InnerProduct"):
-        return [settings["axis"]]
-    if draft.type in ("Reduce", "Resize"):
-        return list(settings["axis"])
     if draft.type == "LayerNorm":
         return range(settings["axis"], settings["axis"] + settings["num_axes"])
     if draft.type == "Pad":
         return [axis for axis in range(rank) if settings["begin"][axis] or settings["end"][axis]]
-    return [1] if draft.type == "PReLU" and draft.params[0].rank else []
+    if draft.type == "PReLU":
+        return [1] if draft.params[0].rank else []
+    # Any other type works along the axes that its settings name.
+    return [] if draft.type == "Tile" else np.ravel(settings.get("axis", [])).tolist()
 
 
-def rebatch(sketch: DraftNet, old: int, new: int) -> None:
+def rebatch(net: DraftNet, old: int, new: int) -> None:
     """Also of use with the same batch: it frees the weights that were repeated for each image."""
-    for value in (*sketch.inputs, *(top for draft in sketch.drafts for top in draft.tops)):
+    for value in (*net.inputs, *(top for draft in net.drafts for top in draft.tops)):
         if value.batch:
             axis = value.batch.axis
             value.shape = with_length(value.shape, axis, value.shape[axis] // old * new)
-    drafts, sketch.drafts = sketch.drafts, []
+    drafts, net.drafts = net.drafts, []
     for draft in drafts:
         if draft.type in (*BROADCASTING, "Concat", "MatMul") and draft.y.batch:
-            draft.bottoms = [_refitted(sketch, draft, value, old, new) for value in draft.bottoms]
+            draft.bottoms = [_refitted(net, draft, value, old, new) for value in draft.bottoms]
+        elif draft.axis_names and (place := draft.y.batch):
+            name = draft.axis_names[len(draft.bottoms)][place.axis]
+            for index, value in enumerate(draft.bottoms):
+                if value.is_constant and (axis := draft.axis_names[index].find(name)) >= 0:
+                    own = place._replace(axis=axis)
+                    draft.bottoms[index] = _repeated(net, draft, value, own, old, new)
         elif draft.type == "StridedSlice" and draft.y.batch:
             _move_cut(draft, draft.y.batch.axis, old, new)
-        sketch.drafts.append(draft)
+        net.drafts.append(draft)
 
 
 def _move_cut(draft: Draft, axis: int, old: int, new: int) -> None:
@@ -287,8 +307,8 @@ def _move_cut(draft: Draft, axis: int, old: int, new: int) -> None:
             draft.settings[name][index] = draft.settings[name][index] // old * new
 
 
-def _refitted(sketch: DraftNet, reader: Draft, value: Value, old: int, new: int) -> Value:
-    """A constant operand for the new batch. Any drafts that this takes are added to the sketch."""
+def _refitted(net: DraftNet, reader: Draft, value: Value, old: int, new: int) -> Value:
+    """A constant operand for the new batch. Any drafts that this takes are added to the net."""
     y = reader.y
     assert y.batch
     axis, outer = y.batch.axis - y.rank + value.rank, y.batch.outer
@@ -300,14 +320,22 @@ def _refitted(sketch: DraftNet, reader: Draft, value: Value, old: int, new: int)
     broadcasts = reader.type != "Concat"
     if broadcasts and value.shape[axis] == 1:
         return value
+    if outer == 1 and value.shape[axis] == old:
+        one, shape = _for_one_image(value, axis), with_length(value.shape, axis, new)
+        return one if broadcasts else _expanded(net, reader, one, shape, axis)
+    return _repeated(net, reader, value, BatchPlace(axis, outer), old, new)
+
+
+def _repeated(
+    net: DraftNet, reader: Draft, value: Value, place: BatchPlace, old: int, new: int
+) -> Value:
+    """A constant that is the same for each image, with a copy for each of the new batch."""
+    axis, outer = place
     inner = value.shape[axis] // (outer * old)
     one = _for_one_image(
         value.reshaped(with_length(value.shape, axis, outer, old, inner)), axis + 1
     )
     shape = with_length(value.shape, axis, outer * new * inner)
-    if outer == inner == 1:
-        one = one.reshaped(with_length(shape, axis, 1))
-        return one if broadcasts else _expanded(sketch, reader, one, shape, axis)
     if new == 1:
         return one.reshaped(shape)
     spread = with_length(one.shape, axis + 1, new)
@@ -316,7 +344,7 @@ def _refitted(sketch: DraftNet, reader: Draft, value: Value, old: int, new: int)
         return replace(one, shape=shape, data=data)
     copies = Value(f"{value.name}/copies", spread, batch=BatchPlace(axis + 1))
     merged = Value(f"{value.name}/merged", shape, batch=BatchPlace(axis, outer))
-    sketch.drafts += [
+    net.drafts += [
         Draft("Expand", reader.node, [one], [copies], {"shape": {"dim": list(spread)}}),
         Draft("Reshape", reader.node, [copies], [merged]),
     ]
@@ -328,13 +356,11 @@ def _for_one_image(value: Value, axis: int) -> Value:
     return replace(value, shape=with_length(value.shape, axis, 1), data=data)
 
 
-def _expanded(sketch: DraftNet, reader: Draft, one: Value, shape: Shape, axis: int) -> Value:
+def _expanded(net: DraftNet, reader: Draft, one: Value, shape: Shape, axis: int) -> Value:
     """As a class token is. A second bottom lends the batch, so that a prototxt can change it."""
-    lenders = (*sketch.inputs, *reader.bottoms)
+    lenders = (*net.inputs, *reader.bottoms)
     lender = next(value for value in lenders if value.batch == BatchPlace(axis))
     top = Value(f"{one.name}/copies", shape, batch=BatchPlace(axis))
     dims = with_length((1,) * len(shape), axis, 0)
-    sketch.drafts.append(
-        Draft("Expand", reader.node, [one, lender], [top], {"shape": {"dim": dims}})
-    )
+    net.drafts.append(Draft("Expand", reader.node, [one, lender], [top], {"shape": {"dim": dims}}))
     return top

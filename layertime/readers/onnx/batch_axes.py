@@ -1,4 +1,4 @@
-"""Finds the batch's axis in a graph's inputs, and sketches the graph at -batch.
+"""Finds the batch's axis in a graph's inputs, and drafts the graph at -batch.
 
 The graph's own shape arithmetic is trusted only where it was made for any batch. Otherwise it is
 traced at the batch that it was made for, and `batch.py` changes that.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from layertime.errors import InputError
@@ -17,12 +18,14 @@ from layertime.readers.onnx import inputs
 from layertime.readers.onnx.batch import Trail, locate_batch, rebatch
 from layertime.readers.onnx.drafts import DraftNet
 from layertime.readers.onnx.model import Model
+from layertime.readers.onnx.operators.direct import batch_axes_of_states
 from layertime.spec.batching import (
     Batching,
     BatchPlace,
     Fate,
     axis_in_other_input,
     find_batch,
+    images_first,
     with_length,
 )
 
@@ -34,15 +37,17 @@ class Batcher:
     def __init__(
         self, model: Model, options: NetOptions, trace: Callable[[Shapes], DraftNet]
     ) -> None:
+        order = images_first({name: x.dims or () for name, x in model.inputs.items()}, options)
+        model = replace(model, inputs={name: model.inputs[name] for name in order})
         self.model, self.options, self._trace = model, options, trace
         self.first = next(iter(model.inputs))
         self.named_axis = inputs.named_batch_axis(model.inputs[self.first])
         self.presumed = inputs.presumed_batch_axis(model, options)
         self.shapes = {name: tuple(shape) for name, shape in options.shape.items()}
         self.shapes |= inputs.input_shapes(model, options.shape, self.presumed)
-        self._sketches: dict[tuple[Shape, ...], DraftNet] = {}
+        self._nets: dict[tuple[Shape, ...], DraftNet] = {}
 
-    def sketch(self) -> tuple[DraftNet, Batching]:
+    def draft(self) -> tuple[DraftNet, Batching]:
         survey, shape = self._survey(), self.shapes[self.first]
         fate_of = partial(self._first_fate, survey)
         found = find_batch(
@@ -51,9 +56,9 @@ class Batcher:
         if found.axis != self.presumed and (found.size or self.presumed):
             self._require_shape()
         if found.size is None or found.axis is None:
-            sketch = self._traced(self.shapes)
-            _follow(sketch, {})
-            return sketch, found
+            net = self._traced(self.shapes)
+            _follow(net, {})
+            return net, found
         axes, batch = self._axes(found.axis, survey), self.options.batch or found.size
         return _first_that_works(
             partial(self._rebatched, axes, start, batch) for start in self._starts(found.axis)
@@ -79,24 +84,28 @@ class Batcher:
 
     def _require_shape(self) -> None:
         """Only a batch may be 1 for want of a size."""
-        if self.first not in self.options.shape and self._is_dynamic(self.presumed):
+        has_axes = bool(self.shapes[self.first])
+        if has_axes and self.first not in self.options.shape and self._is_dynamic(self.presumed):
             raise inputs.needs_shape(self.model, self.first)
 
-    def _first_fate(self, sketch: DraftNet, axis: int) -> Fate:
-        fate = _follow(sketch, self._axes(axis, sketch))
+    def _first_fate(self, net: DraftNet, axis: int) -> Fate:
+        fate = _follow(net, self._axes(axis, net))
         if fate.baked and self._is_dynamic(axis):
             with contextlib.suppress(InputError):
-                axes = self._axes(axis, sketch)
+                axes = self._axes(axis, net)
                 return _follow(self._traced(self._at(axes, fate.baked)), axes)
         return fate
 
-    def _axes(self, axis: int, sketch: DraftNet | None = None) -> dict[str, int]:
+    def _axes(self, axis: int, net: DraftNet | None = None) -> dict[str, int]:
         """Of every input that has the batch, if the first has it on this axis."""
         axes, batch = {self.first: axis}, self.shapes[self.first][axis]
+        states = batch_axes_of_states(net) if net else {}
         for name in list(self.model.inputs)[1:]:
 
             def fate_of(other: int, name: str = name) -> Fate:
-                return _follow(sketch, {name: other}) if sketch and axis else Fate()
+                if name in states:
+                    return Fate(is_batched=other == states[name])
+                return _follow(net, {name: other}) if net and axis else Fate()
 
             own = axis_in_other_input(self.shapes[name], batch, axis, fate_of)
             if own is not None and (self._is_dynamic(own, name) or not self._is_dynamic(axis)):
@@ -119,33 +128,33 @@ class Batcher:
 
     def _traced(self, shapes: Shapes) -> DraftNet:
         key = tuple(shapes.values())
-        if key not in self._sketches:
-            self._sketches[key] = self._trace(shapes)
-        return self._sketches[key]
+        if key not in self._nets:
+            self._nets[key] = self._trace(shapes)
+        return self._nets[key]
 
     def _rebatched(self, axes: Axes, old: int, new: int) -> DraftNet:
-        sketch = self._traced(self._at(axes, old))
-        fate = _follow(sketch, axes)
+        net = self._traced(self._at(axes, old))
+        fate = _follow(net, axes)
         if fate.baked and self._is_dynamic(axes[self.first]):
-            old, sketch = fate.baked, self._traced(self._at(axes, fate.baked))
-            fate = _follow(sketch, axes)
+            old, net = fate.baked, self._traced(self._at(axes, fate.baked))
+            fate = _follow(net, axes)
         if fate.mixed and old != new:
             raise self.model.error(
                 f"its batch cannot change from {old} to {new}: {fate.mixed}.",
                 "Export the model at that batch, or with a dynamic one.",
             )
-        rebatch(sketch, old, new)
-        return sketch
+        rebatch(net, old, new)
+        return net
 
 
-def _follow(sketch: DraftNet, axes: Axes) -> Trail:
+def _follow(net: DraftNet, axes: Axes) -> Trail:
     """An input whose size at this tracing is not the first's cannot share its axis."""
-    values = [value for value in sketch.inputs if value.name in axes]
+    values = [value for value in net.inputs if value.name in axes]
     length = values[0].shape[axes[values[0].name]] if values else 1
-    for value in sketch.inputs:
+    for value in net.inputs:
         has_it = value.name in axes and value.shape[axes[value.name]] == length
         value.batch = BatchPlace(axes[value.name]) if has_it else None
-    return locate_batch(sketch, length)
+    return locate_batch(net, length)
 
 
 def _first_that_works(attempts: Iterable[Callable[[], DraftNet]]) -> DraftNet:

@@ -1,4 +1,4 @@
-"""A node of the graph, and the draft layers that it becomes."""
+"""What the reader works on: values, nodes, draft layers, and an index for rewriting drafts."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from layertime.spec.batching import BatchPlace
 
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, *HALF_TYPES)
+_TYPE_NAMES = {number: name for name, number in TensorProto.DataType.items()}
 
 
 @dataclass(eq=False)
@@ -28,6 +29,9 @@ class Value:
     from_weights: bool = False  # stored in the file as numbers, or computed from such
     batch: BatchPlace | None = None  # if it grows with the batch, and that has been worked out
     transpose_of: Value | None = None  # the constant matrix that it is, turned over
+    reach: float = 256  # how large its integers may be; this much is assumed of an input's
+    items: list[Value] | None = None  # a sequence has the first `shape[0]` of these
+    needs_no_input: bool = False  # layers compute it, from parameters or random numbers alone
 
     @classmethod
     def of(cls, name: str, data: Array, from_weights: bool = False) -> Value:
@@ -42,6 +46,19 @@ class Value:
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+    @property
+    def type(self) -> str:
+        """Such as FLOAT or UINT8."""
+        return _TYPE_NAMES.get(self.element, "UNDEFINED")
+
+    @property
+    def is_integer(self) -> bool:
+        return "INT" in self.type
+
+    @property
+    def tensors(self) -> list[Value]:
+        return [self] if self.items is None else self.items[: self.shape[0]]
 
     @property
     def number(self) -> float | None:
@@ -64,13 +81,13 @@ class Value:
         return self.aligned(len(shape)) == wanted
 
     @property
-    def _unrepeated(self) -> Array:
+    def unrepeated(self) -> Array:
         """Its data without the copies that an Expand stands for, which take no memory."""
         return self.data[(*(slice(None if step else 1) for step in self.data.strides), ...)]
 
     def holds_only(self, number: float) -> bool:
         return self.data is not None and all(
-            bool((values == number).all()) for values in (self.data.flat[:8], self._unrepeated)
+            bool((values == number).all()) for values in (self.data.flat[:8], self.unrepeated)
         )
 
     @property
@@ -83,7 +100,7 @@ class Value:
         if self.data is None or self.is_uniform:
             return False
         with np.errstate(all="ignore"):
-            for values in (self.data.flat[:64], self._unrepeated):  # most weights fail at once
+            for values in (self.data.flat[:64], self.unrepeated):  # most weights fail at once
                 doubled = 2 * values.astype(np.float32)
                 if (doubled != np.round(doubled)).any():
                     return False
@@ -117,6 +134,7 @@ class Draft:
     tops: list[Value]
     settings: dict[str, Any] = field(default_factory=dict)
     params: list[Value] = field(default_factory=list)
+    axis_names: Sequence[str] = ()  # as a `Layer` has them
 
     @property
     def x(self) -> Value:
@@ -232,24 +250,24 @@ Rule = Callable[["DraftIndex", Draft], Draft | None]
 
 
 class DraftIndex:
-    def __init__(self, sketch: DraftNet) -> None:
-        self.sketch, self.outputs = sketch, set(sketch.outputs)
+    def __init__(self, net: DraftNet) -> None:
+        self.net, self.outputs = net, set(net.outputs)
         self.order: dict[Draft, int] = {}
         # Each with the places among its bottoms, so that a wide Concat is never searched.
         self.readers: dict[Value, dict[Draft, list[int]]] = defaultdict(dict)
         self.examined: set[object] = set()  # by rules that look at all of a value's readers
         self._makers: dict[Value, Draft] = {}
         self._places_among_tops: dict[Value, int] = {}
-        for index, draft in enumerate(sketch.drafts):
-            self.add(draft, index)
+        for position, draft in enumerate(net.drafts):
+            self.add(draft, position)
 
     def rewrite(self, rules: Sequence[Rule]) -> None:
         """One pass from the inputs on, so a rule finds all that lies behind it rewritten."""
-        for first in self.sketch.drafts:
+        for first in self.net.drafts:
             draft = first if first in self.order else None
             while draft in self.order:
                 draft = next((new for rule in rules if (new := rule(self, draft))), None)
-        self.sketch.drafts = sorted(self.order, key=self.order.__getitem__)
+        self.net.drafts = sorted(self.order, key=self.order.__getitem__)
 
     def maker(self, value: Value, *types: str) -> Draft | None:
         """The draft that makes a value, if it has one of these types."""
@@ -267,14 +285,14 @@ class DraftIndex:
         """Put `new` in the place of the group's last draft, if the group is closed."""
         if not self.is_closed(group):
             return None
-        index = self.order[group[-1]]
+        position = self.order[group[-1]]
         for draft in dict.fromkeys(group):
             self.remove(draft)
-        self.add(new, index)
+        self.add(new, position)
         return new
 
-    def add(self, draft: Draft, index: int) -> None:
-        self.order[draft] = index
+    def add(self, draft: Draft, position: int) -> None:
+        self.order[draft] = position
         draft.bottoms = list(draft.bottoms)  # its own, since `redirect` writes into it
         self._makers.update(dict.fromkeys(draft.tops, draft))
         self._places_among_tops.update((value, place) for place, value in enumerate(draft.tops))

@@ -12,6 +12,7 @@ from layertime.layers.base import Shape
 from layertime.options.records import NetOptions
 from layertime.readers.onnx.drafts import FLOAT_TYPES, Value
 from layertime.readers.onnx.model import Declared, Model
+from layertime.spec.build import Fields, input_layer
 from layertime.support.units import listing, shape_text
 
 _WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization", "LayerNormalization")
@@ -25,7 +26,7 @@ def adopt_weight_inputs(model: Model) -> list[str]:
     """
     nodes = [node for node in model.graph.nodes if node.op_type in _WITH_WEIGHTS]
     if any(_has_stored_matrix(node, model) for node in model.graph.nodes):
-        nodes = [node for node in nodes if node.op_type != "Gemm"]  # which multiplies data too
+        nodes = [node for node in nodes if "Norm" in node.op_type]  # products take data too
     weights = {name for node in nodes for name in node.input[1:]}
     has_stored = any(value.from_weights for value in model.graph.stored.values())
     adopted: list[str] = []
@@ -82,8 +83,8 @@ def input_shapes(model: Model, given: Mapping[str, Sequence[int]], axis: int) ->
     batch = next((given[name][axis] for name in model.inputs if given.get(name, ())[axis:]), 1)
     if first not in given and not is_dynamic(model.inputs[first], axis):
         batch = int(dims[axis])
-    if axis and is_dynamic(model.inputs[first], axis) and dims[axis]:
-        named.setdefault(dims[axis], batch)  # another input may have that name on its first axis
+    if dims[axis:] and is_dynamic(model.inputs[first], axis) and dims[axis]:
+        named.setdefault(dims[axis], batch)  # another input may have that name on another axis
     shapes, problems = {}, []
     for name, declared in model.inputs.items():
         sizes = [named.get(size, size) for size in declared.dims or ()]
@@ -111,6 +112,21 @@ def _check_given(model: Model, given: Mapping[str, Sequence[int]]) -> None:
             cause = f"-shape makes {name} {shape_text(given[name])}, but it has {len(dims)} axes."
             remedy = f"Adapt this flag: {_flag(name, dims)}"
             raise InputError(cause, model.place, remedy=remedy)
+
+
+def holding(value: Value) -> str:
+    """What its synthetic data must be, as an Input's `holds` says it."""
+    if value.type == "BOOL" or "mask" in value.name.lower():
+        return "MASK"
+    narrow = {"UINT8": "BYTES", "UINT16": "BYTES", "INT8": "SIGNED_BYTES", "INT16": "SIGNED_BYTES"}
+    return narrow.get(value.type, "ONES" if value.is_integer else "REALS")
+
+
+def as_layer(blobs: Mapping[str, Value]) -> Fields:
+    layer = input_layer({name: value.shape for name, value in blobs.items()})
+    if set(holds := list(map(holding, blobs.values()))) != {"REALS"}:  # Caffe lacks this field
+        layer["input_param"]["holds"] = holds
+    return layer
 
 
 def not_an_input(model: Model, name: str) -> InputError:

@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 
 from layertime.layers.base import Array, Layer, Shape
+from layertime.readers.onnx.captured import LAYER_FIELDS, Parameter
 from layertime.readers.onnx.drafts import Draft, DraftIndex, DraftNet, Value
-from layertime.readers.onnx.naming import UniqueNames, layer_names
-from layertime.spec.build import Fields, input_layer
+from layertime.readers.onnx.inputs import as_layer
+from layertime.readers.onnx.naming import UniqueNames, layer_names, modules_of
+from layertime.spec.build import Fields
+from layertime.spec.netspec import Origin, Provenance
 from layertime.spec.schema import SCHEMA
 
 MOST_COLOURS = 4  # a few numbers that meet the input before any weights do are its mean and spread
@@ -25,20 +28,22 @@ _ELTWISE: dict[str, dict[str, Any]] = {
 }
 
 
-def lower(sketch: DraftNet) -> None:
-    learned = _learned_constants(sketch)
-    sketch.drafts = [_as_caffe_layer(draft, learned) for draft in sketch.drafts]
-    DraftIndex(sketch).rewrite([_scale_with_bias])
-    _add_sources(sketch, learned)
-    _mark_outputs(sketch)
+def lower(net: DraftNet) -> None:
+    learned = _learned_constants(net)
+    net.drafts = [_as_caffe_layer(draft, learned) for draft in net.drafts]
+    DraftIndex(net).rewrite([_scale_with_bias])
+    _add_sources(net, learned)
+    _mark_outputs(net)
 
 
-def _learned_constants(sketch: DraftNet) -> set[Value]:
+def _learned_constants(net: DraftNet) -> set[Value]:
     learned, after_weights = set(), set[Value]()
-    for draft in sketch.drafts:
+    for draft in net.drafts:
         is_deep = bool(draft.params) or not after_weights.isdisjoint(draft.bottoms)
         for value in draft.bottoms:
-            if value.is_constant and value.is_weights and (is_deep or value.size > MOST_COLOURS):
+            is_stored = value.is_constant or value.needs_no_input
+            seems_learned = is_stored and (is_deep or value.size > MOST_COLOURS)
+            if isinstance(value, Parameter) or (seems_learned and value.is_weights):
                 learned.add(value)
         if is_deep or not learned.isdisjoint(draft.bottoms):
             after_weights.update(draft.tops)
@@ -52,7 +57,12 @@ def _as_caffe_layer(draft: Draft, learned: Container[Value]) -> Draft:
         a, b = draft.bottoms
         if not (a.is_constant or b.is_constant) and (a.shape, a.batch) == (b.shape, b.batch):
             return replace(draft, type="Eltwise", settings=_ELTWISE[draft.type])
-        if draft.type in ("Add", "Mul") and b in learned and a.shape == draft.y.shape:
+        if (
+            draft.type in ("Add", "Mul")
+            and b in learned
+            and b.size > 1
+            and a.shape == draft.y.shape
+        ):
             return _with_param(draft, a, b)
     if draft.type == "Reduce" and settings["axis"] == list(range(2, draft.x.rank)):
         method = {"MEAN": "AVE", "MAX": "MAX"}.get(settings["operation"])
@@ -76,47 +86,47 @@ def _with_param(draft: Draft, x: Value, operand: Value) -> Draft:
     )
 
 
-def _scale_with_bias(web: DraftIndex, draft: Draft) -> Draft | None:
-    scale = web.maker(draft.x, "Scale") if draft.type == "Bias" else None
+def _scale_with_bias(index: DraftIndex, draft: Draft) -> Draft | None:
+    scale = index.maker(draft.x, "Scale") if draft.type == "Bias" else None
     if not scale or scale.settings != draft.settings:
         return None
     both = replace(scale, tops=draft.tops, params=scale.params + draft.params)
     both.settings = scale.settings | {"bias_term": True}
-    return web.swap([scale, draft], both)
+    return index.swap([scale, draft], both)
 
 
-def _add_sources(sketch: DraftNet, learned: Container[Value]) -> None:
-    """Each constant that is still a bottom gets a layer that holds it."""
-    drafts, sketch.drafts = sketch.drafts, []
-    held = set()
+def _add_sources(net: DraftNet, learned: Container[Value]) -> None:
+    """Each stored value that is still a bottom gets a layer that holds it."""
+    drafts, net.drafts = net.drafts, []
+    held = {*net.inputs, *(top for draft in drafts for top in draft.tops)}
     for draft in drafts:
         for value in draft.bottoms:
-            if value.is_constant and value not in held:
+            if value not in held:
                 held.add(value)
                 source = Draft("Constant", draft.node, [], [value])
                 if value in learned:
                     source.type, source.params = "Parameter", [value]
-                sketch.drafts.append(source)
-        sketch.drafts.append(draft)
+                net.drafts.append(source)
+        net.drafts.append(draft)
 
 
-def _mark_outputs(sketch: DraftNet) -> None:
+def _mark_outputs(net: DraftNet) -> None:
     """In a prototxt, the outputs are the tops that nothing reads."""
-    web, drafts = DraftIndex(sketch), []
-    unread = [value for value in sketch.inputs if not web.readers[value]]
-    for draft in sketch.drafts:
+    index, drafts = DraftIndex(net), []
+    unread = [value for value in net.inputs if not index.readers[value]]
+    for draft in net.drafts:
         drafts.append(draft)
         for top in list(draft.tops):
-            if top in web.outputs and web.readers[top]:
+            if top in index.outputs and index.readers[top]:
                 shared, passed = (replace(top, name=f"{top.name}/{to}") for to in ("whole", "on"))
-                web.give_top(draft, top, shared)
-                web.redirect(top, passed)
+                index.give_top(draft, top, shared)
+                index.redirect(top, passed)
                 drafts.append(Draft("Split", draft.node, [shared], [top, passed]))
-            elif draft.type == "Slice" and top not in web.outputs and not web.readers[top]:
+            elif len(draft.tops) > 1 and top not in index.outputs and not index.readers[top]:
                 unread.append(top)
-    if unread := [value for value in unread if value not in web.outputs]:
+    if unread := [value for value in unread if value not in index.outputs]:
         drafts.append(Draft("Silence", drafts[-1].node, unread, []))
-    sketch.drafts = drafts
+    net.drafts = drafts
 
 
 MOST_WRITTEN_VALUES = 16  # of a Constant; more are kept with the weights
@@ -124,40 +134,62 @@ _WINDOW_DEFAULTS = {"kernel_size": None, "stride": 1, "pad": 0, "dilation": 1, "
 _ALWAYS_WRITTEN = ("pool", "operation", "mode")
 
 
-def emit(sketch: DraftNet) -> tuple[list[Fields], dict[str, list[Array]]]:
-    """The layers, and the stored values of those that have any."""
+def emit(
+    net: DraftNet, origin: Origin
+) -> tuple[list[Fields], dict[str, list[Array]], dict[str, Provenance]]:
+    """The layers, the stored values of those that have any, and where each came from."""
     unique = UniqueNames()
-    tops = [top for draft in sketch.drafts for top in draft.tops]
-    blobs = {
-        v: unique.take(v.name) for v in dict.fromkeys((*sketch.inputs, *sketch.outputs, *tops))
-    }
-    users = Counter(key for draft in sketch.drafts for key in _sharing_keys(draft) if key)
-    param_names = UniqueNames()
-    sharing = {key: param_names.take(key[0]) for key, count in users.items() if count > 1}
-    layers: list[Fields] = [{"name": "input", **_input(sketch.inputs, blobs)}]
-    stored = {}
-    for draft, name in zip(sketch.drafts, layer_names(sketch.drafts), strict=True):
+    tops = [top for draft in net.drafts for top in draft.tops]
+    blobs = {v: unique.take(v.name) for v in dict.fromkeys((*net.inputs, *net.outputs, *tops))}
+    entries = (_stated_params if origin.is_module else _inferred_params)(net.drafts)
+    layers: list[Fields] = [{"name": "input", **_input(net.inputs, blobs)}]
+    stored, provenance, modules = {}, {}, modules_of(net.drafts)
+    names = layer_names(modules)
+    for draft in net.drafts:
+        name = names[draft]
+        buffers = [i for i, value in enumerate(draft.params) if not isinstance(value, Parameter)]
+        path = modules[draft].replace("/", ".")
+        provenance[name] = Provenance(path, tuple(buffers) if origin.is_module else ())
         if draft.type == "Input":
             layers.append({"name": name, **_input(draft.tops, blobs)})
             continue
         type, settings = _type_and_settings(draft)
-        layer: dict[str, Any] = {"name": name, "type": type}
+        layer: dict[str, Any] = {"name": name, "type": type, **settings.pop(LAYER_FIELDS, {})}
         layer["bottom"] = [blobs[value] for value in draft.bottoms]
         layer["top"] = [blobs[value] for value in draft.tops]
-        shared = [key and sharing.get(key) for key in _sharing_keys(draft)]
-        if any(shared):
-            layer["param"] = [{"name": name} if name else {} for name in shared]
+        if any(entries[draft]):
+            layer["param"] = entries[draft]
         block = Layer.registry[type].block if settings else ""
         if block and (written := _without_defaults(block, settings)):
             layer[block] = written
         layers.append(layer)
         if draft.params or (type == "Constant" and "value" not in settings):
             stored[name] = [value.data for value in draft.params or draft.tops]
-    return layers, stored
+    return layers, stored, provenance
 
 
 def _input(values: Sequence[Value], blobs: Mapping[Value, str]) -> Fields:
-    return input_layer({blobs[value]: value.shape for value in values})
+    return as_layer({blobs[value]: value for value in values})
+
+
+def _stated_params(drafts: Sequence[Draft]) -> dict[Draft, list[Fields]]:
+    """The `param` entries of a module, which says what is shared and what learns."""
+
+    def entry(value: Value) -> Fields:
+        if not isinstance(value, Parameter):
+            return {"lr_mult": 0}
+        return {"name": value.name, "share_mode": "PERMISSIVE", "lr_mult": int(value.learns)}
+
+    return {draft: list(map(entry, draft.params)) for draft in drafts}
+
+
+def _inferred_params(drafts: Sequence[Draft]) -> dict[Draft, list[Fields]]:
+    """The `param` entries of a file, in which all learn."""
+    keys = {draft: _sharing_keys(draft) for draft in drafts}
+    users = Counter(key for draft in drafts for key in keys[draft] if key)
+    unique = UniqueNames()
+    shared = {key: {"name": unique.take(key[0])} for key, count in users.items() if count > 1}
+    return {draft: [shared.get(key, {}) if key else {} for key in keys[draft]] for draft in drafts}
 
 
 def _sharing_keys(draft: Draft) -> list[tuple[str, Shape] | None]:

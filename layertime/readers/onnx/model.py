@@ -1,25 +1,37 @@
-"""Parses an ONNX file, and checks that its graph holds together."""
+"""Parses an ONNX file, reads its tensors, and checks that its graph holds together."""
 
 from __future__ import annotations
 
-import heapq
 import math
 import os
-from collections import defaultdict
-from collections.abc import Container, Iterator
+import re
+from collections import ChainMap
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError, Message
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, inliner, numpy_helper
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    TypeProto,
+    helper,
+    numpy_helper,
+)
 
 from layertime.errors import InputError, Place
-from layertime.readers.files import LFS_REMEDY, decode_name, is_lfs_pointer
+from layertime.readers.files import LFS_REMEDY, is_lfs_pointer
 from layertime.readers.onnx.drafts import Value, describe
-from layertime.support.units import shape_text
+from layertime.readers.onnx.naming import UniqueNames
+from layertime.support.units import ceil_div, shape_text
+
+MOST_IN_SPARSE = 2**28  # values, with the zeros: a few bytes in the file can ask for any number
 
 
 class TensorReader:
@@ -49,6 +61,22 @@ class TensorReader:
             raise self._damaged(value, "its data does not fit that shape and its type") from error
         return value
 
+    def read_sparse(self, name: str, tensor: SparseTensorProto) -> Value:
+        """Layers compute with its zeros too."""
+        values, places = self.read(name, tensor.values), self.read(name, tensor.indices).data
+        shape, element = tuple(tensor.dims), values.element
+        value = Value(name, shape, element, True, from_weights=element not in _INDEX_TYPES)
+        if min(shape, default=0) < 0 or value.size > MOST_IN_SPARSE:
+            raise self._damaged(value, f"a sparse one may have from 0 to {MOST_IN_SPARSE:,} values")
+        if values.data is not None and places is not None:
+            value.data = np.zeros(shape, values.data.dtype)
+            try:  # each place is a number, or a row of coordinates
+                flat = np.ravel_multi_index(places.T, shape) if places.ndim == 2 else places
+                value.data.reshape(-1)[flat] = values.data
+            except (ValueError, TypeError, IndexError):
+                raise self._damaged(value, "its indices do not fit that shape") from None
+        return value
+
     def _damaged(self, value: Value, cause: str) -> InputError:
         return InputError(
             f"tensor {value.name} is {shape_text(value.shape)}, but {cause}.",
@@ -69,7 +97,7 @@ class TensorReader:
                     cause = f"its data file {location} is a Git LFS pointer, not the weights."
                     raise InputError(cause, self.place, remedy=LFS_REMEDY)
                 size, start = os.fstat(file.fileno()).st_size, int(entries.get("offset", 0))
-                length = int(entries.get("length", size - start))
+                length = int(entries.get("length", 0)) or _byte_count(tensor)
                 if min(start, length) < 0 or start + length > size:
                     raise InputError(
                         f"its data file {location} has {size:,} bytes, but tensor {name} is said "
@@ -107,6 +135,13 @@ class TensorReader:
 
 
 _INDEX_TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL, TensorProto.STRING)
+
+
+def _byte_count(tensor: TensorProto) -> int:
+    """Types of fewer than 8 bits are packed."""
+    type = TensorProto.DataType.Name(tensor.data_type)
+    bits, unnumbered = re.search(r"\d+", type), {"BOOL": 8, "DOUBLE": 64}.get(type, 32)
+    return ceil_div(math.prod(tensor.dims) * (int(bits[0]) if bits else unnumbered), 8)
 
 
 EXPORT_AGAIN = "The graph is invalid: export the model again."
@@ -152,17 +187,24 @@ def parse_model(raw: bytes, name: str, path: Path | None) -> Model:
         raise InputError(cause, place, remedy="Copy or download it again.") from None
     _decode_names(proto)
     opsets = {_domain(entry.domain): entry.version for entry in proto.opset_import}
-    if not proto.graph.output or not opsets:
+    if not proto.graph.output:
         raise InputError(
-            f"this file has no ONNX {'opset' if proto.graph.output else 'graph with outputs'}, "
-            "so it is cut short or in another format.",
+            "this file has no ONNX graph with outputs, so it is cut short or in another format.",
             place,
             remedy="Copy or export it again. For TensorFlow's formats, use tf2onnx.",
         )
-    if proto.functions:
-        proto = _inlined(proto, place)
+    if not opsets.get("") and not all(_domain(node.domain) for node in proto.graph.node):
+        raise InputError(
+            "it names no opset, and what an operator computes depends on that version.",
+            place,
+            remedy="Export it again, or add the opset that it was made for to its opset_import.",
+        )
+    if proto.functions or not _is_sorted(proto.graph):
+        proto = _inlined_and_sorted(proto, place)
     tensors = TensorReader(place, path)
     top = proto.graph
+    if any(node.op_type == "If" for node in top.node):
+        _name_apart(top, UniqueNames(), ChainMap())
     graph = _read_graph(top, {info.name for info in top.input}, tensors)
     if proto.producer_name == "pytorch" and top.initializer:
         # Its parameters are all initializers. Constant nodes hold what `forward` made up.
@@ -175,21 +217,25 @@ def parse_model(raw: bytes, name: str, path: Path | None) -> Model:
 
 def _decode_names(message: Any) -> None:
     """Protobuf hands over as bytes any text that is not UTF-8."""
-    for declared in message.DESCRIPTOR.fields:
-        if declared.type not in (declared.TYPE_STRING, declared.TYPE_MESSAGE):
-            continue
-        value = getattr(message, declared.name)
+    for name in _fields_with_text(message.DESCRIPTOR):
+        value = getattr(message, name)
         if isinstance(value, bytes):
-            setattr(message, declared.name, decode_name(value))
+            setattr(message, name, value.decode(errors="backslashreplace"))
         elif isinstance(value, Message):
-            if message.HasField(declared.name):
+            if message.HasField(name):
                 _decode_names(value)
         elif not isinstance(value, str):
             for index, item in enumerate(value):
                 if isinstance(item, bytes):
-                    value[index] = decode_name(item)
+                    value[index] = item.decode(errors="backslashreplace")
                 elif isinstance(item, Message):
                     _decode_names(item)
+
+
+@cache
+def _fields_with_text(descriptor: Any) -> list[str]:
+    fields = descriptor.fields
+    return [each.name for each in fields if each.type in (each.TYPE_STRING, each.TYPE_MESSAGE)]
 
 
 def declared_by(type: TypeProto) -> Declared:
@@ -209,6 +255,7 @@ def names_read(node: NodeProto) -> Iterator[str]:
         if attribute.HasField("g"):
             graph = attribute.g
             own = {item.name for item in graph.input} | {item.name for item in graph.initializer}
+            own.update(sparse.values.name for sparse in graph.sparse_initializer)
             own.update(name for inner in graph.node for name in inner.output)
             read = [name for inner in graph.node for name in names_read(inner)]
             read += [output.name for output in graph.output]
@@ -219,41 +266,83 @@ def _domain(written: str) -> str:
     return "" if written == "ai.onnx" else written
 
 
-def _inlined(proto: ModelProto, place: Place) -> ModelProto:
+def _is_sorted(graph: GraphProto) -> bool:
+    to_come = {name for node in graph.node for name in node.output}
+    to_come -= {info.name for info in graph.input}
+    for node in graph.node:
+        if not to_come.isdisjoint(names_read(node)):
+            return False
+        if node.op_type == "If" and not all(_is_sorted(branch.g) for branch in node.attribute):
+            return False
+        to_come.difference_update(node.output)
+    return True
+
+
+def _inlined_and_sorted(proto: ModelProto, place: Place) -> ModelProto:
+    # Few files need this, and the import alone takes longer than reading most models.
+    import onnx_ir
+    from onnx_ir.passes.common import InlinePass, TopologicalSortPass
+
     try:
-        return inliner.inline_local_functions(proto)
-    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-        cause = f"its functions cannot be inlined: {error}."
-        raise InputError(cause, place, remedy=EXPORT_AGAIN) from None
+        passes = onnx_ir.passes.Sequential(TopologicalSortPass(), InlinePass())
+        result = onnx_ir.to_proto(passes(onnx_ir.from_proto(proto)).model)
+    except (RuntimeError, ValueError) as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        reason = str(cause).partition("\n")[0].rstrip(".")
+        failure = f"its functions cannot be inlined, or its nodes sorted: {reason}."
+        raise InputError(failure, place, remedy="Export the model again.") from None
+    result.graph.sparse_initializer.extend(proto.graph.sparse_initializer)  # onnx-ir drops them
+    return result
+
+
+def _name_apart(graph: GraphProto, names: UniqueNames, outer: ChainMap[str, str]) -> None:
+    """Each branch has names of its own, but a net has one set: a name stands for one tensor."""
+    given: list[Any] = [*graph.input, *graph.initializer]
+    given += [sparse.values for sparse in graph.sparse_initializer]
+    own = [item.name for item in given] + [name for node in graph.node for name in node.output]
+    renamed = outer.new_child({name: names.take(name) for name in dict.fromkeys(own) if name})
+    for item in (*given, *graph.output):
+        item.name = renamed.get(item.name, item.name)
+    for node in graph.node:
+        for listed in (node.input, node.output):
+            listed[:] = [renamed.get(name, name) for name in listed]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _name_apart(attribute.g, names, renamed)
 
 
 def _read_graph(proto: GraphProto, given: set[str], tensors: TensorReader) -> Graph:
+    def invalid(cause: str) -> InputError:
+        return InputError(cause, tensors.place, remedy=EXPORT_AGAIN)
+
     stored = {tensor.name: tensors.read(tensor.name, tensor) for tensor in proto.initializer}
-    known, nodes = given | stored.keys(), []
-    made: set[str] = set()
+    for sparse in proto.sparse_initializer:
+        stored[sparse.values.name] = tensors.read_sparse(sparse.values.name, sparse)
+    graph = Graph([], stored, [output.name for output in proto.output])
+    known = given | stored.keys()
     for original in proto.node:
-        node = NodeProto()  # a copy, so that the file's bytes can be freed
+        for name in names_read(original):
+            if name not in known:
+                raise invalid(f"{describe(original)} reads {name}, which nothing makes.")
         for name in filter(None, original.output):
-            if name in known or name in made:
-                cause = f"{describe(original)} writes {name}, which already has a value."
-                raise InputError(cause, tensors.place, remedy=EXPORT_AGAIN)
-            made.add(name)
+            if name in known:
+                raise invalid(f"{describe(original)} writes {name}, which already has a value.")
+            known.add(name)
         if constant := _constant(original, tensors):
             stored[constant.name] = constant
-        else:
-            node.CopyFrom(original)
-            node.domain = _domain(node.domain)
-            nodes.append(node)
-    known |= stored.keys()
-    graph = Graph(_in_order(nodes, known, tensors.place), stored, [o.name for o in proto.output])
-    for name in graph.outputs:
-        if name not in known and name not in made:
-            cause = f"no node makes the output {name}."
-            raise InputError(cause, tensors.place, remedy=EXPORT_AGAIN)
-    for node in nodes:
+            continue
+        node = NodeProto()  # a copy, so that the file's bytes can be freed
+        node.CopyFrom(original)
+        node.domain = _domain(node.domain)
+        graph.nodes.append(node)
         for attribute in node.attribute if node.op_type == "If" and node.output else ():
             branch = _read_graph(attribute.g, set(names_read(node)), tensors)
             graph.branches[node.output[0], attribute.name] = branch
+    for name in graph.outputs:
+        if name not in known:
+            raise invalid(f"no node makes the output {name}.")
     return graph
 
 
@@ -263,39 +352,11 @@ def _constant(node: NodeProto, tensors: TensorReader) -> Value | None:
     name, attribute = node.output[0], node.attribute[0]
     if attribute.name == "value":
         return tensors.read(name, attribute.t)
+    if attribute.name == "sparse_value":
+        return tensors.read_sparse(name, attribute.sparse_tensor)
     if attribute.name in ("value_float", "value_floats", "value_int", "value_ints"):
         is_float = "float" in attribute.name
-        data = np.array(
-            onnx.helper.get_attribute_value(attribute), np.float32 if is_float else np.int64
-        )
+        data = np.array(helper.get_attribute_value(attribute), np.float32 if is_float else np.int64)
         element = TensorProto.FLOAT if is_float else TensorProto.INT64
         return Value(name, data.shape, element, True, data, is_float and data.size > 1)
     return None
-
-
-def _in_order(nodes: list[NodeProto], known: Container[str], place: Place) -> list[NodeProto]:
-    """The file's order, except that a node waits for those that it reads."""
-    made = {name for node in nodes for name in node.output}
-    readers: dict[str, list[int]] = defaultdict(list)
-    waits = []
-    for index, node in enumerate(nodes):
-        awaited = [name for name in dict.fromkeys(names_read(node)) if name not in known]
-        for name in awaited:
-            if name not in made:
-                cause = f"{describe(node)} reads {name}, which nothing makes."
-                raise InputError(cause, place, remedy=EXPORT_AGAIN)
-            readers[name].append(index)
-        waits.append(len(awaited))
-    ready, ordered = [index for index, count in enumerate(waits) if not count], []
-    while ready:
-        ordered.append(nodes[heapq.heappop(ready)])
-        for name in ordered[-1].output:
-            for index in readers[name]:
-                waits[index] -= 1
-                if not waits[index]:
-                    heapq.heappush(ready, index)
-    if len(ordered) < len(nodes):
-        stuck = next(node for node, count in zip(nodes, waits, strict=True) if count)
-        cause = f"{describe(stuck)} waits for a cycle of nodes that read each other."
-        raise InputError(cause, place, remedy=EXPORT_AGAIN)
-    return ordered

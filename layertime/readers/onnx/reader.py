@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from layertime.options.records import NetOptions
 from layertime.readers.onnx import export, inputs, unsupported
 from layertime.readers.onnx.batch_axes import Batcher
 from layertime.readers.onnx.drafts import LEFT_OUT, DraftNet
+from layertime.readers.onnx.integers import beyond_fp16, keep_divisions
 from layertime.readers.onnx.lowering import emit, lower
 from layertime.readers.onnx.model import EXPORT_AGAIN, parse_model
 from layertime.readers.onnx.patterns import restore_layers
@@ -31,18 +33,16 @@ _FOLDED_NAME = re.compile(r"onnx::Conv_\d+|.*\.weight_bias")
 
 
 class OnnxReader:
-    """`keeps_batch_norm` is for a model that is known to have had none folded away."""
+    tracer = Tracer
 
-    def __init__(
-        self, raw: bytes, name: str, path: Path | None = None, keeps_batch_norm: bool = False
-    ) -> None:
-        self.model, self.keeps_batch_norm = parse_model(raw, name, path), keeps_batch_norm
+    def __init__(self, raw: bytes, name: str, path: Path | None = None) -> None:
+        self.model = parse_model(raw, name, path)
         if not self.model.inputs:
             raise self.model.error("the graph has no input, so there is nothing to time.")
         self._unstored = inputs.adopt_weight_inputs(self.model)
         self.origin = Origin(
             stored_precision=export.stored_precision(self.model.graph),
-            is_for_inference=not (keeps_batch_norm or export.is_for_training(self.model.graph)),
+            is_for_inference=not export.is_for_training(self.model.graph),
         )
         self._latest: tuple[NetOptions, NetSpec] | None = None
 
@@ -58,35 +58,39 @@ class OnnxReader:
     @collector_paused()
     def _read(self, options: NetOptions) -> NetSpec:
         model = self.model
-        sketch, batching = Batcher(model, options, partial(self._sketch, options=options)).sketch()
-        notes = self._notes(sketch, batching, options) + unsupported.stand_in(sketch, model.place)
-        lower(sketch)
-        layers, stored = emit(sketch)
+        net, batching = Batcher(model, options, partial(self._trace, options=options)).draft()
+        notes = self._notes(net, batching, options) + unsupported.stand_in(net, model.place)
+        lower(net)
+        layers, stored, sources = emit(net, self.origin)
         fields = build_message("net", {"name": model.name, "layer": layers}, model.place)
         if model.tensors.absent or self._unstored:  # the few that remain would not suit the others
-            stored = {}
+            # Masks and indices stay, since other values might not be valid.
+            fixed = {layer["name"] for layer in layers if layer["type"] == "Constant"}
+            stored = {n: data for n, data in stored.items() if n in fixed and data[0] is not None}
         weights = (Weights(model.place.file, stored, is_own=True),) if stored else ()
-        warnings = self._warnings(sketch.dropped)
+        warnings = self._warnings(net.dropped)
+        origin = replace(self.origin, beyond_fp16=beyond_fp16(net))
         return NetSpec(
-            model.name, fields, warnings, tuple(notes), weights, self, batching, self.origin
+            model.name, fields, warnings, tuple(notes), weights, self, batching, origin, sources
         )
 
-    def _sketch(self, shapes: Mapping[str, Shape], options: NetOptions) -> DraftNet:
-        tracer = Tracer(self.model, shapes, assume=True)
+    def _trace(self, shapes: Mapping[str, Shape], options: NetOptions) -> DraftNet:
+        tracer = self.tracer(self.model, shapes, assume=True)
         try:
-            sketch = tracer.trace()
+            net = tracer.trace()
         except InputError as error:
             if not tracer.has_assumed:
                 raise self._with_advice(error, shapes) from None
-            tracer = Tracer(self.model, shapes, assume=False)
-            sketch = tracer.trace()
-        unknown = {top.name for d in sketch.drafts if d.type == LEFT_OUT for top in d.tops}
+            tracer = self.tracer(self.model, shapes, assume=False)
+            net = tracer.trace()
+        unknown = {top.name for d in net.drafts if d.type == LEFT_OUT for top in d.tops}
         for name in sorted(options.shape.keys() - self.model.inputs.keys() - unknown):
             raise inputs.not_an_input(self.model, name)
-        unsupported.check_supported(sketch, self.model, options.skip_unsupported)
-        restore_layers(sketch)
-        unsupported.mark_needed(sketch)
-        return sketch
+        unsupported.check_supported(net, self.model, options.skip_unsupported)
+        keep_divisions(net)
+        restore_layers(net)
+        unsupported.mark_needed(net)
+        return net
 
     def _with_advice(self, error: InputError, shapes: Mapping[str, Shape]) -> InputError:
         if error.problems[0].kind is not Kind.BAD_SETTING:
@@ -102,9 +106,10 @@ class OnnxReader:
                 remedy = f"{now}: try another -shape."
         return InputError(error.problems[0].cause, self.model.place, remedy=remedy)
 
-    def _notes(self, sketch: DraftNet, batching: Batching, options: NetOptions) -> list[Problem]:
+    def _notes(self, net: DraftNet, batching: Batching, options: NetOptions) -> list[Problem]:
         model, notes = self.model, []
-        name, declared = next(iter(model.inputs.items()))
+        name = next(iter(batching.axes or model.inputs))
+        declared = model.inputs[name]
         is_chosen = options.batch or not options.shape.keys().isdisjoint(model.inputs)
         if declared.dims and inputs.is_dynamic(declared, batching.axis or 0) and not is_chosen:
             notes.append(
@@ -116,8 +121,14 @@ class OnnxReader:
         elif self._unstored:
             cause = f"it lists weights as inputs ({listing(self._unstored, 3)})"
             notes.append((f"{cause}, so all weights are synthetic.", ""))
-        if options.phase == "TRAIN" and not self.keeps_batch_norm and (cause := _folding(sketch)):
-            remedy = "Use an export in training mode, or layertime.from_torch."
+        if export.is_quantized(model.graph):
+            cause = (
+                "it is quantised, but its integers are held and multiplied as floats, and its "
+                "rounding is timed as extra layers. These are not an int8 runtime's times."
+            )
+            notes.append((cause, ""))
+        if options.phase == "TRAIN" and not self.origin.is_module and (cause := _folding(net)):
+            remedy = "Use an export in training mode, or time the PyTorch module itself."
             notes.append((cause, remedy))
         return [Problem(Kind.NOTE, cause, remedy, model.place) for cause, remedy in notes]
 
@@ -130,11 +141,11 @@ class OnnxReader:
         return tuple(Problem(Kind.NOTE, cause, "", self.model.place) for cause in causes)
 
 
-def _folding(sketch: DraftNet) -> str:
+def _folding(net: DraftNet) -> str:
     """What to say if BatchNorm may have been folded away, which leaves a bias."""
-    convolutions = [draft for draft in sketch.drafts if draft.type == "Convolution"]
+    convolutions = [draft for draft in net.drafts if draft.type == "Convolution"]
     biases = [draft.params[1].name for draft in convolutions if len(draft.params) > 1]
-    if biases and not any(draft.type == "BatchNorm" for draft in sketch.drafts):
+    if biases and not any(draft.type == "BatchNorm" for draft in net.drafts):
         found = "it has no BatchNormalization, which exporters often fold into convolutions"
     elif any(map(_FOLDED_NAME.fullmatch, biases)):
         found = "by their names, some convolutions have a BatchNormalization folded into them"

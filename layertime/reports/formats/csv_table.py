@@ -10,13 +10,13 @@ from typing import Any
 
 from layertime.options.engines import INT8
 from layertime.reports.document import output_text, printable
-from layertime.reports.pages.sweep import is_forward_only
+from layertime.reports.pages.comparison_tables import pair_traits
+from layertime.reports.view import View, planned_layers, summed
 from layertime.results.comparison import Comparison
 from layertime.results.explanation import Inspection
 from layertime.results.matching import batch_ratio
 from layertime.results.result import Result
 from layertime.results.sweep import Sweep
-from layertime.saved.json_form import Record
 
 Row = Mapping[str, Any]
 
@@ -51,30 +51,26 @@ def _cell(value: Any) -> Any:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def rows_of(record: Record | Inspection) -> list[Row]:
-    if isinstance(record, Inspection):
-        return list(_inspection_rows(record))
-    if isinstance(record, Comparison):
-        return list(_comparison_rows(record))
-    if isinstance(record, Sweep):
-        return list(_sweep_rows(record))
-    runs = [record] if isinstance(record, Result) else record.runs
-    any_is_wrong = any(run.wrong_layers for run in runs)
-    return [row for run in runs for row in _layer_rows(run, any_is_wrong)]
-
-
-def _inspection_rows(net: Inspection) -> Iterator[Row]:
-    for layer in net.layers:
+def inspection_rows(net: Inspection) -> Iterator[Row]:
+    for layer in planned_layers(net.layers, View(depth=net.depth)):
         row = asdict(layer)
-        del row["members"]  # its name lists them
+        del row["members"], row["shared_parameters"]  # its name lists the former
         yield row | {"fuse": True} if net.fuse else row
+
+
+def layer_rows(runs: Sequence[Result]) -> Iterator[Row]:
+    any_is_wrong = any(run.wrong_layers for run in runs)
+    return (row for run in runs for row in _layer_rows(run, any_is_wrong))
 
 
 def _layer_rows(result: Result, any_is_wrong: bool) -> Iterator[Row]:
     wrong = {(each.layer, each.engine) for each in result.wrong_layers}
-    for layer in result.layers:
+    for shown in View(depth=result.depth).layer_rows(result.layers):
+        layer = summed(shown)
         row: dict[str, Any] = {"layer": layer.name, "type": layer.type, "engine": layer.engine}
-        row |= {"shape": layer.shape, "parameters": layer.parameters}
+        # So that the modules' add up, a shared parameter counts for the first.
+        own = sum(x.parameters - x.shared_parameters for x in shown.items)
+        row |= {"shape": layer.shape, "parameters": own if result.depth else layer.parameters}
         stages: dict[str, float] = {}
         for direction, timing in (("forward", layer.forward), ("backward", layer.backward)):
             row |= {
@@ -88,16 +84,17 @@ def _layer_rows(result: Result, any_is_wrong: bool) -> Iterator[Row]:
             means = timing.stages_ms if timing else {}
             stages |= {f"{direction}_{stage}_ms": ms for stage, ms in sorted(means.items())}
         row |= {"batch": result.net.batch, "partial_net": bool(result.net.skipped)}
+        row["module"] = layer.module
         if result.settings.precision == INT8:
             row |= {"precision": layer.precision, "error_against_fp32": layer.error_against_fp32}
         if result.settings.fuse:
             row["fuse"] = True
         if any_is_wrong:
-            row["wrong_results"] = (layer.name, layer.engine) in wrong
+            row["wrong_results"] = any((x.name, x.engine) in wrong for x in shown.items)
         yield row | stages
 
 
-def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
+def comparison_rows(comparison: Comparison) -> Iterator[Row]:
     """After each rival's layers comes its total, whose `layer` is empty."""
     first = comparison.runs[0]
     for pair, run in zip(comparison.comparisons, comparison.runs[1:], strict=True):
@@ -107,8 +104,9 @@ def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
             fusion = {"baseline_fuse": first.settings.fuse, "fuse": run.settings.fuse}
         else:
             fusion = {}
-        for layer in pair.layers:
-            row = {"layer": layer.name, "type": layer.type, "scope": layer.scope}
+        for shown in View(depth=comparison.depth).rows(pair.layers, pair_traits):
+            layer = pair.summed(shown.items, shown.name) if comparison.depth else shown.items[0]
+            row = {"layer": layer.name, "type": shown.type_or(layer.type), "scope": layer.scope}
             times = {"baseline_ms": layer.baseline_ms, "ms": layer.ms}
             yield {
                 **names,
@@ -134,10 +132,10 @@ def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
         }
 
 
-def _sweep_rows(sweep: Sweep) -> Iterator[Row]:
+def sweep_rows(sweep: Sweep) -> Iterator[Row]:
     any_is_fused = any(run.settings.fuse for run in sweep.runs)
     any_is_wrong = any(run.wrong_layers for run in sweep.runs)
-    has_latencies = is_forward_only(sweep)
+    has_latencies = sweep.is_forward_only
     for point in sweep.points:
         run = None if point.run is None else sweep.runs[point.run]
         fusion = {"fuse": run and run.settings.fuse} if any_is_fused else {}

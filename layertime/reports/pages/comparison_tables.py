@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from layertime.reports.document import ABSENT, Table, ms_text, rate_text
 from layertime.reports.pages.header import partial_mark
+from layertime.reports.pages.verdicts import speedup_cells
 from layertime.reports.view import Row, Traits, View, shape_of
 from layertime.results.comparison import Comparison, LayerComparison, RivalComparison
 from layertime.results.matching import batch_ratio
 from layertime.results.result import LayerResult
 from layertime.results.statistics import Speedup
 
-WIDEST_SHOWN = 10**4  # an interval's upper end over its lower
 CHANGE_NAMES = {
     "removed": "removed",
     "added": "added",
@@ -21,30 +21,7 @@ CHANGE_NAMES = {
     "none": "unchanged",
     "outside": "between layers",
 }
-
-
-def factor_text(factor: float, like: float | None = None) -> str:
-    """Two decimals, or as many as show two digits of `like`, which is by default the factor."""
-    size = like or factor
-    decimals = 1 - math.floor(math.log10(size)) if 0 < size < 0.1 else 2
-    return f"{factor:.{decimals}f}"
-
-
-def speedup_cells(speedup: Speedup) -> list[str]:
-    value = ABSENT if speedup.speedup is None else f"{factor_text(speedup.speedup)}×"
-    interval = ABSENT
-    if speedup.low is not None and speedup.high is not None:
-        ends = (factor_text(end, like=speedup.speedup) for end in (speedup.low, speedup.high))
-        interval = "–".join(ends)
-    if speedup.low and speedup.high and speedup.high / speedup.low > WIDEST_SHOWN:
-        interval = "too wide to show"
-    return [value, interval, speedup.verdict_text]
-
-
-def difference_ms_text(saved_ms: float) -> str:
-    """As the rival's time less the baseline's."""
-    size = ms_text(abs(saved_ms))
-    return size if not float(size.replace(",", "")) else f"{'-' if saved_ms > 0 else '+'}{size}"
+Line = dict[int, LayerComparison]  # one layer, in the comparison with each rival that has it
 
 
 def runs_table(comparison: Comparison) -> Table:
@@ -95,10 +72,11 @@ def in_net_order(pair: RivalComparison) -> list[LayerComparison]:
     return [layer for layer in layers if layer.type != "Input"]
 
 
-def _traits(layer: LayerComparison) -> Traits:
+def pair_traits(layer: LayerComparison) -> Traits:
     shapes = (each and shape_of(each) for each in (layer.old, layer.new))
     cost = max(layer.baseline_ms or 0, layer.ms)
-    return Traits(row_name(layer), (*shapes, layer.change, layer.scope), cost, layer.layer_count)
+    key = (*shapes, layer.change, layer.scope)
+    return Traits(row_name(layer), key, cost, layer.layer_count, layer.module)
 
 
 def row_name(layer: LayerComparison) -> str:
@@ -131,9 +109,9 @@ def pair_table(comparison: Comparison, view: View) -> Table:
         return [*start[: 2 + has_changes], *shown, *verdict, *[difference_text(error)] * has_errors]
 
     rows = []
-    for row in view.rows(in_net_order(pair), _traits):
+    for row in view.rows(in_net_order(pair), pair_traits):
         layer = pair.summed(row.items, row.name)
-        start = [row.name, layer.type, "" if layer.change == "none" else layer.change]
+        start = [row.name, row.type_or(layer.type), "" if layer.change == "none" else layer.change]
         times = (layer.baseline_ms, layer.ms if any(each.new for each in row.items) else None)
         verdict = _verdict_cells(layer, row.is_rest)
         rows.append(
@@ -150,17 +128,6 @@ def pair_table(comparison: Comparison, view: View) -> Table:
     title = f"{pair.rival} against {pair.baseline}, in {unit}"
     drop_order = ("type", "difference", "95% interval")
     return Table(title, headers + ["difference"] * has_errors, rows, words, footer, drop_order)
-
-
-def difference_text(error: float | None) -> str:
-    if error is None:
-        return ABSENT
-    if error == math.inf:
-        return "not finite"
-    return f"{error:.0e}" if error else "0"
-
-
-Line = dict[int, LayerComparison]  # one layer, in the comparison with each rival that has it
 
 
 def lines_of(comparison: Comparison) -> list[Line]:
@@ -184,10 +151,10 @@ def layer_of(line: Line) -> LayerResult:
 
 
 def line_traits(line: Line) -> Traits:
-    traits = {index: _traits(layer) for index, layer in line.items()}
+    traits = {index: pair_traits(layer) for index, layer in line.items()}
     shapes = tuple((index, each.shape) for index, each in traits.items())
     layer, cost = layer_of(line), max(each.cost for each in traits.values())
-    return Traits(layer.name, shapes, cost, layer.layer_count)
+    return Traits(layer.name, shapes, cost, layer.layer_count, layer.module)
 
 
 def many_runs_table(comparison: Comparison, view: View) -> Table:
@@ -213,7 +180,7 @@ def many_runs_table(comparison: Comparison, view: View) -> Table:
         olds = [old for line in row.items if (old := next(iter(line.values())).old)]
         own = ms_text(scale * sum(old.mean_ms for old in olds)) if olds else ABSENT
         rivals = [layer_cell(row, index) for index in range(len(pairs))]
-        rows.append([row.name, "" if row.is_rest else layer_of(row.items[0]).type, own, *rivals])
+        rows.append([row.name, row.type_or(layer_of(row.items[0]).type), own, *rivals])
     mark = "".join({partial_mark(run) for run in comparison.runs})
     footer = []
     for name, scope in (("forward", "forward"), ("total", "both")):
@@ -255,3 +222,17 @@ def accounts_table(comparison: Comparison) -> list[Table]:
         return [Table(title, headers, rows, (0, 1))]
     headers[4], rows = pairs[0].rival, [row[1:] for row in rows]
     return [Table(title, headers[1:], rows[:-1], footer=rows[-1:])]
+
+
+def difference_text(error: float | None) -> str:
+    if error is None:
+        return ABSENT
+    if error == math.inf:
+        return "not finite"
+    return f"{error:.0e}" if error else "0"
+
+
+def difference_ms_text(saved_ms: float) -> str:
+    """As the rival's time less the baseline's."""
+    size = ms_text(abs(saved_ms))
+    return size if not float(size.replace(",", "")) else f"{'-' if saved_ms > 0 else '+'}{size}"

@@ -1,10 +1,12 @@
-"""What the CPU's convolutions share, and how a deconvolution uses the same three products."""
+"""What surrounds a CPU engine's three products: deconvolution, the bias and a fused epilogue."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +16,10 @@ from layertime.backends.cpu.base import (
     CpuKernel,
     PartialSums,
     Threaded,
+    flat,
     nhwc,
     repeated,
 )
-from layertime.backends.cpu.kernels.elementwise import Spares
 from layertime.backends.cpu.kernels.formulas import formula_of, has_formula
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.device import UNBILLED
@@ -50,12 +52,18 @@ def add_bias(worker: Worker, outputs: Array, bias_row: Array) -> None:
     worker.lap("bias")
 
 
+def bias_gradient(kernel: CpuKernel[Any], dy: Array, db: Array) -> None:
+    """In a pass of its own over channels-last maps, unless `db` is None."""
+    if db is not None:
+        pixels = flat(dy).reshape(-1, len(db))
+        kernel.multiply(np.ones((1, len(pixels)), kernel.dtype), pixels, db[None], "bias")
+
+
 class ConvolutionKernel(CpuKernel[Convolution]):
     """`convolve` and `gradients` take maps as N, H, W, C and weights with their taps first."""
 
-    finishes_pieces = (
-        False  # true if `convolve` calls `finish` or `finish_filters` for every output
-    )
+    # Whether `convolve` calls `finish` or `finish_filters` for every output.
+    finishes_pieces = False
     _epilogue: Epilogue | None = None
 
     @classmethod
@@ -83,7 +91,7 @@ class ConvolutionKernel(CpuKernel[Convolution]):
         raise NotImplementedError
 
     def finish(self, worker: Worker, images: slice, rows: slice) -> None:
-        """These outputs are complete: whole images, or some rows of one. See `base.py`."""
+        """These outputs are complete: whole images, or some rows of one. Runs any epilogue."""
         if self._epilogue:
             height = self.conv.output_size[0]
             last = (images.stop - 1) * height + min(rows.stop, height)
@@ -112,9 +120,7 @@ class ConvolutionKernel(CpuKernel[Convolution]):
         if not self.is_deconvolution:
             self.gradients(x, w, dy, dx, dw, t.db)
             return
-        if t.db is not None:
-            pixels = dy.reshape(-1, len(t.db))
-            self.multiply(np.ones((1, len(pixels)), self.dtype), pixels, t.db[None], "bias")
+        bias_gradient(self, dy, t.db)
         if dw is not None:
             self.gradients(x=dy, w=w, dy=x, dx=None, dw=dw, db=None)
         if dx is not None:
@@ -122,6 +128,8 @@ class ConvolutionKernel(CpuKernel[Convolution]):
 
 
 class ConvolutionBias(CpuKernel[Convolution]):
+    """For a plug-in, whose functions leave the bias out."""
+
     def declare(self) -> None:
         batch, self.filters, height, self.width = self.layer.conv.output_shape
         row_length = self.width * self.filters
@@ -181,10 +189,10 @@ class CpuFusedConvolutionKernel(FusedConvolutionKernel[Threaded], CpuKernel[Fuse
         self.rows, self.row_length = batch * height, width * filters
         self.most_rows = min(max(PIECE // self.row_length, 1), self.rows)
         self.is_tuned = has_formula(layer.activation) and self.epilogue_work().values > 0
-        self.formula = formula_of(layer.activation) if self.is_tuned else None
+        borrow = partial(self.per_worker, self.most_rows * self.row_length)
+        self.formula = formula_of(layer.activation, borrow) if self.is_tuned else None
         if self.formula:
             self.functions = self.formula.functions
-            self.spares = Spares(self, self.most_rows * self.row_length)
         self.is_inside = isinstance(self.head, ConvolutionKernel) and self.head.finishes_pieces
 
     def prepare(self, t: Tensors) -> None:
@@ -215,9 +223,7 @@ class CpuFusedConvolutionKernel(FusedConvolutionKernel[Threaded], CpuKernel[Fuse
             for term in self.terms:
                 values += term[part]
             if self.formula:
-                self.formula.on_channels(filters).value(
-                    values, values, self.spares.like(worker, values)
-                )
+                self.formula.on_channels(filters).apply(worker, values, values)
         worker.lap("epilogue")
 
     def load_weights(self, t: Tensors) -> None:

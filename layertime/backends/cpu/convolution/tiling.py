@@ -1,4 +1,4 @@
-"""Chooses how a transformed convolution cuts its map into tiles."""
+"""How a transformed convolution cuts its map into tiles, and a strided one into subgrids too."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ import numpy as np
 
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array
-from layertime.layers.convolution import ConvShape
-from layertime.layers.window import Window
+from layertime.layers.window import ConvShape, Window
 from layertime.support.units import ceil_div
 
 # Rough costs in units of one GEMM FLOP. They only rank tilings; -conv auto measures engines.
@@ -31,7 +30,7 @@ class Axis(NamedTuple):
     inputs: int
     outputs: int
     tiles: int
-    folded_pad: int = 0  # padding that the transform supplies, so that none is copied
+    wrapped_pad: int = 0  # padding that the transform supplies, so that none is copied
 
 
 class Transform(NamedTuple):
@@ -94,7 +93,7 @@ class Tiling:
         return Window(
             kernel=tuple(axis.inputs * stride for axis, stride, _ in axes),
             stride=tuple(axis.outputs * stride for axis, stride, _ in axes),
-            pad=tuple(pad - axis.folded_pad for axis, _, pad in axes),
+            pad=tuple(pad - axis.wrapped_pad for axis, _, pad in axes),
             dilation=(1, 1),
         )
 

@@ -9,8 +9,8 @@ back into outputs. Summed over channels, the product on each plane is a GEMM:
     M[p] (tiles × filters) = V[p] (tiles × channels) · U[p] (channels × filters)
 
 Backward applies the transposes in the opposite order. The result is that of `convolve` in
-`layers/im2col.py`. `winograd.py` and `dft.py` make the matrices, `planes.py`
-applies B and A, `planes.py` holds V, M and U, and `tiling.py` removes a stride.
+`layers/im2col.py`. `winograd.py` and `dft.py` make the matrices, `tiling.py` chooses the tiles and
+removes a stride, and `planes.py` makes and holds V, M and U.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, PartialSums, copy_runs, take
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, PartialSums, copy_runs
 from layertime.backends.cpu.convolution.base import ConvolutionKernel, taps_first
 from layertime.backends.cpu.convolution.depthwise import Depthwise
 from layertime.backends.cpu.convolution.planes import (
@@ -170,7 +170,7 @@ class TransformedConvolution(ConvolutionKernel):
         if block is self.planes.blocks[0]:
             self.summed_over_tiles(v, dm, du)
         else:
-            term = take(self.du_term, worker, *du.shape)
+            term = self.du_term.like(worker, du)
             self.summed_over_tiles(v, dm, term)
             du += term
 
@@ -303,9 +303,3 @@ class TransformedConvolution(ConvolutionKernel):
             "data_gemm": product(DATA_GRADIENT, depth, tiles, filters),
         }
         return {name: stages[name] for name in names}
-
-
-def _share(planes: Array, block: Block, piece: Piece) -> Array:
-    """A piece's tiles within its block's planes."""
-    start = piece.windows.start - block[0].windows.start
-    return planes[:, start : start + piece.size]

@@ -15,6 +15,7 @@ from layertime.readers.onnx.drafts import (
     Node,
     UnsupportedNodeError,
 )
+from layertime.readers.onnx.operators.direct import indexed
 from layertime.spec.schema import members
 from layertime.support.units import shape_text
 
@@ -87,8 +88,10 @@ def _gather(node: Node) -> None:
         words, width = x.shape
         node.add("Embed", [indices], params=[x], input_dim=words, num_output=width, bias_term=False)
         return
-    length = x.shape[axis]
-    data = node.weight(1, "indices").data
+    if not indices.is_constant:
+        indexed(node)
+        return
+    length, data = x.shape[axis], indices.data
     if data is None:  # their file is absent, and any indices cost about the same
         data = np.arange(indices.size) % length
     if data.min() < -length or data.max() >= length:
@@ -111,6 +114,11 @@ def _pad(node: Node) -> None:
     if not any(begin + end):
         node.add(IDENTITY)
         return
+    if any(
+        length + min(a, 0) + min(b, 0) < 1
+        for length, a, b in zip(node.x.shape, begin, end, strict=True)
+    ):
+        raise UnsupportedNodeError("that crops away a whole axis")
     mode = _member("PadMode", node.get("mode", "constant"))
     node.add("Pad", mode=mode, begin=begin, end=end, value=node.number("value", 2, 0))
 
@@ -132,7 +140,7 @@ def _resize(node: Node) -> None:
     coordinates = node.get("coordinate_transformation_mode", "half_pixel")
     rounding = node.get("nearest_mode", "round_prefer_floor")
     if is_old:
-        coordinates, rounding = "asymmetric", "ceil" if min(scales) < 1 else "floor"
+        coordinates, rounding = "asymmetric", "floor"
     settings: dict[str, Any] = {
         "mode": _member("ResizeMode", node.get("mode", "nearest").replace("bilinear", "linear")),
         "coordinates": _member("Coordinates", coordinates),
@@ -147,11 +155,16 @@ def _resize(node: Node) -> None:
             int(np.float32(length) * np.float32(changed[axis])) if axis in changed else length
             for axis, length in enumerate(x.shape)
         )
+    shrinking = [axis for axis in changed if changed[axis] < 1]
+    if is_old and shrinking and "rounding" in settings:  # it rounded up along these axes alone
+        shrunk = tuple(map(min, x.shape, node.y.shape))
+        along = {"axis": shrinking, "scale": list(map(changed.pop, shrinking)), "rounding": "CEIL"}
+        x = node.add("Resize", [x], node.between(shrunk), **settings | along)
     if changed:
         settings["size" if sizes else "scale"] = list(changed.values())
-        node.add("Resize", axis=list(changed), **settings)
+        node.add("Resize", [x], axis=list(changed), **settings)
     else:
-        node.add(IDENTITY)
+        node.add(IDENTITY, [x])
 
 
 def _expand(node: Node) -> None:
