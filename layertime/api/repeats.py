@@ -25,7 +25,7 @@ from layertime.graph.planner import make_plan
 from layertime.layers.base import Layer
 from layertime.measure.schedule import Schedule
 from layertime.measure.timing import time_plan
-from layertime.options.engines import ENGINES
+from layertime.options.engines import ENGINES, OURS
 from layertime.options.records import DeviceOptions
 from layertime.plugins.loading import load_files, load_installed
 from layertime.results.repeats import joined
@@ -59,7 +59,8 @@ class Processes:
     ) -> None:
         options.check_can_compute(plan.options)
         assert plan.spec
-        spec = replace(plan.spec, source=None)  # it has its shapes built in
+        # It has its shapes built in, but another runtime runs the source itself.
+        spec = replace(plan.spec, source=None) if options.runtime == OURS else plan.spec
         needed = _registered() & {options.conv, *(step.type for step in plan.unfused)}
         self._job = (plugins, needed, spec, plan.options, options, schedule)
         self._listener = listener
@@ -91,6 +92,9 @@ class Processes:
                 job.flush()
                 for number in range(1, count + 1):
                     self._run_one(job, f"process {number} of {count}")
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            cause = f"The module cannot be sent to other processes: {error}."
+            raise InputError(cause, remedy="Define it in a file that they can import.") from None
         except OSError as error:
             remedy = "It needs to start Python, and room in the temporary folder."
             raise RunError(f"-repeats failed: {error.strerror}.", remedy=remedy) from None

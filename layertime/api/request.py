@@ -13,12 +13,13 @@ from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan
 from layertime.graph.remarks import about_test_only_layers
 from layertime.measure.schedule import Schedule
+from layertime.options.engines import OURS
 from layertime.options.records import (
     DeviceOptions,
     NetOptions,
-    device_kind,
     parse_shapes,
     phase_name,
+    refuse_under,
 )
 from layertime.options.table import DEFAULTS, OPTIONS, options_of, switch
 from layertime.plugins.loading import load_files, load_installed
@@ -91,6 +92,9 @@ class Request:
         stages = arguments.names("-stage", self["stage"])
         values["stage"] = [stage for item in stages for stage in item.split(",") if stage]
         values["fuse"] = bool(self.fusion())
+        runtimes = arguments.listed(self["runtime"])
+        if runtimes and OURS not in runtimes and not self["skip_unsupported"]:
+            values |= {"skip_unsupported": True, "only_describes": True}
         return NetOptions(**values | self._mode(), share_arrays=share_arrays)
 
     def _mode(self) -> dict[str, Any]:
@@ -143,9 +147,12 @@ class Request:
     def device_options(self, net: NetSpec | None = None) -> DeviceOptions:
         """Without -precision, the net's file has a say."""
         stated = {name: self.given.get(name) for name in _options_in(DeviceOptions)}
+        options = DeviceOptions(**{name: x for name, x in stated.items() if x is not None})
+        if options.runtime != OURS:
+            refuse_under(options.runtime, ["-fuse"] * any(self.fusions()))
         if net and stated["precision"] is None:
-            stated["precision"] = net.precision_on(device_kind(self["gpu"]))
-        return DeviceOptions(**{name: value for name, value in stated.items() if value is not None})
+            return replace(options, precision=net.precision_under(options))
+        return options
 
     def prepared(self, listener: Listener) -> tuple[Plan, DeviceOptions]:
         """For one run, with whatever the flags leave open taken from the model."""

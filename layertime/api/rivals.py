@@ -14,8 +14,8 @@ from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan
 from layertime.graph.refusals import with_advice
 from layertime.measure.rivals import FUSION_LABELS, Rival, combine_rivals
-from layertime.options.engines import engine_names
-from layertime.options.records import device_kind
+from layertime.options.engines import OURS, engine_names
+from layertime.options.records import ONLY_OURS, device_kind
 from layertime.results.matching import distinct
 from layertime.spec.netspec import NetSpec
 from layertime.support import arguments
@@ -61,6 +61,22 @@ def race_of(request: Request, listener: Listener) -> tuple[Plan, list[Rival]]:
 def rivals_of(
     request: Request, engines_by_default: bool, net: NetSpec | None = None
 ) -> list[Rival]:
+    """In a list of runtimes, the options of our own kernels go to those alone."""
+    runtimes, rivals = _names(request, "runtime") or [OURS], []
+    for runtime in runtimes:
+        own = request.having(runtime=runtime)
+        if runtime != OURS and OURS in runtimes:
+            own = own.having(**dict.fromkeys(ONLY_OURS))
+        found = _rivals_in(own, engines_by_default and runtimes == [OURS], net)
+        for rival in found:
+            if runtimes != [OURS]:
+                rival = replace(rival, label=f"{runtime} {rival.label}" if found[1:] else runtime)
+            rivals.append(rival if runtime == OURS else replace(rival, fuse=False))
+    labels = distinct([rival.label for rival in rivals])
+    return [replace(rival, label=label) for rival, label in zip(rivals, labels, strict=True)]
+
+
+def _rivals_in(request: Request, engines_by_default: bool, net: NetSpec | None) -> list[Rival]:
     """Without -precision, each runs in the one that the net has by default on its device."""
     base = request.having(conv=None, precision=None, layout=None, launch=None).device_options()
     gpus = [_gpu_of(device) for device in arguments.listed(request["devices"])]
@@ -72,7 +88,7 @@ def rivals_of(
     precisions = stated or [base.precision]
 
     def precision_on(gpu: int | None) -> str:
-        return net.precision_on(device_kind(gpu)) if net and not stated else precisions[0]
+        return net.precision_under(replace(base, gpu=gpu)) if net and not stated else precisions[0]
 
     layouts, launches = _names(request, "layout"), _names(request, "launch")
     switches = request.fusions()

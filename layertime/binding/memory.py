@@ -43,6 +43,7 @@ def about_fp32_layers(kernels: list[AnyKernel]) -> list[str]:
 
 
 def open_device(options: DeviceOptions) -> Device:
+    options = options.of_our_kernels()
     if options.gpu is None:
         return Cpu(options)
     # Imported late, so that a CPU run never loads CuPy.

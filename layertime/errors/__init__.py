@@ -26,6 +26,7 @@ class Kind(Enum):
     NO_SUCH_INPUT = auto()  # -shape names a blob that is not one; `field` has its name
     ASSUMPTION = auto()  # the file does not say, so layertime has chosen
     NOTE = auto()
+    OUR_LIMIT = auto()  # a note on what layertime's own kernels make of the model
     MACHINE = auto()  # the input is fine, but this machine cannot run it
 
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import compress
 
-from layertime.errors import Problem
+from layertime.errors import Kind, Problem
 from layertime.layers.base import Array, Layer, Shape, Values
 from layertime.layers.work import Wanted, Work
+from layertime.options.engines import OURS
 from layertime.options.records import DeviceOptions, NetOptions
 from layertime.readers.files import for_a_result
 from layertime.spec.batching import Batching
@@ -173,8 +174,15 @@ class Plan:
 
     def remarks(self, device: DeviceOptions) -> tuple[list[str], list[str]]:
         """The warnings and the notes in words, for a run on this device."""
-        notes = self.notes + (self.spec.notes_on_precision(device.kind) if self.spec else [])
-        return list(map(for_a_result, self.warnings)), list(map(for_a_result, notes))
+        warnings, notes = self.warnings, self.notes
+        if device.runtime == OURS:
+            notes = notes + (self.spec.notes_on_precision(device.kind) if self.spec else [])
+        elif self.spec and self.spec.source:
+            ours = (Kind.OUR_LIMIT, Kind.UNKNOWN_TYPE, Kind.ASSUMPTION)
+            warnings, notes = (
+                [x for x in each if x.kind not in ours] for each in (warnings, notes)
+            )
+        return list(map(for_a_result, warnings)), list(map(for_a_result, notes))
 
     @property
     def batch(self) -> int | None:

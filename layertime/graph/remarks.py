@@ -19,7 +19,7 @@ def lead_with_what_remains(plan: Plan) -> None:
         return
     total = plan.kept + len(plan.skipped)
     cause = f"only {plan.kept:,} of {total:,} layers can be timed, so little of this net remains."
-    plan.notes.insert(0, Problem(Kind.NOTE, cause))
+    plan.notes.insert(0, Problem(Kind.OUR_LIMIT, cause))
     cause = (
         f"these figures leave out {len(plan.skipped):,} of {total:,} layers, "
         "so they do not stand for the whole net."

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from statistics import fmean
 
-from layertime.backends.device import Profile
+from layertime.backends.device import Device, Profile
 from layertime.backends.kernel import AnyKernel
 from layertime.binding.bound import BoundNet
 from layertime.binding.calibration import QuantizedNet
 from layertime.binding.filling import about_denormal_weights
 from layertime.binding.memory import about_fp32_layers
-from layertime.graph.plan import Edge, Step
+from layertime.graph.plan import Edge, Plan, Step
 from layertime.layers.work import Work
 from layertime.measure.schedule import Iteration
 from layertime.options.engines import DEFAULT_ENGINE, ENGINES, INT8
+from layertime.options.records import DeviceOptions
 from layertime.results.result import (
     GemmShape,
     LayerResult,
@@ -39,8 +40,14 @@ from layertime.verify.reference import CheckResult, relative_error
 ERROR_DECIMALS = 12
 
 
-def to_result(net: BoundNet, findings: Findings, iterations: Sequence[Iteration]) -> Result:
-    plan, options = net.plan, net.device.options
+def whole_run(
+    plan: Plan,
+    options: DeviceOptions,
+    device: Device,
+    iterations: Sequence[Iteration],
+    layers: list[LayerResult],
+) -> Result:
+    """All that does not depend on whose kernels ran."""
     forwards, backwards = zip(*iterations, strict=True)
     totals = Totals(forward_samples_ms=[1e3 * profile.total for profile in forwards])
     if plan.options.backward != "none":
@@ -54,10 +61,10 @@ def to_result(net: BoundNet, findings: Findings, iterations: Sequence[Iteration]
             stored_precision=plan.origin.stored_precision,
             exported_for_inference=plan.origin.is_for_inference,
             skipped=list(plan.skipped),
-            memory_bytes=net.memory_bytes,
         ),
         settings=RunSettings(
             iterations=len(iterations),
+            runtime=options.runtime,
             conv=options.conv or DEFAULT_ENGINE,
             backward=plan.options.backward,
             precision=options.precision,
@@ -70,18 +77,25 @@ def to_result(net: BoundNet, findings: Findings, iterations: Sequence[Iteration]
         ),
         date=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         processes=[Process(iterations=len(iterations))],
-        was_checked=findings.was_checked,
-        wrong_layers=[
-            _wrong_layer(s, findings.wrong[s]) for s in plan.steps if s in findings.wrong
-        ],
-        dropped_engines=sorted(findings.dropped_engines),
-        machine=net.device.describe() | {"tool": "layertime", "layertime": VERSION},
-        layers=_layers(net, forwards, backwards),
+        machine=device.describe() | {"tool": "layertime", "layertime": VERSION},
+        layers=layers,
         totals=totals,
-        output_errors={edge.name: _error(net, edge) for edge in _sampled(net, plan.outputs)},
-        warnings=warnings + about_set_up(net, findings),
-        notes=notes + _layout_notes(net) + _plugin_notes(net),
+        warnings=warnings,
+        notes=notes,
     )
+
+
+def to_result(net: BoundNet, findings: Findings, iterations: Sequence[Iteration]) -> Result:
+    plan, layers = net.plan, _layers(net, *zip(*iterations, strict=True))
+    result = whole_run(plan, net.device.options, net.device, iterations, layers)
+    result.net.memory_bytes, result.was_checked = net.memory_bytes, findings.was_checked
+    wrong = findings.wrong
+    result.wrong_layers = [_wrong_layer(step, wrong[step]) for step in plan.steps if step in wrong]
+    result.dropped_engines = sorted(findings.dropped_engines)
+    result.output_errors = {edge.name: _error(net, edge) for edge in _sampled(net, plan.outputs)}
+    result.warnings += about_set_up(net, findings)
+    result.notes += _layout_notes(net) + _plugin_notes(net)
+    return result
 
 
 def about_set_up(net: BoundNet, findings: Findings) -> list[str]:
@@ -154,27 +168,35 @@ def _layers(
     return layers
 
 
-def _layer(kernel: AnyKernel, forward: Timing) -> LayerResult:
-    step = kernel.step
-    gradients = {"data": step.wanted.data, "parameters": any(step.wanted.params)}
+def facts_of(steps: Sequence[Step], forward: Timing) -> LayerResult:
+    """What the model says of the layers that ran as one."""
+    first, last = steps[0], steps[-1]
+    learns = any(any(step.wanted.params) for step in steps)
+    gradients = {"data": first.wanted.data, "parameters": learns}
     return LayerResult(
-        name=step.name,
-        type=step.type,
-        members=step.member_names,
-        module=step.module,
+        name=first.name,
+        type="+".join(step.type for step in steps),
+        members=[step.name for step in steps] if steps[1:] else first.member_names,
+        module=first.module,
+        shape=list(last.tops[0].shape) if last.tops else None,
+        outputs=sum(math.prod(edge.shape) for edge in last.tops),
+        parameters=sum(step.parameters for step in steps),
+        geometry=first.layer.geometry(),
+        gradients=[name for name, wanted in gradients.items() if wanted],
+        weight_uses=[uses for step in steps for uses in step.layer.weight_uses()],
+        forward=forward,
+    )
+
+
+def _layer(kernel: AnyKernel, forward: Timing) -> LayerResult:
+    return replace(
+        facts_of([kernel.step], forward),
         engine=kernel.engine,
         precision=kernel.precision,
         why_not_int8=kernel.why_not_int8,
         details=dict(kernel.details),
-        shape=list(step.tops[0].shape) if step.tops else None,
-        outputs=sum(math.prod(edge.shape) for edge in step.tops),
-        parameters=step.parameters,
-        geometry=step.layer.geometry(),
-        gradients=[name for name, wanted in gradients.items() if wanted],
-        weight_uses=step.layer.weight_uses(),
         functions=list(kernel.functions),
         traits=list(kernel.traits),
-        forward=forward,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
 import math
@@ -14,14 +15,14 @@ from layertime.errors import Interrupted, partial_as
 from layertime.graph.plan import Plan
 from layertime.graph.planner import with_fusion
 from layertime.measure.ceilings import between_ceilings
+from layertime.measure.runtime_sampler import runtime_sampler
 from layertime.measure.sampler import Sampler, launch_alike
 from layertime.measure.schedule import Iteration, Schedule
 from layertime.measure.setup import set_up
-from layertime.measure.timing import time_in_turn
-from layertime.options.engines import DEFAULT_ENGINE, ENGINES, PRECISIONS
+from layertime.measure.timing import AnySampler, time_in_turn
+from layertime.options.engines import DEFAULT_ENGINE, ENGINES, OURS, PRECISIONS
 from layertime.options.records import DeviceOptions, device_kind
 from layertime.results.comparison import Comparison
-from layertime.results.matching import distinct
 from layertime.results.result import Result
 from layertime.support.progress import Progress, silent
 from layertime.support.units import ceil_div
@@ -77,8 +78,7 @@ def combine_rivals(
             for rival in rivals
             for fuse in fusions
         ]
-    pairs = zip(rivals, distinct([rival.label for rival in rivals]), strict=True)
-    return [replace(rival, label=label) for rival, label in pairs]
+    return rivals
 
 
 def _is_foreign(gpu: int | None, engine: str | None, precision: str) -> bool:
@@ -100,7 +100,9 @@ def time_rivals(
 
     def run() -> list[Result]:
         if together:
-            return time_in_turn([nets.build(i) for i in range(len(rivals))], schedule, progress)
+            with contextlib.ExitStack() as stack:
+                samplers = [nets.build(index, stack) for index in range(len(rivals))]
+                return time_in_turn(samplers, schedule, progress)
         return _time_in_blocks(nets, schedule)
 
     def comparison(runs: list[Result]) -> Comparison:
@@ -141,9 +143,10 @@ def _time_in_blocks(nets: _RivalNets, schedule: Schedule, why_eager: str = "") -
             block = replace(schedule, iterations=target, time_limit=limit)
             for index in order:
                 gc.collect()  # the previous rival's arrays must go before the next one's come
-                [runs[index]] = time_in_turn(
-                    [nets.build(index)], block, nets.progress, [taken[index]], why_eager
-                )
+                with contextlib.ExitStack() as stack:
+                    [runs[index]] = time_in_turn(
+                        [nets.build(index, stack)], block, nets.progress, [taken[index]], why_eager
+                    )
                 found = runs[index].settings.why_eager
                 if found and not why_eager and launch_alike(rival.options for rival in nets.rivals):
                     return _time_in_blocks(nets, schedule, found)  # earlier ones may have replayed
@@ -166,9 +169,19 @@ class _RivalNets:
         self._gains: dict[int, list[float]] = {}  # these two by the first rival of each model
         self._findings: dict[int, Findings] = {}
 
-    def build(self, index: int) -> Sampler:
-        peers = [other for other, its in enumerate(self.models) if its is self.models[index]]
-        rival, first = self.rivals[index], peers[0]
+    def build(self, index: int, stack: contextlib.ExitStack) -> AnySampler:
+        """`stack` closes it, if it is another runtime's."""
+        rival = self.rivals[index]
+        if rival.options.runtime != OURS:
+            return stack.enter_context(
+                runtime_sampler(self.plans[index], rival.options, self.progress)
+            )
+        peers = [
+            other
+            for other, its in enumerate(self.models)
+            if its is self.models[index] and self.rivals[other].options.runtime == OURS
+        ]
+        first = peers[0]
         net = set_up(self.plans[index], rival.options, self.progress, self._gains.get(first))
         self._gains[first] = net.gains
         if index in self._findings or len(peers) == 1:

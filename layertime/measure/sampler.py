@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from layertime.backends.device import Call, Profile
+from layertime.backends.device import Call, Profile, Readings
 from layertime.binding.bound import BoundNet
 from layertime.binding.passes import Passes
+from layertime.measure import warnings
+from layertime.measure.recording import to_result
 from layertime.measure.schedule import Iteration
 from layertime.options.records import EAGER, GRAPH, DeviceOptions
+from layertime.results.result import Result
 from layertime.support.gc_pause import collector_paused
 from layertime.verify.net import Findings
 from layertime.verify.replay import capture_and_check
+from layertime.verify.values import about_values
 
 
 class Sampler(Passes):
@@ -19,7 +23,11 @@ class Sampler(Passes):
         super().__init__(net)
         self.findings = findings or Findings()  # for its result
         self.why_eager = ""  # if it was to replay graphs, and does not
-        self.left_threads_busy = False
+        self.device, self._left_threads_busy = net.device, False
+
+    def look(self) -> list[str]:
+        """An untimed iteration. Gives warnings about its values."""
+        return about_values(self)
 
     def sample(self) -> Iteration:
         device = self.net.device
@@ -52,7 +60,19 @@ class Sampler(Passes):
 
     def settle(self) -> None:
         """So that the next net does not pay for this one's threads."""
-        self.left_threads_busy |= self.net.device.settle()
+        self._left_threads_busy |= self.device.settle()
+
+    def meter(self) -> Readings:
+        return self.device.measure_energy(self.calls(), self.net.plan.batch or 1)
+
+    def result(self, iterations: Sequence[Iteration]) -> Result:
+        self.clear_given_diffs()
+        result = to_result(self.net, self.findings, iterations)
+        if self.why_eager:
+            result.settings.launch, result.settings.why_eager = EAGER, self.why_eager
+        result.warnings += warnings.about_kernels(self.net)
+        result.notes += [warnings.BUSY_THREADS] * self._left_threads_busy
+        return result
 
 
 def launch_alike(rivals: Iterable[DeviceOptions]) -> bool:

@@ -14,16 +14,18 @@ from layertime.layers.base import Array
 from layertime.measure import warnings
 from layertime.measure.ceilings import between_ceilings
 from layertime.measure.loop import take_samples, warm_up
-from layertime.measure.recording import to_result
+from layertime.measure.runtime_sampler import RuntimeSampler, runtime_sampler
 from layertime.measure.sampler import Sampler, capture_graphs
 from layertime.measure.schedule import Iteration, Schedule
 from layertime.measure.setup import set_up
-from layertime.options.records import EAGER, DeviceOptions
+from layertime.options.engines import OURS
+from layertime.options.records import DeviceOptions
 from layertime.results.result import Energy, Result
 from layertime.support.progress import Progress, silent
 from layertime.support.units import plural
 from layertime.verify.net import Findings, verify_net
-from layertime.verify.values import about_values
+
+AnySampler = Sampler | RuntimeSampler
 
 
 def time_plan(
@@ -33,6 +35,9 @@ def time_plan(
     options.check_can_compute(plan.options)
 
     def run() -> list[Result]:
+        if options.runtime != OURS:
+            with runtime_sampler(plan, options, progress) as sampler:
+                return time_in_turn([sampler], schedule, progress)
         net = set_up(plan, options, progress)
         findings = verify_net(net, progress=progress)
         return time_in_turn([Sampler(net, findings)], schedule, progress)
@@ -61,34 +66,32 @@ def _only(
 
 
 def time_in_turn(
-    samplers: Sequence[Sampler],
+    samplers: Sequence[AnySampler],
     schedule: Schedule,
     progress: Progress = silent,
     earlier: Sequence[list[Iteration]] = (),
     why_eager: str = "",
 ) -> list[Result]:
     """Interleave the nets, one iteration each. Samples are appended to `earlier`, if given."""
-    capture_graphs(samplers, why_eager)
+    capture_graphs([each for each in samplers if isinstance(each, Sampler)], why_eager)
     flaws = _warm_up(samplers, schedule.warmup, progress)
     taken = list(earlier) or [[] for _ in samplers]
-    energies: dict[Sampler, Readings] = {}
+    energies: dict[AnySampler, Readings] = {}
 
     def look_and_meter() -> None:
         for sampler in samplers:
-            net = sampler.net
             if sampler not in flaws:
-                flaws[sampler] = about_values(sampler)
-            energies[sampler] = net.device.measure_energy(sampler.calls(), net.plan.batch or 1)
+                flaws[sampler] = sampler.look()
+            energies[sampler] = sampler.meter()
 
     with contextlib.ExitStack() as stack:
-        seen = [stack.enter_context(sampler.net.device.watching()) for sampler in samplers]
+        seen = [stack.enter_context(sampler.device.watching()) for sampler in samplers]
         interrupted = _is_interrupted(lambda: take_samples(samplers, taken, schedule, progress))
     if not all(taken):
         raise KeyboardInterrupt
     interrupted = interrupted or _is_interrupted(look_and_meter)
     results = []
     for sampler, iterations, readings in zip(samplers, taken, seen, strict=True):
-        sampler.clear_given_diffs()
         energy = energies.get(sampler, Readings())
         readings.energy = energy.energy
         readings.warnings = flaws.get(sampler, []) + readings.warnings + energy.warnings
@@ -111,33 +114,28 @@ def _is_interrupted(work: Callable[[], None]) -> bool:
 
 
 def _warm_up(
-    samplers: Sequence[Sampler], rounds: int, progress: Progress
-) -> dict[Sampler, list[str]]:
+    samplers: Sequence[AnySampler], rounds: int, progress: Progress
+) -> dict[AnySampler, list[str]]:
     """The iteration that looks at each net's values serves as the first. Gives its warnings."""
     flaws = {}
     if rounds:
         progress("warming up", 0, rounds)
         for sampler in samplers:
-            flaws[sampler] = about_values(sampler)
+            flaws[sampler] = sampler.look()
             sampler.settle()
-        timers_need_a_turn = any(sampler.net.device.profiling_disturbs for sampler in samplers)
+        timers_need_a_turn = any(sampler.device.profiling_disturbs for sampler in samplers)
         warm_up(samplers, rounds if timers_need_a_turn else rounds - 1, progress)
     return flaws
 
 
 def _result(
-    sampler: Sampler, iterations: list[Iteration], schedule: Schedule, readings: Readings
+    sampler: AnySampler, iterations: list[Iteration], schedule: Schedule, readings: Readings
 ) -> Result:
-    net = sampler.net
-    result = to_result(net, sampler.findings, iterations)
+    result = sampler.result(iterations)
     result.label = schedule.label
     result.settings.warmup, result.settings.epoch_size = schedule.warmup, schedule.epoch_size
-    if sampler.why_eager:
-        result.settings.launch, result.settings.why_eager = EAGER, sampler.why_eager
     if readings.energy:
-        result.energy = Energy(**readings.energy).at_batch(net.plan.batch)
+        result.energy = Energy(**readings.energy).at_batch(result.net.batch)
     result.processes[0].foreign_load = readings.foreign_load
-    result.warnings += warnings.about_kernels(net) + readings.warnings
-    result.warnings += warnings.about_samples(result, iterations)
-    result.notes += warnings.about_busy_threads(sampler)
+    result.warnings += readings.warnings + warnings.about_samples(result, iterations)
     return result

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from layertime.backends.kernel import AnyKernel
 from layertime.binding.bound import BoundNet
 from layertime.measure.loop import MOST_AUTO_ITERATIONS, TARGET_UNCERTAINTY, is_certain
-from layertime.measure.sampler import Sampler
 from layertime.measure.schedule import Iteration
 from layertime.options.records import GRAPH
 from layertime.results.result import Result
@@ -18,6 +17,10 @@ NOISY = 0.1
 MOST_DRIFT = 0.15
 CEILING_SLACK = 1.25  # the ceiling is a measurement too
 LAUNCH_BOUND = 1.25
+BUSY_THREADS = (
+    "A library's threads stayed busy after an iteration, and layertime cannot put them to "
+    "sleep. They may have slowed this run's built-in kernels. -threads 1 rules that out."
+)
 
 
 def about_kernels(net: BoundNet) -> list[str]:
@@ -116,15 +119,6 @@ def _launch_bound(result: Result) -> str | None:
         f"{number_text(whole)} ms, because Python needs {number_text(queuing)} ms to queue the "
         "kernels. A CPU may be faster at this size. Raise -batch to fill the card."
     )
-
-
-def about_busy_threads(sampler: Sampler) -> list[str]:
-    if not sampler.left_threads_busy:
-        return []
-    return [
-        "A library's threads stayed busy after an iteration, and layertime cannot put them to "
-        "sleep. They may have slowed this run's built-in kernels. -threads 1 rules that out."
-    ]
 
 
 def about_uncertainty(iterations: Sequence[Iteration]) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 INT8 = "int8"
 PRECISIONS = {"cpu": ("fp32", "fp64"), "gpu": ("fp32", "tf32", "fp16", "fp64", INT8)}
+OURS, ONNX_RUNTIME, PYTORCH = RUNTIMES = ("layertime", "onnxruntime", "pytorch")
 DEFAULT_ENGINE = "im2col"  # it takes whatever another engine leaves
 AUTO = "auto"
 TOLERANCES = {"fp64": 1e-10, "fp32": 2e-5, "tf32": 5e-3, "fp16": 1e-2, "int8": 1e-5}

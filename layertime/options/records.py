@@ -6,10 +6,20 @@ Each field has the name of its row in `table.py`, and gets its value by that nam
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from layertime.errors import InputError, did_you_mean
-from layertime.options.engines import AUTO, ENGINES, INT8, PRECISIONS, engine_names
+from layertime.options.engines import (
+    AUTO,
+    ENGINES,
+    INT8,
+    ONNX_RUNTIME,
+    OURS,
+    PRECISIONS,
+    PYTORCH,
+    RUNTIMES,
+    engine_names,
+)
 from layertime.options.table import DEFAULTS, count_or_word
 from layertime.support import arguments
 from layertime.support.units import listing, parse_bytes
@@ -21,6 +31,7 @@ LAYOUTS = ("nchw", "nhwc")  # of images on a GPU
 GRAPH, EAGER = LAUNCHES = ("graph", "eager")  # of a GPU's whole passes
 MOST_THREADS = 1024
 UNBATCHED = "none"  # as -batch-axis: the input is one image
+ONLY_OURS = ("conv", "layout", "launch", "workspace", "memory", "fuse")  # no runtime takes these
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +51,8 @@ class NetOptions:
     fuse: bool = DEFAULTS["fuse"]
     # No flag: the commands reuse the arrays that are no longer needed, and a `Net` keeps them all.
     share_arrays: bool = False
+    # No flag: another runtime will run the model, so the plan may lack what layertime cannot.
+    only_describes: bool = False
 
     def __post_init__(self) -> None:
         _check_choice("-phase", self.phase, PHASES)
@@ -64,6 +77,7 @@ class NetOptions:
 class DeviceOptions:
     """Where and how it is computed."""
 
+    runtime: str = DEFAULTS["runtime"]
     gpu: int | None = None
     conv: str | None = None
     precision: str = DEFAULTS["precision"]
@@ -74,6 +88,7 @@ class DeviceOptions:
     launch: str | None = None
 
     def __post_init__(self) -> None:
+        _check_choice("-runtime", self.runtime, RUNTIMES, _runtime_hint(self.runtime))
         _check_choice("-precision", self.precision, PRECISIONS["gpu"])
         if self.layout is not None:
             _check_choice("-layout", self.layout, LAYOUTS, _layout_hint(self.layout))
@@ -111,8 +126,19 @@ class DeviceOptions:
         """That of the blobs, and of every layer that does not compute in int8."""
         return "fp32" if self.precision == INT8 else self.precision
 
+    def of_our_kernels(self) -> DeviceOptions:
+        """The same device as layertime drives it, to describe it and find its ceilings."""
+        precision = self.precision if self.precision in PRECISIONS[self.kind] else "fp32"
+        return self if self.runtime == OURS else replace(self, runtime=OURS, precision=precision)
+
     def check_can_compute(self, net: NetOptions) -> None:
         """Call it before opening the device: wrong flags are wrong with or without a card."""
+        if self.runtime == ONNX_RUNTIME and (net.phase, net.backward) != ("TEST", "none"):
+            cause = "ONNX Runtime has no backward pass, and does not train."
+            raise InputError(cause, remedy="Add -inference, or use -runtime pytorch.")
+        if self.runtime == PYTORCH and net.backward == "caffe":
+            cause = "PyTorch cannot leave gradients out as `caffe time` does."
+            raise InputError(cause, remedy="Use -backward full or none.")
         if self.precision == INT8 and net.backward != "none":
             raise InputError(
                 f"-precision int8 has no backward pass, but -backward is {net.backward}.",
@@ -120,6 +146,11 @@ class DeviceOptions:
             )
 
     def _check_combination(self) -> None:
+        if self.runtime != OURS:
+            given = [f"-{name}" for name in ONLY_OURS if getattr(self, name, None) is not None]
+            refuse_under(self.runtime, given + ["-precision int8"] * (self.precision == INT8))
+            if self.precision == "fp16":  # they have it on the CPU too
+                return
         if self.layout is not None and self.gpu is None:
             cause = (
                 f"-layout {self.layout} needs a GPU: the CPU always stores images channels-last."
@@ -165,6 +196,21 @@ class DeviceOptions:
     def workspace_bytes(self) -> int:
         size = DEFAULTS["workspace"] if self.workspace is None else self.workspace
         return parse_bytes(size, "-workspace")
+
+
+def refuse_under(runtime: str, flags: Sequence[str]) -> None:
+    if flags:
+        cause = f"{listing(flags)} can only apply to layertime's own kernels, and not to {runtime}."
+        raise InputError(cause, remedy=f"Leave that out, or compare -runtime {OURS},{runtime}.")
+
+
+def _runtime_hint(name: object) -> str:
+    meant = {"ort": ONNX_RUNTIME, "onnx": ONNX_RUNTIME, "torch": PYTORCH}.get(str(name).lower())
+    return (
+        f"Did you mean {meant}?"
+        if meant
+        else "Only compare and sweep take a list." * ("," in str(name))
+    )
 
 
 def device_kind(gpu: int | None) -> str:

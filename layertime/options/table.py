@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any
 
 from layertime.errors import InputError
-from layertime.options.engines import DEFAULT_ENGINE
+from layertime.options.engines import DEFAULT_ENGINE, OURS
 
 
 @dataclass(frozen=True)
@@ -136,6 +136,8 @@ OPTIONS = [
            repeatable=True, is_input=True),
 
     # The device
+    Option("runtime", "NAME", "time compare sweep",
+           "Whose kernels run the model: layertime, onnxruntime or pytorch.", _unless_empty, OURS),
     Option("gpu", "N", _DEVICE, "Run on this GPU instead of the CPU.", _gpu),
     Option("precision", "TYPE", _DEVICE,
            "fp32 (strict) or fp64; on a GPU also tf32, fp16, or int8 for inference.",

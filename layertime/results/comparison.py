@@ -26,7 +26,7 @@ from layertime.results.matching import (
 )
 from layertime.results.noise import Noise
 from layertime.results.regrouping import regrouped
-from layertime.results.result import LayerResult, Result
+from layertime.results.result import OWN_WORK, LayerResult, Result
 from layertime.results.statistics import Speedup, added_up
 from layertime.results.verdicts import why_no_verdict
 
@@ -148,7 +148,11 @@ class RivalComparison:
         """A log may have lost rows, and old logs have none for the input."""
         (old, new), a, b = pair, self.noise.a.net, self.noise.b.net
         layer = new or old
-        if layer is None or layer.type == "Input" or layer.name in (*a.untimed, *b.untimed):
+        if (
+            layer is None
+            or layer.type in ("Input", OWN_WORK)
+            or layer.name in (*a.untimed, *b.untimed)
+        ):
             return False
         return bool(old or not a.may_lack_layers) and bool(new or not b.may_lack_layers)
 
@@ -299,7 +303,7 @@ class Comparison(Displayable):
     def comparisons(self) -> list[RivalComparison]:
         """Layers that any run has fused make one row in all of them."""
         runs = [(run, self._errors(index)) for index, run in enumerate(self.runs)]
-        for fused in (run for run in self.runs if run.settings.fuse):
+        for fused in (run for run in self.runs if any(layer.members for layer in run.layers)):
             runs = [regrouped(*each, like=fused) for each in runs]
         baseline, _ = runs[0]
         return [

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from layertime.layers.base import find_type
+from layertime.options.engines import RUNTIMES
 from layertime.results.result import UNKNOWN, LayerResult, Result
 from layertime.support.units import count_text, listing, shape_text, share_of_batch
 
@@ -22,7 +23,7 @@ GRADIENTS = {
     "unknown": "unknown gradients",
 }
 _MACHINE_FACTS = ("device", "name", "threads", "blas", "numpy", "cupy", "cuda", "cudnn", "driver")
-_SOFTWARE_FACTS = ("python", "layertime", "tool")
+_SOFTWARE_FACTS = ("python", *RUNTIMES, "tool")
 Pair = tuple[LayerResult | None, LayerResult | None]
 
 # Each is tried on the layers that are still single. None matches nothing.
@@ -234,6 +235,10 @@ def _facts(run: Result, with_work: bool) -> dict[str, str]:
     if with_work and run.ceilings:  # a log does not count its work
         facts |= {"width": f"{settings.width:g}", **_work(run)}
     facts |= {name: getattr(settings, name) for name in ("conv", "precision", "backward", "phase")}
+    if run.ceilings:  # of a log, `tool` says it
+        facts["runtime"] = settings.runtime
+    if settings.conv == settings.runtime:
+        del facts["conv"]
     facts["fuse"] = "on" if settings.fuse else "off"
     facts |= {name: getattr(settings, name) or UNKNOWN for name in ("layout", "launch")}
     for name in _MACHINE_FACTS + _SOFTWARE_FACTS:

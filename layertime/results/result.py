@@ -8,10 +8,11 @@ from itertools import accumulate, pairwise
 from statistics import fmean, median
 from typing import Any
 
-from layertime.options.engines import DEFAULT_ENGINE, INT8
+from layertime.options.engines import DEFAULT_ENGINE, INT8, OURS
 from layertime.results.displayable import Displayable
 from layertime.results.statistics import percentile, spread
 
+OWN_WORK = "Runtime"  # the type of a row that belongs to no layer, such as a change of layout
 UNKNOWN = "unknown"  # a setting that a Caffe log does not state
 # The figures that a result derives from its totals.
 TOTAL_FIGURES = (
@@ -157,7 +158,9 @@ class NetInfo:
 @dataclass(kw_only=True)
 class RunSettings:
     iterations: int
-    conv: str = DEFAULT_ENGINE
+    runtime: str = OURS  # whose kernels ran; "caffe" in its log
+    translated: bool = False  # that runtime ran a translation, and not the user's own model
+    conv: str = DEFAULT_ENGINE  # under another runtime, that one's name
     backward: str = "full"
     precision: str = "fp32"
     layout: str | None = None  # of images on a GPU; None on the CPU, or if it was not recorded

@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from layertime.graph.plan import Step
 from layertime.layers.base import Arrays
 
-OWN_WORK = "Runtime"  # the type of a row that belongs to no layer, such as a change of layout
-
 
 @dataclass(eq=False)
 class Row:
@@ -53,3 +51,6 @@ class Runner(ABC):
     @abstractmethod
     def outputs(self) -> Arrays:
         """Of a translated model, with nothing dropped out."""
+
+    def close(self) -> None:  # noqa: B027
+        """Removes its files, if it has any."""

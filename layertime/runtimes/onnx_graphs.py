@@ -5,9 +5,9 @@ Either comes with the step that each of its nodes belongs to, and with its input
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from onnx import external_data_helper, helper, numpy_helper
 from layertime.graph.plan import Plan, Step
 from layertime.layers.base import Array
 from layertime.layers.inputs import Input
+from layertime.readers.onnx.model import Model
 from layertime.runtimes.operations import Operand, Translation
 
 OPSET, IR_VERSION = 21, 10
@@ -29,15 +30,17 @@ class Graph:
     inputs: dict[str, Array]
 
 
-def own_graph(model: onnx.ModelProto, folder: Path, plan: Plan, inputs: dict[str, Array]) -> Graph:
+def own_graph(file: Model, plan: Plan, inputs: dict[str, Array]) -> Graph:
     """Weights that are absent are drawn, since their values hardly bear on the time."""
+    model = copy.deepcopy(file.proto)
     graph, random = model.graph, np.random.default_rng(plan.options.seed)
     for tensor in graph.initializer:
         if external_data_helper.uses_external_data(tensor):
-            if (folder / external_data_helper.ExternalDataInfo(tensor).location).is_file():
-                external_data_helper.load_external_data_for_tensor(tensor, str(folder))
-            else:
+            values = file.graph.stored[tensor.name].data
+            if values is None:
                 tensor.CopyFrom(_drawn(tensor.name, tensor.data_type, tensor.dims, random))
+            else:
+                tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
     stored, typed = {tensor.name for tensor in graph.initializer}, {}
     for value in list(graph.input):
         kind = value.type.tensor_type
@@ -54,8 +57,8 @@ def own_graph(model: onnx.ModelProto, folder: Path, plan: Plan, inputs: dict[str
 def _drawn(name: str, kind: int, dims: Any, random: np.random.Generator) -> onnx.TensorProto:
     """Outputs stay near 1, and so clear of the denormal numbers. A list may be of variances."""
     dtype, shape = helper.tensor_dtype_to_np_dtype(kind), tuple(dims)
-    values = random.random(shape, np.float32)
-    if np.issubdtype(dtype, np.integer) or dtype == bool:
+    values: Array = random.random(shape, np.float32)
+    if dtype.kind in "iub":
         values = values.round()
     elif sum(length > 1 for length in shape) > 1:
         values = (2 * values - 1) * math.sqrt(3 * shape[0] / values.size)
@@ -87,7 +90,7 @@ def translated_graph(translation: Translation, dtype: Any) -> Graph:
         return values.astype(dtype, copy=False) if values.dtype.kind == "f" else values
 
     constants = {name: typed(values) for name, values in translation.constants.items()}
-    nodes, steps = [], []
+    nodes, steps = [], list[Step | None]()
 
     def named(operand: Operand) -> str:
         if operand is None or isinstance(operand, str):
@@ -100,12 +103,18 @@ def translated_graph(translation: Translation, dtype: Any) -> Graph:
     for node in translation.nodes:
         inputs, attributes = list(map(named, node.inputs)), dict(node.attributes)
         if node.operator == "Cast":
-            attributes["to"] = _element_type(dtype if attributes["to"] is float else np.int64)
+            attributes["to"] = _element_type(
+                dtype if attributes["to"] is float else attributes["to"]
+            )
         if node.operator == "Swish":  # as exporters write it
             scaled, gate = (f"{node.outputs[0]}.{part}" for part in ("scaled", "gate"))
             if attributes["beta"] != 1:
-                nodes.append(helper.make_node("Mul", [*inputs, named(attributes["beta"])], [scaled]))
-            nodes.append(helper.make_node("Sigmoid", inputs if attributes["beta"] == 1 else [scaled], [gate]))
+                nodes.append(
+                    helper.make_node("Mul", [*inputs, named(attributes["beta"])], [scaled])
+                )
+            nodes.append(
+                helper.make_node("Sigmoid", inputs if attributes["beta"] == 1 else [scaled], [gate])
+            )
             nodes.append(helper.make_node("Mul", [*inputs, gate], node.outputs))
         else:
             nodes.append(helper.make_node(node.operator, inputs, node.outputs, **attributes))
@@ -118,7 +127,7 @@ def translated_graph(translation: Translation, dtype: Any) -> Graph:
         nodes,
         "net",
         [described(name, values.shape) for name, values in translation.inputs.items()],
-        list(map(described, dict.fromkeys(translation.outputs))),
+        list(map(described, translation.outputs)),
         [numpy_helper.from_array(values, name) for name, values in constants.items()],
     )
     opsets = [helper.make_opsetid("", OPSET)]

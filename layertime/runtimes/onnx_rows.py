@@ -14,7 +14,8 @@ import onnx
 
 from layertime.graph.plan import Plan, Step
 from layertime.readers.onnx.naming import UniqueNames
-from layertime.runtimes.base import OWN_WORK, Row
+from layertime.results.result import OWN_WORK
+from layertime.runtimes.base import Row
 from layertime.runtimes.onnx_graphs import Graph
 
 _NUMBER = re.compile(r"node#(\d+)#")
@@ -32,12 +33,16 @@ class NodeRows:
         self._plan, nodes = plan, graph.model.graph.node
         self._parts: list[Part] = [step or index for index, step in enumerate(graph.steps)]
         self._own = [(node.name or node.output[0], node.op_type) for node in nodes]
-        self._makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+        self._makers = {
+            name: index for index, node in enumerate(nodes) for name in node.output if name
+        }
         self._reads = [list(node.input) for node in nodes]
         for index, node in enumerate(nodes):
             node.name = f"node#{index}#"
 
-    def match(self, optimized: onnx.GraphProto, absorbed: dict[Step, Step]) -> tuple[list[Row], dict[str, Row]]:
+    def match(
+        self, optimized: onnx.GraphProto, absorbed: dict[Step, Step]
+    ) -> tuple[list[Row], dict[str, Row]]:
         """The rows in the model's order, and the row of each optimised node by its name."""
         groups: dict[Part, list[Part]] = {}  # the parts that ran as one share a list
         turn: dict[Part, int] = {}  # when each ran
@@ -52,7 +57,11 @@ class NodeRows:
         values = {name for node in optimized.node for name in (*node.input, *node.output)}
         self._join_left_over(groups, turn, values)
         rows = self._rows(groups)
-        own = {node.op_type: Row(node.op_type, OWN_WORK) for node in optimized.node if not origins[node.name]}
+        own = {
+            node.op_type: Row(node.op_type, OWN_WORK)
+            for node in optimized.node
+            if not origins[node.name]
+        }
         in_order, unique = [*dict.fromkeys(rows.values()), *own.values()], UniqueNames()
         for row in in_order:
             row.name = unique.take(row.name)
@@ -71,7 +80,9 @@ class NodeRows:
         if node.op_type != "Transpose" or any(self._own[n][1] == "Transpose" for n in numbers):
             yield from (self._parts[number] for number in numbers)
 
-    def _join_left_over(self, groups: dict[Part, list[Part]], turn: dict[Part, int], values: set[str]) -> None:
+    def _join_left_over(
+        self, groups: dict[Part, list[Part]], turn: dict[Part, int], values: set[str]
+    ) -> None:
         """Such a layer is part of the last of its makers to run, or else of its reader."""
         steps = self._plan.steps
         makers = {edge: step for step in steps for edge in step.tops}
@@ -79,7 +90,9 @@ class NodeRows:
         reads: dict[Part, set[str]] = defaultdict(set)
         for part, names in zip(self._parts, self._reads, strict=True):
             reads[part].update(name for name in names if name in self._makers)
-        left_over = [s for s in steps if s not in groups and s in reads and s.type not in _NEVER_FUSED]
+        left_over = [
+            s for s in steps if s not in groups and s in reads and s.type not in _NEVER_FUSED
+        ]
         for step in left_over:
             sources = [makers[edge] for edge in step.bottoms if makers[edge] in turn]
             # If all that it reads is still written, no maker has taken it in.

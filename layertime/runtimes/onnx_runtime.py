@@ -33,19 +33,28 @@ class OnnxRunner(Runner):
     version = onnxruntime.__version__
 
     def __init__(
-        self, graph: Graph, plan: Plan, options: DeviceOptions, threads: int, absorbed: dict[Step, Step]
+        self,
+        graph: Graph,
+        plan: Plan,
+        options: DeviceOptions,
+        threads: int,
+        absorbed: dict[Step, Step],
     ) -> None:
         self._options, self._threads, self._inputs = options, threads, graph.inputs
+        self._output_names = [output.name for output in graph.model.graph.output]
         matcher = NodeRows(graph, plan)
         self._folder = tempfile.TemporaryDirectory(prefix="layertime-")
         self._model = Path(self._folder.name, "model.onnx")
-        onnx.save(graph.model, self._model, save_as_external_data=True, location="weights")
-        optimized = self._model.with_name("optimized.onnx")
-        self._plain = self._open(optimized_model_filepath=str(optimized))
-        nodes = onnx.load(optimized, load_external_data=False).graph
-        self._rows, self._rows_by_node = matcher.match(nodes, absorbed)
         self._profiled: _Session | None = None
         self._unread: list[RowTimes] = []
+        with contextlib.ExitStack() as unless_it_opens:
+            unless_it_opens.callback(self.close)
+            onnx.save(graph.model, self._model, save_as_external_data=True, location="weights")
+            optimized = self._model.with_name("optimized.onnx")
+            self._plain = self._open(optimized_model_filepath=str(optimized))
+            nodes = onnx.load(optimized, load_external_data=False).graph
+            self._rows, self._rows_by_node = matcher.match(nodes, absorbed)
+            unless_it_opens.pop_all()
 
     def _open(self, **settings: Any) -> _Session:
         options = onnxruntime.SessionOptions()
@@ -83,7 +92,7 @@ class OnnxRunner(Runner):
         unread, self._unread, self._profiled = iter(self._unread), [], None
         # On a card, a node's own event is only its launch.
         category = "Node" if self._options.gpu is None else "Kernel"
-        if not any(event["cat"] == category for event in events):
+        if category == "Kernel" and not any(event["cat"] == category for event in events):
             remedy = "Install a build of it with CUDA's profiling, or leave -gpu out."
             raise RunError("ONNX Runtime's profile has no times of kernels.", remedy=remedy)
         for event in sorted(events, key=lambda event: (event["ts"], event["name"] != "model_run")):
@@ -100,7 +109,7 @@ class OnnxRunner(Runner):
 
     def outputs(self) -> Arrays:
         with _its_errors():
-            return list(self._plain.session.run(None, self._inputs))
+            return list(self._plain.session.run(self._output_names, self._inputs))
 
     def close(self) -> None:
         self._profiled = None  # it would write its profile as it goes
@@ -110,20 +119,26 @@ class OnnxRunner(Runner):
 class _Session:
     """Its inputs and outputs stay on the device, as layertime's own do."""
 
-    def __init__(self, model: Path, settings: Any, options: DeviceOptions, inputs: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Path, settings: Any, options: DeviceOptions, inputs: dict[str, Any]
+    ) -> None:
         gpu = options.gpu
         provider: Any = "CPUExecutionProvider"
         if gpu is not None:
             provider = CUDA, {"device_id": gpu, "use_tf32": int(options.precision == "tf32")}
         can_start = gpu is None or CUDA in onnxruntime.get_available_providers()
         if can_start:
-            self.session = onnxruntime.InferenceSession(str(model), settings, [provider], enable_fallback=False)
+            self.session = onnxruntime.InferenceSession(
+                str(model), settings, [provider], enable_fallback=False
+            )
         if gpu is not None and not (can_start and CUDA in self.session.get_providers()):
             remedy = "Install onnxruntime-gpu in place of onnxruntime, or leave -gpu out."
             raise RunError("This ONNX Runtime cannot use the GPU.", remedy=remedy)
         place = ("cpu", 0) if gpu is None else ("cuda", gpu)
         self._binding = self.session.io_binding()
-        self._held = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x, *place) for name, x in inputs.items()}
+        self._held = {
+            name: onnxruntime.OrtValue.ortvalue_from_numpy(x, *place) for name, x in inputs.items()
+        }
         for name, value in self._held.items():
             self._binding.bind_ortvalue_input(name, value)
         self._outputs = [(output.name, *place) for output in self.session.get_outputs()]

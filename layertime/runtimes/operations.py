@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,8 +11,6 @@ from layertime.binding.bound import BoundNet
 from layertime.errors import InputError
 from layertime.graph.plan import Edge, Slot, Step
 from layertime.layers.base import Array, Shape
-from layertime.layers.batch_norm import Normalizing
-from layertime.layers.window import Window
 
 # A value's name, a number, whole numbers such as a shape, or None for an input that is left out.
 Operand = str | float | tuple[int, ...] | None
@@ -100,5 +94,3 @@ class Translation:
 
     def reader_of(self, edge: Edge) -> Step | None:
         return self._readers.get(edge)
-
-

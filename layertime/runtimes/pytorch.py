@@ -20,7 +20,10 @@ from layertime.layers.base import Arrays
 from layertime.options.records import DeviceOptions
 from layertime.readers.onnx.naming import UniqueNames
 from layertime.readers.pytorch.example import tensors_in
-from layertime.runtimes.base import OWN_WORK, Row, RowTimes, Runner
+from layertime.results.result import OWN_WORK
+from layertime.runtimes.base import Row, RowTimes, Runner
+from layertime.runtimes.operations import Translation
+from layertime.runtimes.torch_operators import TranslatedModule
 
 Call = tuple[str, int]  # a module's path, and how often it had been called before
 PYTHON = "Python"  # the row of what happens between the layers
@@ -44,6 +47,33 @@ def device_for(options: DeviceOptions) -> torch.device:
         remedy = "Install a build of PyTorch for CUDA, or leave -gpu out."
         raise RunError(f"This PyTorch finds no GPU {options.gpu}.", remedy=remedy)
     return torch.device("cuda", options.gpu)
+
+
+def translated_subject(translation: Translation, options: DeviceOptions) -> Subject:
+    device = device_for(options)
+    dtype = {"fp16": torch.half, "fp64": torch.double}.get(options.precision, torch.float)
+    module = TranslatedModule(translation).to(device, dtype)
+    steps = {f"layers.{index}": [step] for index, step in enumerate(module.steps)}
+    by_first = {own[0]: own for own in steps.values()}
+    for step, into in translation.absorbed.items():
+        by_first[into].append(step)
+    wanted = {
+        translation.names[edge]
+        for step in translation.net.plan.steps
+        for edge, is_wanted in zip(step.bottoms, step.wanted.bottoms, strict=False)
+        if is_wanted
+    }
+    inputs = [
+        torch.from_numpy(values).to(device, dtype).requires_grad_(name in wanted)
+        for name, values in translation.inputs.items()
+    ]
+
+    @contextlib.contextmanager
+    def lend() -> Iterator[nn.Module]:
+        with torch.random.fork_rng(devices=[] if options.gpu is None else [options.gpu]):
+            yield module
+
+    return Subject(lend, lambda net, tensors: net(*tensors), inputs, steps, is_users=False)
 
 
 class TorchRunner(Runner):
@@ -74,7 +104,13 @@ class TorchRunner(Runner):
             ):
                 module.zero_grad()  # or backward would pay for adding to the last gradients
                 # Copies, since a module may write over its input.
-                yield module, [x.detach().clone().requires_grad_(x.requires_grad and self._trains) for x in self._subject.inputs]
+                yield (
+                    module,
+                    [
+                        x.detach().clone().requires_grad_(x.requires_grad and self._trains)
+                        for x in self._subject.inputs
+                    ],
+                )
         except (LayertimeError, MemoryError):
             raise
         except torch.OutOfMemoryError:
@@ -94,10 +130,12 @@ class TorchRunner(Runner):
 
     def _backward(self, returned: object) -> Callable[[], None]:
         """From random gradients, the same in every iteration."""
-        outputs = [y for y in tensors_in(returned) if self._trains and y.requires_grad]
+        outputs = [y for y in tensors_in(returned, set()) if self._trains and y.requires_grad]
         for key, y in enumerate(outputs):
             if (key, y.shape) not in self._gradients:
-                self._gradients[key, y.shape] = torch.empty_like(y).uniform_(-1, 1, generator=torch.Generator(y.device))
+                self._gradients[key, y.shape] = torch.empty_like(y).uniform_(
+                    -1, 1, generator=torch.Generator(y.device)
+                )
         gradients = [self._gradients[key, y.shape] for key, y in enumerate(outputs)]
         return partial(torch.autograd.backward, outputs, gradients) if outputs else lambda: None
 
@@ -116,7 +154,11 @@ class TorchRunner(Runner):
             biller = _Biller(self._device, hooks)
             parts = dict(module.named_modules())
             for path, part in parts.items():
-                hooks.enter_context(part.register_forward_pre_hook(partial(biller.enter, path), with_kwargs=True, prepend=True))
+                hooks.enter_context(
+                    part.register_forward_pre_hook(
+                        partial(biller.enter, path), with_kwargs=True, prepend=True
+                    )
+                )
                 hooks.enter_context(part.register_forward_hook(biller.leave))
             backward = self._backward(self._subject.call(module, inputs))
             forward_s = biller.seconds()
@@ -192,12 +234,14 @@ class _Biller:
         self._mark(self._stack[-1] if self._stack else None)
 
     def _claim(self, values: object) -> None:
-        waiting = [tensor.grad_fn for tensor in tensors_in(values)] if self._stack else []
+        waiting = [tensor.grad_fn for tensor in tensors_in(values, set())] if self._stack else []
         while waiting:
             node = waiting.pop()
             if node is not None and node not in self._claimed:
                 self._claimed.add(node)
-                self._hooks.enter_context(node.register_prehook(partial(self._mark, self._stack[-1])))
+                self._hooks.enter_context(
+                    node.register_prehook(partial(self._mark, self._stack[-1]))
+                )
                 waiting += [earlier for earlier, _ in node.next_functions]
 
     def _mark(self, payer: Call | None, *_: object) -> None:

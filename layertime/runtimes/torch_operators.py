@@ -48,12 +48,14 @@ class TranslatedModule(torch.nn.Module):
         # The values that each layer is the last to need. Keeping them would cost memory and time.
         last = {x: index for index, own in enumerate(nodes.values()) for n in own for x in n.inputs}
         self._spent: list[list[str]] = [[] for _ in nodes]
-        for name, index in last.items():
-            if isinstance(name, str) and name not in self.outputs:
-                self._spent[index].append(name)
+        for operand, index in last.items():
+            if isinstance(operand, str) and operand not in self.outputs:
+                self._spent[index].append(operand)
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
-        values = dict(zip(self.inputs, inputs, strict=True)) | self._parameters | self._buffers
+        values: dict[str, Any] = {**self._parameters, **self._buffers}
+        values.update(zip(self.inputs, inputs, strict=True))
+        layer: Any
         for layer, spent in zip(self.layers, self._spent, strict=True):
             values |= layer(*[values[name] for name in layer.reads])
             for name in spent:
@@ -63,13 +65,17 @@ class TranslatedModule(torch.nn.Module):
 
 def _without_gradient(translation: Translation, step: Step) -> set[str]:
     wanted = step.wanted.bottoms or [False] * len(step.bottoms)
-    pairs = [(translation.names[edge], is_wanted) for edge, is_wanted in zip(step.bottoms, wanted, strict=True)]
+    pairs = [
+        (translation.names[edge], is_wanted)
+        for edge, is_wanted in zip(step.bottoms, wanted, strict=True)
+    ]
     return {name for name, _ in pairs} - {name for name, is_wanted in pairs if is_wanted}
 
 
 class _Layer(torch.nn.Module):
     def __init__(self, nodes: list[Node], free: set[str], detached: set[str]) -> None:
         super().__init__()
+        self.floats = torch.nn.Buffer(torch.empty(0))  # it follows the module into any precision
         made = {name for node in nodes for name in node.outputs}
         operands = dict.fromkeys(x for node in nodes for x in node.inputs)
         self.reads = [x for x in operands if isinstance(x, str) and x not in made]
@@ -79,12 +85,15 @@ class _Layer(torch.nn.Module):
     def _function(self, node: Node, free: set[str]) -> Callable[..., Any]:
         if node.operator == "Dropout":
             return lambda x, ratio: functional.dropout(x, ratio, self.training)
+        if node.operator == "Cast":
+            kinds = {np.int64: torch.long, bool: torch.bool}
+            return lambda x, to: x.to(kinds.get(to, self.floats.dtype))
         if node.operator == "Relu" and node.inputs[0] in free - self._detached:
             return torch.relu_
         return OPERATORS[node.operator]
 
     def forward(self, *inputs: Tensor) -> dict[str, Tensor]:
-        values, made = dict(zip(self.reads, inputs, strict=True)), {}
+        values, made = dict(zip(self.reads, inputs, strict=True)), dict[str, Tensor]()
         for name in self._detached:
             values[name] = values[name].detach()
         for node, function in self._calls:
@@ -105,7 +114,7 @@ def _nd(name: str, x: Tensor) -> Callable[..., Tensor]:
 
 
 def _pad(x: Tensor, pads: Shape, value: float | None, mode: str = "constant") -> Tensor:
-    """ONNX lists all that goes before, then all that goes after. PyTorch starts at the last axis."""
+    """ONNX lists what goes before, then what goes after. PyTorch pairs them, last axis first."""
     half = len(pads) // 2
     pairs = [(pads[axis], pads[half + axis]) for axis in reversed(range(half))]
     if mode != "constant":
@@ -121,7 +130,14 @@ def _halves(pads: Shape) -> tuple[Shape, Shape]:
 
 
 def _conv(
-    x: Tensor, w: Tensor, b: Tensor | None = None, *, strides: Shape, pads: Shape, dilations: Shape, group: int
+    x: Tensor,
+    w: Tensor,
+    b: Tensor | None = None,
+    *,
+    strides: Shape,
+    pads: Shape,
+    dilations: Shape,
+    group: int,
 ) -> Tensor:
     before, after = _halves(pads)
     if before != after:
@@ -133,7 +149,14 @@ def _conv_transpose(x: Tensor, w: Tensor, b: Tensor | None = None, **settings: A
     before, after = _halves(settings["pads"])
     even = before if before == after else 0
     y = _nd("conv_transpose", x)(
-        x, w, b, settings["strides"], even, settings["output_padding"], settings["group"], settings["dilations"]
+        x,
+        w,
+        b,
+        settings["strides"],
+        even,
+        settings["output_padding"],
+        settings["group"],
+        settings["dilations"],
     )
     return y if before == after else _pad(y, tuple(-pad for pad in settings["pads"]), 0)
 
@@ -142,7 +165,9 @@ def _pool(x: Tensor, count_include_pad: int | None = None, **settings: Any) -> T
     """Without `count_include_pad` it takes maxima."""
     kernel, strides, gaps = settings["kernel_shape"], settings["strides"], settings["dilations"]
     (before, after), rounds_up = _halves(settings["pads"]), bool(settings["ceil_mode"])
-    is_odd = before != after or any(2 * pad > size for pad, size in zip(before, kernel, strict=True))
+    is_odd = before != after or any(
+        2 * pad > size for pad, size in zip(before, kernel, strict=True)
+    )
     if count_include_pad is not None and (max(gaps) > 1 or (is_odd and not count_include_pad)):
         raise NoTranslationError("that averages over such a window")
     if is_odd:
@@ -154,7 +179,13 @@ def _pool(x: Tensor, count_include_pad: int | None = None, **settings: Any) -> T
 
 
 def _batch_norm(
-    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, epsilon: float, training_mode: int
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    epsilon: float,
+    training_mode: int,
 ) -> Tensor:
     return functional.batch_norm(x, mean, variance, scale, bias, bool(training_mode), eps=epsilon)
 
@@ -166,7 +197,10 @@ def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
 
 def _slice(x: Tensor, starts: Shape, stops: Shape, axes: Shape, steps: Shape) -> Tensor:
     """PyTorch cannot step backwards."""
-    parts = [range(*slice(*part).indices(n)) for *part, n in zip(starts, stops, steps, x.shape, strict=True)]
+    parts = [
+        range(*slice(*part).indices(n))
+        for *part, n in zip(starts, stops, steps, x.shape, strict=True)
+    ]
     x = x[tuple(slice(min(part), max(part) + 1, abs(part.step)) for part in parts)]
     backwards = [axis for axis in axes if steps[axis] < 0]
     return x.flip(backwards) if backwards else x
@@ -177,7 +211,11 @@ def _resize(x: Tensor, roi: None, scales: None, sizes: Shape, mode: str, **setti
     if sizes[:2] == x.shape[:2] and 3 <= x.ndim <= 5:
         if (mode, coordinates, rounding) == ("nearest", "asymmetric", "floor"):
             return functional.interpolate(x, sizes[2:])
-        if mode == "linear" and coordinates in ("half_pixel", "pytorch_half_pixel", "align_corners"):
+        if mode == "linear" and coordinates in (
+            "half_pixel",
+            "pytorch_half_pixel",
+            "align_corners",
+        ):
             mode = ("linear", "bilinear", "trilinear")[x.ndim - 3]
             return functional.interpolate(x, sizes[2:], None, mode, coordinates == "align_corners")
     raise NoTranslationError(f"in {mode} mode with {coordinates} coordinates")
@@ -187,12 +225,16 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, axes, keepdims: function(x, dim=axes, keepdim=bool(keepdims))
 
 
+_IN_TORCH = """Add Sub Mul Div Pow MatMul Abs Sqrt Exp Log Erf Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan
+    Asinh Acosh Atanh Ceil Floor Round Sign IsInf IsNaN Greater Less Where Reshape Tile"""
+_IN_FUNCTIONAL = "Relu Elu Gelu Mish Sigmoid Softplus Softsign HardSwish"
+
 # Each takes the operator's inputs, and its attributes as keywords.
 OPERATORS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(torch, name.lower()) for name in ("Add", "Sub", "Mul", "Div", "Pow", "MatMul")},
-    **{name: getattr(torch, name.lower()) for name in ("Abs", "Sqrt", "Exp", "Log", "Erf", "Tanh")},
-    **{name: getattr(functional, name.lower()) for name in ("Relu", "Elu", "Gelu", "Mish")},
-    **{name: getattr(functional, name.lower()) for name in ("Sigmoid", "Softplus", "HardSwish")},
+    **{name: getattr(torch, name.lower()) for name in _IN_TORCH.split()},
+    **{name: getattr(functional, name.lower()) for name in _IN_FUNCTIONAL.split()},
+    **{name: getattr(torch, f"logical_{name.lower()}") for name in ("Not", "And", "Or", "Xor")},
+    "Equal": torch.eq,
     "Max": torch.maximum,
     "Min": torch.minimum,
     "GreaterOrEqual": torch.ge,
@@ -222,17 +264,16 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "InstanceNormalization": lambda x, scale, bias, epsilon: functional.instance_norm(
         x, weight=scale, bias=bias, eps=epsilon
     ),
-    "LRN": lambda x, size, alpha, beta, bias: functional.local_response_norm(x, size, alpha, beta, bias),
+    "LRN": lambda x, size, alpha, beta, bias: functional.local_response_norm(
+        x, size, alpha, beta, bias
+    ),
     "ReduceSum": _reduction(torch.sum),
     "ReduceMean": _reduction(torch.mean),
     "ReduceMax": _reduction(torch.amax),
     "ReduceMin": _reduction(torch.amin),
     "ReduceL2": _reduction(torch.linalg.vector_norm),
-    "Cast": lambda x, to: x.long() if to is np.int64 else x.float(),
-    "Reshape": torch.reshape,
     "Transpose": lambda x, perm: x.permute(perm),
     "Expand": torch.broadcast_to,
-    "Tile": torch.tile,
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "Split": lambda x, lengths, axis: x.split(lengths, axis),
     "Slice": _slice,

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
 from typing import Any
@@ -15,9 +14,8 @@ from typing import Any
 import numpy as np
 
 from layertime.binding.bound import BoundNet
-from layertime.errors import InputError
-from layertime.graph.plan import Edge, Slot, Step
-from layertime.layers.base import Array, Shape
+from layertime.graph.plan import Step
+from layertime.layers.base import Shape
 from layertime.layers.batch_norm import Normalizing
 from layertime.layers.window import Window
 from layertime.runtimes.operations import NoTranslationError, Translation, refusal
@@ -69,10 +67,14 @@ def _pooling(g: Translation, layer: Any, x: str) -> str:
     if pool.method == "STOCHASTIC" or pool.has_empty_windows:
         raise NoTranslationError("that is stochastic, or has windows outside its input,")
     operator = "MaxPool" if pool.method == "MAX" else "AveragePool"
-    if window.span == pool.size and not any((*window.pad, *window.pad_after, *(gap - 1 for gap in window.dilation))):
+    if window.span == pool.size and not any(
+        (*window.pad, *window.pad_after, *(gap - 1 for gap in window.dilation))
+    ):
         return g.op(f"Global{operator}", x)
     # Only where it changes the size, since it keeps some of ONNX Runtime's fast paths away.
-    rounded_down = Window(window.kernel, window.stride, window.pad, window.dilation, pad_end=window.pad_end)
+    rounded_down = Window(
+        window.kernel, window.stride, window.pad, window.dilation, pad_end=window.pad_end
+    )
     rounds_up = rounded_down.output_size(pool.size) != pool.output_size
     counting = {} if pool.method == "MAX" else {"count_include_pad": int(pool.counts_pad)}
     settings = _window(window) | counting
@@ -108,11 +110,15 @@ def _standardizing(g: Translation, layer: Any, x: str) -> str:
     shape = layer.bottoms[0]
     own = shape[1:2] if hasattr(layer, "groups") else tuple(shape[axis] for axis in layer.axes)
     scale = g.param(0) if layer.has_scale else g.constant(np.ones(own, np.float32))
-    bias = g.param(-1 + len(layer.params)) if layer.has_bias else g.constant(np.zeros(own, np.float32))
+    bias = (
+        g.param(-1 + len(layer.params)) if layer.has_bias else g.constant(np.zeros(own, np.float32))
+    )
     if hasattr(layer, "groups"):
         if layer.groups == shape[1] and len(shape) > 2:
             return g.op("InstanceNormalization", x, scale, bias, epsilon=layer.eps)
-        return g.op("GroupNormalization", x, scale, bias, epsilon=layer.eps, num_groups=layer.groups)
+        return g.op(
+            "GroupNormalization", x, scale, bias, epsilon=layer.eps, num_groups=layer.groups
+        )
     # The runtimes normalise only the last axes.
     order = (*(axis for axis in range(len(shape)) if axis not in layer.axes), *layer.axes)
     is_last = order == tuple(range(len(shape)))
@@ -179,7 +185,9 @@ def _cut(g: Translation, layer: Any, x: str, *_: str) -> str:
 
 
 def _pad(g: Translation, layer: Any, x: str) -> str:
-    begins = [inside.start - kept.start for inside, kept in zip(layer.inside, layer.kept, strict=True)]
+    begins = [
+        inside.start - kept.start for inside, kept in zip(layer.inside, layer.kept, strict=True)
+    ]
     ends = np.subtract(layer.tops[0], layer.bottoms[0]) - begins
     value = float(layer.config["value"]) if layer.mode == "CONSTANT" else None
     return g.op("Pad", x, (*begins, *ends.tolist()), value, mode=layer.mode.lower())
@@ -269,6 +277,15 @@ def _embed(g: Translation, layer: Any, words: str) -> str:
     return g.op("Add", y, *bias) if bias else y
 
 
+def _elementwise(g: Translation, layer: Any, *bottoms: str) -> str:
+    """Its types have ONNX's names. But there, false and true have a type of their own."""
+    operator, masks = layer.spec.type, layer.formula.masks
+    if operator in ("Mod", "Fmod", "Quotient"):
+        raise NoTranslationError
+    y = g.op(operator, *(g.op("Cast", x, to=bool) for x in bottoms[:masks]), *bottoms[masks:])
+    return y if any(layer.formula.slopes) else g.op("Cast", y, to=float)
+
+
 def _same(operator: str, *settings: str) -> Callable[..., str]:
     """For a layer that is one operator, whose attributes it has under the same names."""
     return lambda g, layer, *bottoms: g.op(
@@ -290,7 +307,10 @@ LAYERS: dict[str, Callable[..., str | list[str]]] = {
     "ELU": _same("Elu", "alpha"),
     "Swish": _same("Swish", "beta"),
     "HardSigmoid": _same("HardSigmoid", "alpha", "beta"),
-    "GELU": lambda g, layer, x: g.op("Gelu", x, approximate="tanh" if layer.approximate else "none"),
+    "GELU": lambda g, layer, x: g.op(
+        "Gelu", x, approximate="tanh" if layer.approximate else "none"
+    ),
+    "Elementwise": _elementwise,
     "ReLU": _relu,
     "PReLU": lambda g, layer, x: g.op("PRelu", x, g.param(0, layer.leak_shape)),
     "Clip": lambda g, layer, x: g.op("Clip", x, float(layer.low), float(layer.high)),

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
 from layertime.errors import InputError, Kind, Place, Problem
-from layertime.options.engines import PRECISIONS
-from layertime.options.records import NetOptions
+from layertime.options.engines import OURS, PRECISIONS
+from layertime.options.records import DeviceOptions, NetOptions
 from layertime.spec.batching import Batching
 from layertime.spec.schema import SCHEMA
 
@@ -168,6 +168,12 @@ class NetSpec:
     def _with_provenance(self, spec: LayerSpec) -> LayerSpec:
         known = self.provenance.get(spec.name)
         return replace(spec, module=known.module, buffers=known.buffers) if known else spec
+
+    def precision_under(self, device: DeviceOptions) -> str:
+        """The default. Another runtime runs a model in the precision that it is stored in."""
+        if device.runtime != OURS and self.origin.stored_precision in ("fp16", "fp64"):
+            return self.origin.stored_precision
+        return self.precision_on(device.kind)
 
     def precision_on(self, device_kind: str) -> str:
         """The default: the file's own, where the device has it."""

@@ -9,14 +9,19 @@ import numpy as np
 from layertime.binding.bound import BoundNet
 from layertime.binding.filling import Stream, fill, sample
 from layertime.binding.passes import Passes
+from layertime.errors import RunError
 from layertime.graph.plan import Edge, Step
+from layertime.layers.activation import Dropout
 from layertime.layers.base import Array, Arrays, Values
 from layertime.layers.inputs import Constant
+from layertime.options.engines import TOLERANCES
+from layertime.options.records import DeviceOptions
 from layertime.support.units import plural
 from layertime.verify.net import Findings
 from layertime.verify.reference import agreement_of, relative_error
 
 MOST_DENORMALS = 1e-3
+WHOLE_NET_MARGIN = 20  # over one layer's tolerance, since rounding builds up
 SNAPSHOT_ELEMENTS = 2**16
 
 
@@ -63,6 +68,26 @@ def about_values(passes: Passes) -> list[str]:
         for flaw, found in flaws.items()
         if found
     ]
+
+
+def check_translation(net: BoundNet, outputs: Arrays, options: DeviceOptions) -> None:
+    """`outputs` are another runtime's, for the net's own inputs and weights and with no Dropout."""
+    with net.running():
+        for kernel, t in net.layers():
+            if isinstance(kernel.layer, Dropout):
+                t.y[...] = t.x
+            else:
+                kernel.forward(t)
+    allowed = WHOLE_NET_MARGIN * max(TOLERANCES["fp32"], TOLERANCES[options.precision])
+    for edge, got in zip(net.plan.outputs, outputs, strict=True):
+        want = net.arrays[edge.data]
+        error = relative_error(got, want) if got.shape == want.shape else math.inf
+        if error > allowed:
+            raise RunError(
+                f"Translated for {options.runtime}, the net's output {edge.name} differs from "
+                f"layertime's by {error:.1e} of its largest value, where {allowed:.0e} is allowed.",
+                remedy="Try a wider -precision, or give the runtime a model in its own format.",
+            )
 
 
 class RivalOutputs:

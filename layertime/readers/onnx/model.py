@@ -173,6 +173,7 @@ class Model:
     inputs: dict[str, Declared]
     declared: dict[str, Declared]  # of inner tensors, which only matters after an unknown node
     tensors: TensorReader
+    proto: ModelProto  # with its functions inlined
 
     def error(self, cause: str, remedy: str = EXPORT_AGAIN) -> InputError:
         return InputError(cause, self.place, remedy=remedy)
@@ -212,7 +213,9 @@ def parse_model(raw: bytes, name: str, path: Path | None) -> Model:
             graph.stored[constant].from_weights = False
     inputs = {i.name: declared_by(i.type) for i in top.input if i.name not in graph.stored}
     declared = {info.name: declared_by(info.type) for info in (*top.value_info, *top.output)}
-    return Model(path.stem if path else name, place, opsets, graph, inputs, declared, tensors)
+    return Model(
+        path.stem if path else name, place, opsets, graph, inputs, declared, tensors, proto
+    )
 
 
 def _decode_names(message: Any) -> None:

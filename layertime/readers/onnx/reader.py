@@ -86,7 +86,8 @@ class OnnxReader:
         unknown = {top.name for d in net.drafts if d.type == LEFT_OUT for top in d.tops}
         for name in sorted(options.shape.keys() - self.model.inputs.keys() - unknown):
             raise inputs.not_an_input(self.model, name)
-        unsupported.check_supported(net, self.model, options.skip_unsupported)
+        if not options.only_describes:
+            unsupported.check_supported(net, self.model, options.skip_unsupported)
         keep_divisions(net)
         restore_layers(net)
         unsupported.mark_needed(net)
@@ -121,16 +122,17 @@ class OnnxReader:
         elif self._unstored:
             cause = f"it lists weights as inputs ({listing(self._unstored, 3)})"
             notes.append((f"{cause}, so all weights are synthetic.", ""))
+        if options.phase == "TRAIN" and not self.origin.is_module and (cause := _folding(net)):
+            remedy = "Use an export in training mode, or time the PyTorch module itself."
+            notes.append((cause, remedy))
+        found = [Problem(Kind.NOTE, cause, remedy, model.place) for cause, remedy in notes]
         if export.is_quantized(model.graph):
             cause = (
                 "it is quantised, but its integers are held and multiplied as floats, and its "
                 "rounding is timed as extra layers. These are not an int8 runtime's times."
             )
-            notes.append((cause, ""))
-        if options.phase == "TRAIN" and not self.origin.is_module and (cause := _folding(net)):
-            remedy = "Use an export in training mode, or time the PyTorch module itself."
-            notes.append((cause, remedy))
-        return [Problem(Kind.NOTE, cause, remedy, model.place) for cause, remedy in notes]
+            found.append(Problem(Kind.OUR_LIMIT, cause, "", model.place))
+        return found
 
     def _warnings(self, dropped: list[str]) -> tuple[Problem, ...]:
         causes = []
@@ -138,7 +140,7 @@ class OnnxReader:
             causes.append(f"its opset {opset} is read as {known}, the installed onnx's newest.")
         if dropped:
             causes.append(f"no layer makes these outputs: {listing(dropped)}.")
-        return tuple(Problem(Kind.NOTE, cause, "", self.model.place) for cause in causes)
+        return tuple(Problem(Kind.OUR_LIMIT, cause, "", self.model.place) for cause in causes)
 
 
 def _folding(net: DraftNet) -> str:

@@ -69,4 +69,4 @@ def stand_in(net: DraftNet, place: Place) -> list[Problem]:
     if not synthetic:
         return []
     cause = f"synthetic data stands for what unsupported nodes make: {listing(synthetic)}."
-    return [Problem(Kind.NOTE, cause, "", place)]
+    return [Problem(Kind.OUR_LIMIT, cause, "", place)]

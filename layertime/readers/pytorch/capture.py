@@ -25,7 +25,7 @@ from layertime.errors.places import Line
 from layertime.layers.base import Shape
 from layertime.readers.onnx.captured import SCOPES
 from layertime.readers.pytorch import stand_ins
-from layertime.readers.pytorch.example import Example
+from layertime.readers.pytorch.example import Example, tensors_in
 
 OPSET = 21  # the first in which GroupNormalization is PyTorch's
 PREFIX = re.compile(r"\bcaptured_module\.?")  # what `_Caller` puts before every path
@@ -46,7 +46,7 @@ def capture(module: torch.nn.Module, example: Example, shapes: Mapping[str, Shap
             part.momentum = 0.1  # a cumulative average costs the same, but reads a count as data
     caller = _Caller(module, example)
     try:
-        with _silenced(), torch.inference_mode(False), torch.enable_grad():
+        with silenced(), torch.inference_mode(False), torch.enable_grad():
             program = torch.export.export(caller, example.blanks(shapes), strict=False)
             outputs = range(len(program.graph_signature.user_outputs))
             exported = torch.onnx.export(
@@ -63,7 +63,7 @@ def capture(module: torch.nn.Module, example: Example, shapes: Mapping[str, Shap
                 _label(node)
             graph = exported.model_proto.SerializeToString()
     except Exception as error:
-        raise _refusal(error, type(module).__name__) from error
+        raise refusal(error, type(module).__name__) from error
     first_names = {param: name for name, param in module.named_parameters()}
     parameters = {
         name: (first_names[param], param.requires_grad)
@@ -82,21 +82,9 @@ class _Caller(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with self.watcher:
             returned = self.example.call(self.captured_module, tensors)
-        if not (outputs := tuple(_tensors_in(returned, set()))):
+        if not (outputs := tuple(tensors_in(returned, set()))):
             raise TypeError("its forward returns no tensor")
         return outputs
-
-
-def _tensors_in(value: object, seen: set[int]) -> Iterator[torch.Tensor]:
-    if id(value) in seen or callable(value):
-        return
-    seen.add(id(value))
-    if isinstance(value, torch.Tensor):
-        yield value
-        return
-    parts = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
-    for part in parts.values() if isinstance(parts, Mapping) else parts:
-        yield from _tensors_in(part, seen)
 
 
 class _Watcher(torch.overrides.TorchFunctionMode):
@@ -155,7 +143,7 @@ class _Watcher(torch.overrides.TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _silenced() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """The exporters log, warn and print, about a file that nobody will deploy."""
     level, sink = logging.root.manager.disable, io.StringIO()
     with contextlib.redirect_stdout(sink), contextlib.redirect_stderr(sink):
@@ -176,7 +164,7 @@ def _label(node: Any) -> None:
         node.name = f"{node.name} ({line.place})"
 
 
-def _refusal(error: BaseException, name: str) -> InputError:
+def refusal(error: BaseException, name: str) -> InputError:
     stack = "".join(traceback.format_exception(error))
     while error.__cause__ and isinstance(error, torch.onnx.OnnxExporterError):
         error = error.__cause__

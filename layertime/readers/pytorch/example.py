@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from numbers import Number
 from typing import Any
@@ -49,11 +50,38 @@ class Example:
             for name, tensor in self._tensors.items()
         )
 
-    def call(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> object:
+    def values(self, shapes: Mapping[str, Shape]) -> list[torch.Tensor]:
+        """Its own, repeated or cut short to fill other shapes: an index must stay valid."""
+
+        def resized(tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
+            if tensor.shape == shape:
+                return tensor
+            places = torch.arange(math.prod(shape), device=tensor.device) % tensor.numel()
+            return tensor.flatten()[places].reshape(shape)
+
+        return [resized(tensor.detach(), shapes[name]) for name, tensor in self._tensors.items()]
+
+    def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         fresh = iter(tensors)
         leaves = [next(fresh) if isinstance(x, torch.Tensor) else x for x in self._leaves]
         positional, keywords = pytree.tree_unflatten(leaves, self._structure)
+        return positional, keywords
+
+    def call(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> object:
+        positional, keywords = self.arguments(tensors)
         return module(*positional, **keywords)
+
+
+def tensors_in(value: object, seen: set[int]) -> Iterator[torch.Tensor]:
+    if id(value) in seen or callable(value):
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        yield value
+        return
+    parts = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
+    for part in parts.values() if isinstance(parts, Mapping) else parts:
+        yield from tensors_in(part, seen)
 
 
 def _names_taken(module: torch.nn.Module) -> set[str]:

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import torch
 
-from layertime.errors import InputError, Place
+from layertime.errors import InputError, Kind, Place
 from layertime.layers.base import Array, Shape
-from layertime.options.records import NetOptions
+from layertime.options.records import UNBATCHED, NetOptions
 from layertime.readers.onnx.captured import as_parameter
 from layertime.readers.onnx.model import Declared
 from layertime.readers.onnx.reader import OnnxReader
@@ -19,7 +19,8 @@ from layertime.readers.pytorch.example import Example
 from layertime.readers.pytorch.snapshot import Snapshot
 from layertime.readers.pytorch.tracing import ModuleTracer
 from layertime.spec.batching import Batching, images_first, with_length
-from layertime.spec.netspec import NetSpec
+from layertime.spec.build import build_message, input_layer
+from layertime.spec.netspec import NetSpec, Origin
 from layertime.support import arguments
 
 _QUANTISED_CODE = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized", "torchao")
@@ -36,18 +37,49 @@ class ModuleReader:
         if not isinstance(module, torch.nn.Module):
             raise arguments.wrong_type("module", "a torch.nn.Module", module)
         self.name = type(module).__name__
-        self._example = Example(module, example)
+        self.example = Example(module, example)
         _check_readable(module, Place(self.name))
         self.is_for_inference = not module.training
         self.phase = "TRAIN" if any(part.training for part in module.modules()) else "TEST"
-        self._snapshot = Snapshot(module)
+        self.snapshot = Snapshot(module)
         self._graphs: dict[tuple[str, tuple[Shape, ...]], _CapturedReader] = {}
         self._weights: dict[str, dict[str, Array]] = {}  # by phase, for all of its graphs
 
     def spec_for(self, options: NetOptions) -> NetSpec:
         shapes = {
-            name: tuple(options.shape.get(name, own)) for name, own in self._example.shapes.items()
+            name: tuple(options.shape.get(name, own)) for name, own in self.example.shapes.items()
         }
+        try:
+            return self._at_any_batch(shapes, options)
+        except InputError as error:
+            if not options.only_describes or error.problems[0].kind is Kind.NO_SUCH_INPUT:
+                raise
+            return self._inputs_alone(shapes, options, error)
+
+    def _inputs_alone(
+        self, shapes: Mapping[str, Shape], options: NetOptions, why: InputError
+    ) -> NetSpec:
+        """PyTorch can run what cannot be captured, or followed by layertime."""
+        first, axis = images_first(shapes, options)[0], options.batch_axis
+        batching = Batching(1 if axis == UNBATCHED else None)
+        if isinstance(axis, int) and axis < len(shapes[first]):
+            size = shapes[first][axis]
+            axes = {
+                name: axis for name, shape in shapes.items() if shape[axis : axis + 1] == (size,)
+            }
+            batching = Batching(options.batch or size, axes)
+            shapes = _at_batch(shapes, axes, options.batch or size)
+        elif options.batch:
+            raise why
+        layers = [{"name": "input", **input_layer(shapes)}]
+        fields = build_message("net", {"name": self.name, "layer": layers}, Place(self.name))
+        note = replace(
+            why.problems[0], kind=Kind.NOTE, remedy="So its rows have no shapes or FLOPs."
+        )
+        origin = Origin(is_module=True)
+        return NetSpec(self.name, fields, (), (note,), (), self, batching, origin)
+
+    def _at_any_batch(self, shapes: Mapping[str, Shape], options: NetOptions) -> NetSpec:
         if options.batch is None:
             return self._read(shapes, options)
         # A capture is slow, so the usual axis is tried without first looking for the batch.
@@ -69,14 +101,14 @@ class ModuleReader:
     def _read(self, shapes: Mapping[str, Shape], options: NetOptions) -> NetSpec:
         key = options.phase, tuple(shapes.values())
         if key not in self._graphs:
-            with self._snapshot.borrowed() as module:
+            with self.snapshot.borrowed() as module:
                 if options.phase != self.phase:
                     module.train(options.phase == "TRAIN")
-                found = capture(module, self._example, shapes)
+                found = capture(module, self.example, shapes)
             weights = self._weights.setdefault(options.phase, {})
-            self._graphs[key] = _CapturedReader(found, self.name, self._example, weights)
+            self._graphs[key] = _CapturedReader(found, self.name, self.example, weights)
         graph = self._graphs[key]
-        if graph.backward_refusal and options.backward != "none":
+        if graph.backward_refusal and options.backward != "none" and not options.only_describes:
             raise graph.backward_refusal
         others = {name: shape for name, shape in options.shape.items() if name not in shapes}
         return replace(graph.spec_for(replace(options, shape=others)), source=self)

@@ -9,12 +9,14 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
 Contents = list[tuple[Any, Any]]  # each dict, list or set, and a copy of what it held
+Loan = contextlib.AbstractContextManager[torch.nn.Module]
 
 
 class Snapshot:
@@ -22,13 +24,23 @@ class Snapshot:
         self._module = module
         self._contents = _with_own_tensors(_contents([module]))
 
+    def borrowed(self) -> Loan:
+        """With new copies of its tensors: `train` may freeze weights, or merge them."""
+        return self._holding(_with_own_tensors(self._contents))
+
+    def lender(self, prepare: Callable[[torch.nn.Module], object]) -> Callable[[], Loan]:
+        """For many loans of one copy, as `prepare` leaves it."""
+        with self.borrowed() as module:
+            prepare(module)
+            return partial(self._holding, _contents([module]))
+
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[torch.nn.Module]:
+    def _holding(self, contents: Contents) -> Iterator[torch.nn.Module]:
         module = self._module
         now = _contents([module, *(container for container, _ in self._contents)])
-        gpus = {param.device.index for param in module.parameters() if param.is_cuda}
         try:
-            _put(_with_own_tensors(self._contents))  # `train` may freeze weights, or merge them
+            _put(contents)
+            gpus = {param.device.index for param in module.parameters() if param.is_cuda}
             with torch.random.fork_rng(devices=gpus):
                 yield module
         finally:

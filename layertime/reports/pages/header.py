@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from layertime.options.engines import ENGINES, INT8
+from layertime.options.engines import ENGINES, INT8, ONNX_RUNTIME, OURS, PYTORCH, RUNTIMES
 from layertime.options.records import EAGER, GRAPH
 from layertime.reports.document import remarks_of
 from layertime.reports.pages.verdicts import wrong_mark
@@ -15,6 +15,7 @@ from layertime.results.result import UNKNOWN, Ceilings, NetInfo, Result
 from layertime.support.units import batch_text, bytes_text, listing, number_text, plural
 
 LIBRARY_NAMES = {"blas": "BLAS", "cuda": "CUDA", "cudnn": "cuDNN", "cupy": "CuPy", "numpy": "NumPy"}
+RUNTIME_NAMES = {ONNX_RUNTIME: "ONNX Runtime", PYTORCH: "PyTorch"}
 _LAUNCHES = {
     GRAPH: "graph: whole passes are replayed from CUDA graphs",
     EAGER: "eager: Python launches each kernel",
@@ -27,7 +28,7 @@ def title_of(result: Result) -> str:
     if result.is_repeated:
         count += f" in {len(result.processes)} processes"
     width = f", width {result.settings.width:g}" if result.settings.width != 1 else ""
-    fused = ", fused" if fused_layers(result) else ""
+    fused = ", fused" if result.settings.fuse and fused_layers(result) else ""
     net = result.net.name + partial_mark(result) + width + fused
     return f"{net}, {batch_text(result.net.batch)}, {count}{wrong_mark(result)}"
 
@@ -46,6 +47,7 @@ def facts_of(result: Result) -> list[tuple[str, str]]:
         *left_out_facts(result.net.skipped),
         *model_facts(result.net),
         *device_facts(result),
+        *_kernel_facts([result]),
         ("engine", _engine_text(result)),
         *gpu_facts([result]),
         *fusion_facts(result.settings.fuse, [layer.members for layer in result.layers]),
@@ -56,6 +58,7 @@ def facts_of(result: Result) -> list[tuple[str, str]]:
 
 def shared_facts(labels: list[str], runs: list[Result]) -> list[tuple[str, str]]:
     facts = _shared_model_facts(labels, runs) + [("device", text) for text in _device_texts(runs)]
+    facts += _kernel_facts(runs)
     # A label names only what varies, so a setting that all runs share would go unsaid.
     for name, unremarkable in {"precision": ("fp32", UNKNOWN), "layout": ("nchw", None)}.items():
         values = {getattr(run.settings, name) for run in runs}
@@ -134,6 +137,24 @@ def _ceilings_text(ceilings: Ceilings, drift: dict[str, float] | None) -> str:
         f"{gemm} and {memory}, the best of before and after the run "
         f"(drift {round(100 * drift['gemm']):+}% and {round(100 * drift['memory']):+}%){in_fp32}"
     )
+
+
+def _kernel_facts(runs: list[Result]) -> list[tuple[str, str]]:
+    def text(run: Result) -> str:
+        runtime = run.settings.runtime
+        if runtime not in RUNTIME_NAMES:
+            return f"{runtime}'s own" + "; to time another runtime's, pass -runtime" * (
+                runs == [run] and runtime == OURS
+            )
+        model = (
+            "a translation that gives layertime's outputs"
+            if run.settings.translated
+            else "the model itself"
+        )
+        name = f"{RUNTIME_NAMES[runtime]} {run.machine.get(runtime, '')}".strip()
+        return f"those of {name}" + (f", on {model}" if run.ceilings else "")
+
+    return [("kernels", text(run)) for run in runs if run.settings.runtime in RUNTIMES]
 
 
 def _engine_text(result: Result) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from statistics import fmean, median
 
-from layertime.options.engines import DEFAULT_ENGINE, INT8
+from layertime.options.engines import DEFAULT_ENGINE, INT8, OURS, RUNTIMES
 from layertime.reports.document import (
     ABSENT,
     Document,
@@ -49,7 +49,7 @@ STAGE_NAMES = {
     "epilogue": "epilogue",
     "wait": "wait",
 }
-_NOT_ENGINES = ("", "none", "tuned", "plain", "plugin")
+_NOT_ENGINES = ("", "none", "tuned", "plain", "plugin", *RUNTIMES)
 ERROR_DEFINITION = "the largest difference over the largest value, in a sample"
 
 
@@ -244,6 +244,8 @@ def _accounting(result: Result) -> Text:
         f"The layers sum to {ms_text(layers)} ms and the whole net{partial_mark(result)} takes "
         f"{ms_text(whole)} ms: a gap of {gap_ms:.3f} ms ({gap_share:.1%})."
     ]
+    if result.settings.runtime != OURS and result.ceilings:
+        lines.append("The layers were timed under a profiler, and the whole net without one.")
     if len(samples) > 1 and result.totals.resolution_ms:
         lines.append(
             f"Times are means. Iterations took {ms_text(min(samples))} to {ms_text(max(samples))} "

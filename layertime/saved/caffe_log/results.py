@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from layertime.errors import InputError
 from layertime.errors.places import shown_name
+from layertime.options.engines import OURS, RUNTIMES
 from layertime.results.result import LayerResult, NetInfo, Result, RunSettings, Timing
 from layertime.saved.caffe_log.facts import (
     Facts,
@@ -58,6 +59,7 @@ def result_of(run: Run, file: str, stated: Stated) -> Result:
         ),
         settings=RunSettings(
             iterations=count or 1,
+            runtime=_runtime(facts.engine()) if is_ours else "caffe",
             conv=facts.engine(),
             precision=facts.precision(),
             backward=_backward_mode(gradients, is_ours),
@@ -73,6 +75,10 @@ def result_of(run: Run, file: str, stated: Stated) -> Result:
     result.warnings = _warnings(result, run)
     result.notes = _notes(result, facts)
     return result
+
+
+def _runtime(engine: str) -> str:
+    return engine if engine in RUNTIMES else OURS
 
 
 def _passes(run: Run) -> tuple[float, float | None]:
