@@ -16,6 +16,7 @@ from statistics import median
 from typing import Any
 
 import psutil
+from peers import onnxruntime_step, pytorch_step
 
 from layertime import load_result
 from layertime.backends.cpu.host import usable_cores
@@ -123,18 +124,14 @@ def make_step(tool: str, option: str, model: str, keywords: dict[str, Any]) -> C
     if tool == "layertime":
         return _our_step(plan, options, only_convolutions)
     if tool == "ONNX Runtime":
-        from onnxruntime_peer import inference
-
-        return inference(plan, usable_cores())
+        return onnxruntime_step(plan, usable_cores())
     import torch
-    from torch_peer import iteration
 
     torch.set_num_threads(usable_cores())
-    device = "cpu" if options.gpu is None else f"cuda:{options.gpu}"
     if options.gpu is not None:
         torch.cuda.set_device(options.gpu)
     ways = {*option.split("+"), options.gpu_launch}
-    return iteration(plan, ways, device, options.precision, only_convolutions)
+    return pytorch_step(plan, ways, options, only_convolutions)
 
 
 def _our_step(plan: Plan, options: DeviceOptions, only_convolutions: bool) -> Callable[[], None]:

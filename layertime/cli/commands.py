@@ -36,6 +36,7 @@ def command(
     FORMATS,
     "-model caffenet -iterations 5",
     "-model model.onnx -inference -repeats 5 -label before -output old.json",
+    "-model model.onnx -runtime onnxruntime -top 10",
     "-model deploy.prototxt -gpu 0 -conv cudnn",
     "-model train_val.prototxt -batch 32 -conv auto -output report.html",
 )
@@ -65,6 +66,7 @@ def inspect(line: Line) -> None:
     "-model caffenet -gpu 0 -conv im2col,cudnn",
     "-model resnet20 -gpu 0 -launch eager,graph",
     "-model resnet20 -devices cpu,0",
+    "-model resnet20 -inference -runtime layertime,pytorch,onnxruntime",
     "-model resnet50 -batch 1 -inference -fuse off,on",
     "old.json new.json -fail-if-slower 10",
     "caffe-time.log new.json",
@@ -73,8 +75,8 @@ def inspect(line: Line) -> None:
 def compare(line: Line) -> None:
     """Say which is faster, where, and whether that is real.
 
-    Several -models, and the lists in -conv, -devices, -precision, -layout, -launch and -fuse,
-    run interleaved; with none of them, the device's engines do. FILES are saved results or
+    Several -models, and the lists in -runtime, -conv, -devices, -precision, -layout, -launch and
+    -fuse, run interleaved; with none of them, the device's engines do. FILES are saved results or
     `caffe time` logs. The first rival is the baseline.
     """
     comparison = Output(line).run(commands.compare)
@@ -93,7 +95,7 @@ def compare(line: Line) -> None:
 def sweep(line: Line) -> None:
     """Time a net, or one convolution, over a range of one setting; find the crossover.
 
-    -conv, -devices, -precision, -layout, -launch and -fuse take lists.
+    -runtime, -conv, -devices, -precision, -layout, -launch and -fuse take lists.
     """
     Output(line).run(commands.sweep)
 

@@ -27,7 +27,7 @@ def check_wiring(wiring: Wiring) -> None:
             wiring.net.fields.place,
             remedy="Choose a phase, stage and level that they include.",
         )
-    if wiring.skipped and not wiring.computes:
+    if wiring.skipped and not wiring.computes and not wiring.options.only_describes:
         raise with_advice(wiring.unknown.leave_nothing(), wiring.warnings)
 
 

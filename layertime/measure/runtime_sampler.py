@@ -96,8 +96,6 @@ class RuntimeSampler:
         settings = result.settings
         settings.conv, settings.layout, settings.launch = options.runtime, None, None
         settings.translated = result.was_checked = not self._is_native
-        for library in ("blas", "numpy", "cupy", "cudnn", "workspace_bytes"):  # ours did not run
-            result.machine.pop(library, None)
         result.machine[options.runtime] = self._runner.version
         if self._is_native:
             result.net.skipped = []

@@ -148,6 +148,9 @@ class RivalComparison:
         """A log may have lost rows, and old logs have none for the input."""
         (old, new), a, b = pair, self.noise.a.net, self.noise.b.net
         layer = new or old
+        runtimes = {run.settings.runtime for run in (self.noise.a, self.noise.b) if run.ceilings}
+        if len(runtimes) > 1 and a.name == b.name and self.noise.interleaved:
+            return False  # each runtime folds and parts one model in its own way
         if (
             layer is None
             or layer.type in ("Input", OWN_WORK)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,9 +35,9 @@ def own_graph(file: Model, plan: Plan, inputs: dict[str, Array]) -> Graph:
     """Weights that are absent are drawn, since their values hardly bear on the time."""
     model = copy.deepcopy(file.proto)
     graph, random = model.graph, np.random.default_rng(plan.options.seed)
-    for tensor in graph.initializer:
+    for tensor in _tensors_in(graph):
         if external_data_helper.uses_external_data(tensor):
-            values = file.graph.stored[tensor.name].data
+            values = file.tensors.read(tensor.name, tensor).data
             if values is None:
                 tensor.CopyFrom(_drawn(tensor.name, tensor.data_type, tensor.dims, random))
             else:
@@ -52,6 +53,15 @@ def own_graph(file: Model, plan: Plan, inputs: dict[str, Array]) -> Graph:
             graph.initializer.append(_drawn(value.name, kind.elem_type, dims, random))
             graph.input.remove(value)
     return Graph(model, _steps_of_nodes(graph, plan), typed)
+
+
+def _tensors_in(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for attribute in (each for node in graph.node for each in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        if attribute.HasField("g"):
+            yield from _tensors_in(attribute.g)
 
 
 def _drawn(name: str, kind: int, dims: Any, random: np.random.Generator) -> onnx.TensorProto:

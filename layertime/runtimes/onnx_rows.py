@@ -19,9 +19,11 @@ from layertime.runtimes.base import Row
 from layertime.runtimes.onnx_graphs import Graph
 
 _NUMBER = re.compile(r"node#(\d+)#")
-_BLOCKED = re.compile(r"(_bn|_mul)?_nchwc(_token_\d+)?$")  # follows the name of its first output
+# What it adds to a value's name: if it computes fp16 in fp32, and in a node for blocked layouts.
+_AFFIXES = re.compile(r"^InsertedPrecisionFreeCast_|(_bn|_mul)?_nchwc(_token_\d+)?$")
+_PRODUCT = re.compile("Conv|Gemm|MatMul")
 _CHANGES_OF_LAYOUT = ("ReorderInput", "ReorderOutput", "MemcpyFromHost", "MemcpyToHost")
-_BEFORE_WHAT_THEY_JOIN = ("Pad", "Permute")
+_BEFORE_WHAT_THEY_JOIN = ("Pad", "Permute", "Dequantize")
 _NEVER_FUSED = ("Input", "Data", "Split", "Silence", "Constant", "Parameter")
 
 Part = Step | int  # or the index of a node for which layertime has no layer
@@ -36,6 +38,7 @@ class NodeRows:
         self._makers = {
             name: index for index, node in enumerate(nodes) for name in node.output if name
         }
+        self._made_by = {edge: step for step in plan.steps for edge in step.tops}
         self._reads = [list(node.input) for node in nodes]
         for index, node in enumerate(nodes):
             node.name = f"node#{index}#"
@@ -43,11 +46,21 @@ class NodeRows:
     def match(
         self, optimized: onnx.GraphProto, absorbed: dict[Step, Step]
     ) -> tuple[list[Row], dict[str, Row]]:
-        """The rows in the model's order, and the row of each optimised node by its name."""
+        """The rows in the model's order, and the row of each optimised node by its name.
+
+        It makes those names unique, for the profile.
+        """
         groups: dict[Part, list[Part]] = {}  # the parts that ran as one share a list
         turn: dict[Part, int] = {}  # when each ran
-        origins = {node.name: list(self._origins(node)) for node in optimized.node}
-        for place, parts in enumerate(origins.values()):
+        origins = {}
+        for index, node in enumerate(optimized.node):
+            parts, node.name = list(self._origins(node)), f"ran#{index}"
+            origins[node.name] = parts
+        taken = {part for parts in origins.values() for part in parts}
+        for place, (node, parts) in enumerate(zip(optimized.node, origins.values(), strict=True)):
+            if _PRODUCT.search(node.op_type):
+                parts += self._back_to_its_product(parts, taken)
+                taken.update(parts)
             for part in parts:
                 turn[part] = place
                 _join(groups, part, parts[0])
@@ -73,19 +86,29 @@ class NodeRows:
     def _origins(self, node: onnx.NodeProto) -> Iterator[Part]:
         if node.op_type in _CHANGES_OF_LAYOUT:
             return
-        values = [_BLOCKED.sub("", node.name), *node.output]
+        values = [_AFFIXES.sub("", name) for name in (node.name, *node.output)]
         numbers = [int(number) for number in _NUMBER.findall(node.name)]
         numbers += [self._makers[value] for value in values if value in self._makers]
         # A Transpose that it has put in takes over the output of the node that it follows.
         if node.op_type != "Transpose" or any(self._own[n][1] == "Transpose" for n in numbers):
             yield from (self._parts[number] for number in numbers)
 
+    def _back_to_its_product(self, parts: list[Part], taken: set[Part]) -> list[Step]:
+        """A fused product may be named after its activation. These are the layers up to that."""
+        paths = [[part] for part in parts if isinstance(part, Step)]
+        for path in paths:  # which grows, so that the nearest is found first
+            if path[-1].layer.macs:
+                return path[1:]
+            makers = (self._made_by[edge] for edge in path[-1].bottoms)
+            paths += [[*path, s] for s in makers if s not in taken and s.type not in _NEVER_FUSED]
+        return []
+
     def _join_left_over(
         self, groups: dict[Part, list[Part]], turn: dict[Part, int], values: set[str]
     ) -> None:
         """Such a layer is part of the last of its makers to run, or else of its reader."""
         steps = self._plan.steps
-        makers = {edge: step for step in steps for edge in step.tops}
+        makers = self._made_by
         readers = {edge: step for step in steps for edge in step.bottoms}
         reads: dict[Part, set[str]] = defaultdict(set)
         for part, names in zip(self._parts, self._reads, strict=True):
@@ -96,7 +119,8 @@ class NodeRows:
         for step in left_over:
             sources = [makers[edge] for edge in step.bottoms if makers[edge] in turn]
             # If all that it reads is still written, no maker has taken it in.
-            if sources and reads[step] - values and step.type not in _BEFORE_WHAT_THEY_JOIN:
+            follows = not step.layer.macs and step.type not in _BEFORE_WHAT_THEY_JOIN
+            if follows and sources and reads[step] - values:
                 last = max(sources, key=turn.__getitem__)
                 turn[step] = turn[last]
                 _join(groups, step, last)

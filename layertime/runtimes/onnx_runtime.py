@@ -1,6 +1,7 @@
 """Times a graph in ONNX Runtime, with all of its optimisations on.
 
-A session cannot switch its profiler on and off, so there are two: one gives totals, one rows.
+A session cannot switch its profiler on and off, so there are two. One optimises the model and gives
+the totals. The other runs the graph that the first has made, and gives the rows.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import onnx
 import onnxruntime
 
 from layertime.errors import InputError, RunError
+from layertime.errors.places import anonymous
 from layertime.graph.plan import Plan, Step
 from layertime.layers.base import Arrays
 from layertime.options.records import DeviceOptions
@@ -26,6 +28,7 @@ from layertime.runtimes.onnx_rows import NodeRows
 
 CUDA = "CUDAExecutionProvider"
 MOST_EVENTS = 100_000  # its profiler keeps them in memory, and drops all beyond a million
+AS_IT_IS = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
 QUIET = 4  # of its log, only what is fatal: an error is raised too
 
 
@@ -45,18 +48,19 @@ class OnnxRunner(Runner):
         matcher = NodeRows(graph, plan)
         self._folder = tempfile.TemporaryDirectory(prefix="layertime-")
         self._model = Path(self._folder.name, "model.onnx")
+        self._optimized = self._model.with_name("optimized.onnx")
         self._profiled: _Session | None = None
         self._unread: list[RowTimes] = []
         with contextlib.ExitStack() as unless_it_opens:
             unless_it_opens.callback(self.close)
             onnx.save(graph.model, self._model, save_as_external_data=True, location="weights")
-            optimized = self._model.with_name("optimized.onnx")
-            self._plain = self._open(optimized_model_filepath=str(optimized))
-            nodes = onnx.load(optimized, load_external_data=False).graph
-            self._rows, self._rows_by_node = matcher.match(nodes, absorbed)
+            self._plain = self._open(self._model, optimized_model_filepath=str(self._optimized))
+            optimized = onnx.load(self._optimized, load_external_data=False)
+            self._rows, self._rows_by_node = matcher.match(optimized.graph, absorbed)
+            self._optimized.write_bytes(optimized.SerializeToString())
             unless_it_opens.pop_all()
 
-    def _open(self, **settings: Any) -> _Session:
+    def _open(self, model: Path, **settings: Any) -> _Session:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = self._threads, QUIET
         options.profile_file_prefix = str(self._model.with_name("profile"))
@@ -68,7 +72,7 @@ class OnnxRunner(Runner):
         for name, value in settings.items():
             setattr(options, name, value)
         with _its_errors():
-            return _Session(self._model, options, self._options, self._inputs)
+            return _Session(model, options, self._options, self._inputs)
 
     def run(self) -> tuple[float, float]:
         return self._plain.run(), 0
@@ -77,7 +81,9 @@ class OnnxRunner(Runner):
         if len(self._unread) * len(self._rows_by_node) > MOST_EVENTS:
             self._read_profile()
         if self._profiled is None:
-            self._profiled = self._open(enable_profiling=True)
+            self._profiled = self._open(
+                self._optimized, enable_profiling=True, graph_optimization_level=AS_IT_IS
+            )
             self.profile()  # a first run also plans the session's memory
         self._unread.append(RowTimes())
         self._profiled.run()
@@ -161,5 +167,5 @@ def _its_errors() -> Iterator[None]:
         raise
     except Exception as error:  # its own have no common class
         remedy = "Try the model's own -shape and -precision, or time it without -runtime."
-        cause = " ".join(str(error).split())
+        cause = anonymous(" ".join(str(error).split()))
         raise InputError(f"ONNX Runtime cannot run the model: {cause}", remedy=remedy) from None

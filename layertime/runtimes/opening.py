@@ -76,7 +76,7 @@ class Opening:
         from layertime.runtimes.onnx_graphs import own_graph
         from layertime.runtimes.onnx_runtime import OnnxRunner
 
-        inputs = self._drawn_inputs(plan)
+        inputs = self.drawn_inputs(plan)
         if plan.origin.is_module:
             from layertime.runtimes.exporting import exported
 
@@ -84,11 +84,12 @@ class Opening:
             options = replace(
                 plan.options, batch=None, shape={}, skip_unsupported=True, only_describes=True
             )
-            plan = replace(make_plan(source.spec_for(options), options), batching=plan.batching)
+            of_the_file = make_plan(source.spec_for(options), options)
+            plan = replace(of_the_file, batching=plan.batching, origin=plan.origin)
         graph = own_graph(source.model, plan, inputs)
         return OnnxRunner(graph, plan, self.options, self.cpu.threads, {}), plan
 
-    def _drawn_inputs(self, plan: Plan) -> dict[str, Array]:
+    def drawn_inputs(self, plan: Plan) -> dict[str, Array]:
         inputs = {}
         for index, (edge, values) in enumerate(plan.inputs.items()):
             inputs[edge.name] = np.empty(edge.shape, np.float32)

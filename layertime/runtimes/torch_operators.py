@@ -225,8 +225,8 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, axes, keepdims: function(x, dim=axes, keepdim=bool(keepdims))
 
 
-_IN_TORCH = """Add Sub Mul Div Pow MatMul Abs Sqrt Exp Log Erf Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan
-    Asinh Acosh Atanh Ceil Floor Round Sign IsInf IsNaN Greater Less Where Reshape Tile"""
+_IN_TORCH = """Add Sub Mul Div Pow MatMul Abs Sqrt Exp Log Erf Sin Cos Tan Sinh Cosh Tanh Asin Acos
+    Atan Asinh Acosh Atanh Ceil Floor Round Sign IsInf IsNaN Greater Less Where Reshape Tile"""
 _IN_FUNCTIONAL = "Relu Elu Gelu Mish Sigmoid Softplus Softsign HardSwish"
 
 # Each takes the operator's inputs, and its attributes as keywords.

@@ -52,6 +52,14 @@ def test_rows_are_the_models_layers_and_what_it_fused_is_one():
     assert second.forward.mean_ms and "a" not in second.members
 
 
+@pytest.mark.parametrize("name", ["resnet20", "mobilenet_v1", "googlenet"])
+def test_each_convolution_leads_a_row_that_has_a_time(name):
+    result = layertime.time(name, batch=1, width=0.5, inference=True, **ORT)
+    rows = [row for row in result.layers if "Convolution" in row.type]
+    assert rows and all(row.type.rfind("Convolution") == 0 < row.forward.mean_ms for row in rows)
+    assert not any(row.type.startswith(("BatchNorm", "Scale")) for row in result.layers)
+
+
 def test_each_row_gets_its_own_nodes_time_in_each_iteration(monkeypatch):
     """Its profile is replaced by one in which a node's time tells its kind and its run."""
     loads = json.loads
@@ -90,7 +98,6 @@ def test_a_long_run_reads_its_profile_in_parts(monkeypatch):
         ({"size": "side"}, {"shape": {"x": (2, 16, 9, 9)}}, False),
         ({}, {"batch": 2}, False),
         ({}, {"batch": 3}, True),
-        ({}, {"width": 0.5}, True),
         ({}, {"precision": "fp16"}, True),
     ],
 )

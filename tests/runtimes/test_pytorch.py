@@ -75,7 +75,7 @@ def test_a_planted_sleep_is_found_in_its_row_alone(clock):
     times = {x.module: (x.forward.mean_ms, x.backward.mean_ms) for x in result.layers if x.mean_ms}
     assert times == {"1.inside": pytest.approx((30, 50)), "1": pytest.approx((7, 11))}
     assert (1e3 * result.forward_s, 1e3 * result.backward_s) == pytest.approx((2 * 37, 2 * 61))
-    assert [x.type for x in result.layers if x.module == "0.relu"] == ["ReLU", "ReLU"]
+    assert [x.type for x in result.layers if x.module == "0.relu"] == ["ReLU", "ReLU", "Split"]
     [conv] = [x for x in result.layers if x.module == "1.conv"]
     assert conv.engine == "pytorch" and conv.forward.flops >= 2 * 2 * 64 * 3 * 27
 
