@@ -14,6 +14,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import IO, Any
@@ -93,8 +94,7 @@ class Processes:
                 for number in range(1, count + 1):
                     self._run_one(job, f"process {number} of {count}")
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            cause = f"The module cannot be sent to other processes: {error}."
-            raise InputError(cause, remedy="Define it in a file that they can import.") from None
+            raise _cannot_send(error) from None
         except OSError as error:
             remedy = "It needs to start Python, and room in the temporary folder."
             raise RunError(f"-repeats failed: {error.strerror}.", remedy=remedy) from None
@@ -156,7 +156,7 @@ def work() -> None:
         say(task=task, done=done, total=total)
 
     try:
-        plugins, needed, spec, net, options, schedule = pickle.load(sys.stdin.buffer)
+        plugins, needed, spec, net, options, schedule = _job()
         load_installed()  # the first process has said which of them fail
         load_files(plugins)
         if missing := sorted(needed - _registered()):
@@ -177,6 +177,19 @@ def work() -> None:
             str(error) if isinstance(error, LayertimeError) else f"{type(error).__name__}: {error}"
         )
         say(error=text, is_input=isinstance(error, InputError))
+
+
+def _job() -> Any:
+    warnings.filterwarnings("ignore", category=FutureWarning)  # PyTorch's, about its own pickles
+    try:
+        return pickle.load(sys.stdin.buffer)
+    except (AttributeError, ImportError) as error:  # a class of a script's, or a notebook's
+        raise _cannot_send(error) from None
+
+
+def _cannot_send(error: Exception) -> InputError:
+    cause = f"The module cannot be sent to other processes: {error}."
+    return InputError(cause, remedy="Define it in a file that they can import.")
 
 
 def _registered() -> set[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -56,6 +57,7 @@ def whole_run(
     return Result(
         net=NetInfo(
             name=plan.name,
+            digest=digest_of(plan),
             batch=plan.batch,
             batch_axis=plan.batching.axis,
             stored_precision=plan.origin.stored_precision,
@@ -83,6 +85,16 @@ def whole_run(
         warnings=warnings,
         notes=notes,
     )
+
+
+def digest_of(plan: Plan) -> str | None:
+    """The same for one model at one size, however a runtime folds and parts it."""
+    layers = [
+        (step.type, [top.shape for top in step.tops], step.parameters, step.layer.geometry())
+        for step in plan.unfused
+    ]
+    text = repr((layers, list(plan.skipped)))
+    return hashlib.sha256(text.encode()).hexdigest()[:16] if layers[1:] else None
 
 
 def to_result(net: BoundNet, findings: Findings, iterations: Sequence[Iteration]) -> Result:

@@ -16,7 +16,7 @@ from layertime.backends.device import DTYPES, Profile, Readings
 from layertime.binding.memory import least_bytes, open_device, refusal
 from layertime.graph.plan import Plan, Step
 from layertime.graph.planner import make_plan
-from layertime.measure.recording import facts_of, whole_run
+from layertime.measure.recording import digest_of, facts_of, whole_run
 from layertime.measure.schedule import Iteration
 from layertime.measure.setup import set_up
 from layertime.options.records import DeviceOptions
@@ -43,6 +43,7 @@ def runtime_sampler(
     opening = Opening(options, cpu)
     opening.require_runtime()
     progress(f"loading {options.runtime}", 0, 1)
+    digest = digest_of(plan)  # of the model as it was given, which an exporter may rewrite
     if is_native := opening.is_native(plan):
         # What our own kernels would need is a fair guess, and a refusal beats being killed.
         if options.gpu is None and (needed := least_bytes(plan, cpu)) > cpu.memory_limit():
@@ -54,15 +55,22 @@ def runtime_sampler(
             plan = make_plan(plan.spec, whole)
         runner = opening.translated(set_up(plan, cpu.options, progress))
     with contextlib.closing(runner):
-        yield RuntimeSampler(runner, plan, options, is_native)
+        yield RuntimeSampler(runner, plan, options, is_native, digest)
 
 
 class RuntimeSampler:
     """A sample is two iterations: one under the profiler for the rows, and one for the totals."""
 
-    def __init__(self, runner: Runner, plan: Plan, options: DeviceOptions, is_native: bool) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        plan: Plan,
+        options: DeviceOptions,
+        is_native: bool,
+        digest: str | None,
+    ) -> None:
         self._runner, self._plan, self._options, self._is_native = runner, plan, options, is_native
-        self.device = open_device(options)
+        self.device, self._digest = open_device(options), digest
 
     def look(self) -> list[str]:
         """Its values are the runtime's own affair, so this only warms it up."""
@@ -93,7 +101,7 @@ class RuntimeSampler:
             layers.append(layer := self._layer(row, iterations))
             layer.shared_parameters = sum(shared[step] for step in row.steps)
         result = whole_run(plan, options, self.device, iterations, layers)
-        settings = result.settings
+        settings, result.net.digest = result.settings, self._digest
         settings.conv, settings.layout, settings.launch = options.runtime, None, None
         settings.translated = result.was_checked = not self._is_native
         result.machine[options.runtime] = self._runner.version
@@ -118,7 +126,7 @@ class RuntimeSampler:
             name=row.name, type=row.type, module=row.module, forward=Timing(samples_ms=forwards)
         )
         if steps := row.steps:
-            layer = replace(facts_of(steps, layer.forward), name=row.name)
+            layer = replace(facts_of(steps, layer.forward), name=row.name, module=row.module)
             self._count(layer.forward, steps, backward=False)
         if any(backwards) or any(step.runs_backward for step in steps):
             layer.backward = Timing(samples_ms=backwards)

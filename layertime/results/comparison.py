@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 
+from layertime.options.engines import OURS
 from layertime.results.displayable import Displayable
 from layertime.results.matching import (
     Pair,
@@ -148,8 +149,8 @@ class RivalComparison:
         """A log may have lost rows, and old logs have none for the input."""
         (old, new), a, b = pair, self.noise.a.net, self.noise.b.net
         layer = new or old
-        runtimes = {run.settings.runtime for run in (self.noise.a, self.noise.b) if run.ceilings}
-        if len(runtimes) > 1 and a.name == b.name and self.noise.interleaved:
+        runtimes = {run.settings.runtime for run in (self.noise.a, self.noise.b)}
+        if runtimes != {OURS} and a.digest and a.digest == b.digest:
             return False  # each runtime folds and parts one model in its own way
         if (
             layer is None

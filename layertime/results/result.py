@@ -147,6 +147,7 @@ class NetInfo:
     name: str
     batch: int | None  # None if it can't be told
     batch_axis: int | None = 0  # of the first input; None if it has none, or none is known
+    digest: str | None = None  # of its layers, unless layertime knows only its input
     stored_precision: str | None = None
     exported_for_inference: bool = False
     skipped: list[str] = field(default_factory=list)

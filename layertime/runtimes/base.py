@@ -21,8 +21,10 @@ class Row:
 
     @classmethod
     def of(cls, steps: list[Step]) -> Row:
+        """It counts for the module of its largest product, and not of a Pad before that."""
         names, types = zip(*((step.name, step.type) for step in steps), strict=True)
-        return cls("+".join(names), "+".join(types), steps, steps[0].module)
+        module = max(steps, key=lambda step: step.layer.macs).module
+        return cls("+".join(names), "+".join(types), steps, module)
 
 
 @dataclass

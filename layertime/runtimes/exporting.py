@@ -24,9 +24,11 @@ def exported(
                 module.eval().cpu(), positional, kwargs=keywords, dynamo=True
             )
             assert program
-            raw = program.model_proto.SerializeToString()
+            model = program.model_proto
     except Exception as error:
         raise refusal(error, reader.name) from error
-    file = OnnxReader(raw, reader.name)
+    # NumPy has no bf16. Each input gets its declared type later.
+    values = [(x.float() if x.dtype == torch.bfloat16 else x).numpy() for x in tensors]
     # It names the inputs after forward's parameters, and lists them in the order given.
-    return file, dict(zip(file.model.inputs, (x.numpy() for x in tensors), strict=True))
+    inputs = dict(zip((each.name for each in model.graph.input), values, strict=True))
+    return OnnxReader(model.SerializeToString(), reader.name), inputs

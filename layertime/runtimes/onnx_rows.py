@@ -18,7 +18,7 @@ from layertime.results.result import OWN_WORK
 from layertime.runtimes.base import Row
 from layertime.runtimes.onnx_graphs import Graph
 
-_NUMBER = re.compile(r"node#(\d+)#")
+_NUMBER = re.compile(r"node#(\d+)#(?:#\d+)?")
 # What it adds to a value's name: if it computes fp16 in fp32, and in a node for blocked layouts.
 _AFFIXES = re.compile(r"^InsertedPrecisionFreeCast_|(_bn|_mul)?_nchwc(_token_\d+)?$")
 _PRODUCT = re.compile("Conv|Gemm|MatMul")
@@ -54,7 +54,7 @@ class NodeRows:
         turn: dict[Part, int] = {}  # when each ran
         origins = {}
         for index, node in enumerate(optimized.node):
-            parts, node.name = list(self._origins(node)), f"ran#{index}"
+            parts, node.name = list(self._origins(node)), f"{node.name}#{index}"
             origins[node.name] = parts
         taken = {part for parts in origins.values() for part in parts}
         for place, (node, parts) in enumerate(zip(optimized.node, origins.values(), strict=True)):
@@ -82,6 +82,9 @@ class NodeRows:
             node.name: rows[origins[node.name][0]] if origins[node.name] else own[node.op_type]
             for node in optimized.node
         }
+
+    def with_own_names(self, message: str) -> str:
+        return _NUMBER.sub(lambda found: self._own[int(found[1])][0], message)
 
     def _origins(self, node: onnx.NodeProto) -> Iterator[Part]:
         if node.op_type in _CHANGES_OF_LAYOUT:

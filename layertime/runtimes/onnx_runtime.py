@@ -45,20 +45,35 @@ class OnnxRunner(Runner):
     ) -> None:
         self._options, self._threads, self._inputs = options, threads, graph.inputs
         self._output_names = [output.name for output in graph.model.graph.output]
-        matcher = NodeRows(graph, plan)
+        self._matcher = NodeRows(graph, plan)
         self._folder = tempfile.TemporaryDirectory(prefix="layertime-")
         self._model = Path(self._folder.name, "model.onnx")
         self._optimized = self._model.with_name("optimized.onnx")
         self._profiled: _Session | None = None
         self._unread: list[RowTimes] = []
+        self._events_per_run = 0
         with contextlib.ExitStack() as unless_it_opens:
             unless_it_opens.callback(self.close)
             onnx.save(graph.model, self._model, save_as_external_data=True, location="weights")
             self._plain = self._open(self._model, optimized_model_filepath=str(self._optimized))
             optimized = onnx.load(self._optimized, load_external_data=False)
-            self._rows, self._rows_by_node = matcher.match(optimized.graph, absorbed)
+            self._rows, self._rows_by_node = self._matcher.match(optimized.graph, absorbed)
             self._optimized.write_bytes(optimized.SerializeToString())
+            self.profile()
+            self._read_profile()  # to learn its size, which a Loop multiplies, or to refuse early
             unless_it_opens.pop_all()
+
+    @contextlib.contextmanager
+    def _its_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (RunError, MemoryError):
+            raise
+        except Exception as error:  # its own have no common class
+            said = self._matcher.with_own_names(anonymous(" ".join(str(error).split())))
+            cause = f"ONNX Runtime cannot run the model: {said.rstrip('.')}."
+            remedy = "Try the model's own -batch, -shape and -precision, or leave -runtime out."
+            raise InputError(cause, remedy=remedy) from None
 
     def _open(self, model: Path, **settings: Any) -> _Session:
         options = onnxruntime.SessionOptions()
@@ -71,14 +86,15 @@ class OnnxRunner(Runner):
         )
         for name, value in settings.items():
             setattr(options, name, value)
-        with _its_errors():
+        with self._its_errors():
             return _Session(model, options, self._options, self._inputs)
 
     def run(self) -> tuple[float, float]:
-        return self._plain.run(), 0
+        with self._its_errors():
+            return self._plain.run(), 0
 
     def profile(self) -> RowTimes:
-        if len(self._unread) * len(self._rows_by_node) > MOST_EVENTS:
+        if len(self._unread) * self._events_per_run > MOST_EVENTS:
             self._read_profile()
         if self._profiled is None:
             self._profiled = self._open(
@@ -86,7 +102,8 @@ class OnnxRunner(Runner):
             )
             self.profile()  # a first run also plans the session's memory
         self._unread.append(RowTimes())
-        self._profiled.run()
+        with self._its_errors():
+            self._profiled.run()
         return self._unread[-1]
 
     def _read_profile(self) -> None:
@@ -95,11 +112,12 @@ class OnnxRunner(Runner):
         file = Path(self._profiled.session.end_profiling())
         events = json.loads(file.read_bytes())
         file.unlink()
+        self._events_per_run = len(events) // max(len(self._unread), 1)
         unread, self._unread, self._profiled = iter(self._unread), [], None
         # On a card, a node's own event is only its launch.
         category = "Node" if self._options.gpu is None else "Kernel"
         if category == "Kernel" and not any(event["cat"] == category for event in events):
-            remedy = "Install a build of it with CUDA's profiling, or leave -gpu out."
+            remedy = "Build it with --enable_cuda_profiling, or use -runtime pytorch."
             raise RunError("ONNX Runtime's profile has no times of kernels.", remedy=remedy)
         for event in sorted(events, key=lambda event: (event["ts"], event["name"] != "model_run")):
             if event["name"] == "model_run":
@@ -114,7 +132,7 @@ class OnnxRunner(Runner):
         return self._rows
 
     def outputs(self) -> Arrays:
-        with _its_errors():
+        with self._its_errors():
             return list(self._plain.session.run(self._output_names, self._inputs))
 
     def close(self) -> None:
@@ -152,20 +170,7 @@ class _Session:
     def run(self) -> float:
         for output in self._outputs:  # anew, since an output's shape may depend on the data
             self._binding.bind_output(*output)
-        with _its_errors():
-            start = perf_counter()
-            self.session.run_with_iobinding(self._binding)
-            self._binding.synchronize_outputs()
-            return perf_counter() - start
-
-
-@contextlib.contextmanager
-def _its_errors() -> Iterator[None]:
-    try:
-        yield
-    except (RunError, MemoryError):
-        raise
-    except Exception as error:  # its own have no common class
-        remedy = "Try the model's own -shape and -precision, or time it without -runtime."
-        cause = anonymous(" ".join(str(error).split()))
-        raise InputError(f"ONNX Runtime cannot run the model: {cause}", remedy=remedy) from None
+        start = perf_counter()
+        self.session.run_with_iobinding(self._binding)
+        self._binding.synchronize_outputs()
+        return perf_counter() - start

@@ -15,7 +15,7 @@ from layertime.backends.device import DTYPES, Device
 from layertime.binding.bound import BoundNet
 from layertime.binding.filling import Stream, fill
 from layertime.errors import RunError
-from layertime.graph.plan import Plan, Step
+from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan
 from layertime.layers.base import Array
 from layertime.options.engines import ONNX_RUNTIME, PYTORCH
@@ -112,11 +112,8 @@ class Opening:
                 example.shapes, example.values(_input_shapes(plan)), strict=True
             )
         ]
-        steps: dict[str, list[Step]] = {}
-        for step in plan.steps:
-            if step.type not in _NO_CALLS:
-                steps.setdefault(step.module, []).append(step)
-        subject = Subject(reader.snapshot.lender(prepare), example.call, inputs, steps, True)
+        paths = {step: step.module for step in plan.steps if step.type not in _NO_CALLS}
+        subject = Subject(reader.snapshot.lender(prepare), example.call, inputs, paths, True)
         return TorchRunner(subject, plan, self.options, self.cpu.threads)
 
     def translated(self, net: BoundNet) -> Runner:

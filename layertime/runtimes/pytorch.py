@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from time import perf_counter
@@ -36,7 +36,7 @@ class Subject:
     lend: Callable[[], contextlib.AbstractContextManager[nn.Module]]
     call: Callable[[nn.Module, Sequence[Tensor]], object]
     inputs: list[Tensor]
-    steps: dict[str, list[Step]]  # by the path of the part that computes them
+    paths: dict[Step, str]  # of the part that computes each
     is_users: bool
 
 
@@ -49,14 +49,29 @@ def device_for(options: DeviceOptions) -> torch.device:
     return torch.device("cuda", options.gpu)
 
 
+@contextlib.contextmanager
+def _settings(device: torch.device, threads: int, precision: str) -> Iterator[None]:
+    """They are the whole process's, so they are put back."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+        if device.type == "cuda":
+            cudnn: Any = torch.backends.cudnn
+            mode = "tf32" if precision == "tf32" else "ieee"
+            products = torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn
+            wanted = [(cudnn, "benchmark", True), *((p, "fp32_precision", mode) for p in products)]
+            for owner, name, value in wanted:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+        yield
+
+
 def translated_subject(translation: Translation, options: DeviceOptions) -> Subject:
     device = device_for(options)
     dtype = {"fp16": torch.half, "fp64": torch.double}.get(options.precision, torch.float)
     module = TranslatedModule(translation).to(device, dtype)
-    steps = {f"layers.{index}": [step] for index, step in enumerate(module.steps)}
-    by_first = {own[0]: own for own in steps.values()}
-    for step, into in translation.absorbed.items():
-        by_first[into].append(step)
+    paths = {step: f"layers.{index}" for index, step in enumerate(module.steps)}
+    paths |= {step: paths[into] for step, into in translation.absorbed.items()}
     wanted = {
         translation.names[edge]
         for step in translation.net.plan.steps
@@ -73,7 +88,7 @@ def translated_subject(translation: Translation, options: DeviceOptions) -> Subj
         with torch.random.fork_rng(devices=[] if options.gpu is None else [options.gpu]):
             yield module
 
-    return Subject(lend, lambda net, tensors: net(*tensors), inputs, steps, is_users=False)
+    return Subject(lend, lambda net, tensors: net(*tensors), inputs, paths, is_users=False)
 
 
 class TorchRunner(Runner):
@@ -90,15 +105,10 @@ class TorchRunner(Runner):
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[tuple[nn.Module, list[Tensor]]]:
-        """PyTorch's settings are the whole process's, so they are put back."""
-        backends, in_tf32 = torch.backends, self._options.precision == "tf32"
-        threads, had_tf32 = torch.get_num_threads(), backends.cuda.matmul.allow_tf32
         try:
-            torch.set_num_threads(self._threads)
-            backends.cuda.matmul.allow_tf32 = in_tf32
             with (
+                _settings(self._device, self._threads, self._options.precision),
                 self._subject.lend() as module,
-                backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=in_tf32),
                 torch.cuda.device(self._device.index if self._device.type == "cuda" else -1),
                 torch.inference_mode(not self._trains),
             ):
@@ -118,9 +128,6 @@ class TorchRunner(Runner):
         except Exception as error:  # the module's own code may raise anything
             cause = f"PyTorch cannot run the model: {type(error).__name__}: {error}"
             raise InputError(cause, remedy="Check that it runs on such an input.") from error
-        finally:
-            torch.set_num_threads(threads)
-            backends.cuda.matmul.allow_tf32 = had_tf32
 
     def _now(self) -> float:
         """Once the card has done all that is queued."""
@@ -152,8 +159,8 @@ class TorchRunner(Runner):
     def profile(self) -> RowTimes:
         with self._running() as (module, inputs), contextlib.ExitStack() as hooks:
             biller = _Biller(self._device, hooks)
-            parts = dict(module.named_modules())
-            for path, part in parts.items():
+            parts = dict(module.named_modules(remove_duplicate=False))
+            for path, part in module.named_modules():
                 hooks.enter_context(
                     part.register_forward_pre_hook(
                         partial(biller.enter, path), with_kwargs=True, prepend=True
@@ -161,27 +168,38 @@ class TorchRunner(Runner):
                 )
                 hooks.enter_context(part.register_forward_hook(biller.leave))
             backward = self._backward(self._subject.call(module, inputs))
-            forward_s = biller.seconds()
+            forward_s, calls = biller.seconds(), biller.calls.copy()  # a checkpoint calls again
             backward()
             backward_s = biller.seconds()
-        times = RowTimes()
+        times, steps = RowTimes(), self._steps_of(parts, calls)
         for by_row, by_call in ((times.forward, forward_s), (times.backward, backward_s)):
             for call, seconds in by_call.items():
                 if call not in self._rows:
-                    self._rows[call] = self._row(call, biller.calls[call[0]], parts[call[0]])
+                    self._rows[call] = self._row(
+                        call, calls[call[0]], parts[call[0]], steps[call[0]]
+                    )
                 by_row[self._rows[call].name] += seconds
         return times
 
-    def _row(self, call: Call, calls: int, part: nn.Module) -> Row:
+    def _steps_of(self, parts: dict[str, nn.Module], calls: Counter[str]) -> dict[str, list[Step]]:
+        """A part may have two names. One that is never called is computed by its parent."""
+        called = {id(parts[path]): path for path in ("", *calls)}
+        found = defaultdict(list)
+        for step, path in self._subject.paths.items():
+            while path and id(parts.get(path)) not in called:
+                path = path.rpartition(".")[0]
+            found[called[id(parts[path])]].append(step)
+        return found
+
+    def _row(self, call: Call, calls: int, part: nn.Module, steps: list[Step]) -> Row:
         path, turn = call
-        steps = self._subject.steps.get(path, [])
-        if steps and len(steps) % calls == 0 and turn < calls:  # each call has its own layers
+        if steps and turn < calls and len(steps) % calls == 0:  # each call has its own layers
             share = len(steps) // calls
-            return Row.of(steps[turn * share : (turn + 1) * share])
-        if turn:
+            steps = steps[turn * share : (turn + 1) * share]
+        elif turn:
             return self._rows[path, 0]
         if steps:
-            return Row.of(steps)
+            return replace(Row.of(steps), module=path) if self._subject.is_users else Row.of(steps)
         if not self._subject.is_users or type(part) is nn.Sequential:
             return self._between
         return Row(self._names.take(path or self._plan.name), type(part).__name__, module=path)

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import layertime
@@ -214,9 +215,46 @@ def test_it_gates_and_sweeps(cli, write):
         (1, False),
         (2, False),
     ]
+    assert " 0 B" not in str(sweep)  # its memory is not known
 
 
 @pytest.mark.slow
 def test_it_repeats_in_fresh_processes(cli):
     result = cli(f"time {FLAGS} -repeats 2 -format json -model", block()).json
     assert len(result["processes"]) == 2 and not result["settings"]["translated"]
+
+
+def parsed(text):
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> {text}'), "m.onnx")
+    return "m.onnx"
+
+
+def test_a_loops_events_count_towards_the_profiles_limit(monkeypatch):
+    model = parsed("""g (float[2, 8] x) => (float[2, 8] y) <int64 n = {100}, bool go = {1}> {
+        y = Loop(n, go, x) <body = b (int64 i, bool on, float[2, 8] v) => (bool r, float[2, 8] w)
+            { r = Identity(on)  w = Sin(v) }> }""")
+    counts, loads = [], json.loads
+    monkeypatch.setattr(onnx_runtime, "MOST_EVENTS", 500)
+    monkeypatch.setattr(json, "loads", lambda text: counts.append(len(x := loads(text))) or x)
+    assert all(timed_rows(layertime.time(model, **ORT | {"iterations": 8}))["Loop"].samples_ms)
+    assert max(counts) < 1500
+
+
+@pytest.mark.parametrize(
+    ("nodes", "kind", "name"),
+    [
+        ("[baked] y = Reshape(x, one)", "float", "'baked'"),
+        ("[wide] y = Conv(x, x)", "double", "'wide'"),
+    ],
+)
+def test_its_errors_name_the_models_own_node(nodes, kind, name):
+    model = parsed(f"g ({kind}[N, 4, 4] x) => ({kind}[] y) <int64[2] one = {{1, 16}}> {{{nodes}}}")
+    with pytest.raises(layertime.InputError, match=name):
+        layertime.time(model, batch=3, **ORT)
+
+
+def test_a_fused_row_is_in_the_module_of_its_product():
+    model = parsed("""g (float[2, 2] x) => (float[] y) <float by = {3}> {
+        ["/a/Mul"] scaled = Mul(x, by)  ["/b/MatMul"] y = MatMul(scaled, x) }""")
+    [row] = timed_rows(layertime.time(model, **ORT)).values()
+    assert (len(row.members), row.module) == (2, "b")

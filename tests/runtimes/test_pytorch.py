@@ -2,6 +2,7 @@
 
 import copy
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -154,6 +155,8 @@ def test_one_module_races_in_all_three():
     assert not any(run.settings.translated for run in race.runs)
     assert all(pair.low for pair in race.comparisons) and not race.comparisons[0].nets_differ
     assert "conv" in {x.module for x in race.runs[2].layers if x.mean_ms}
+    # The exporter has folded its BatchNorm away, yet it is the same net, also when saved.
+    assert not any(pair.nets_differ for pair in layertime.compare(*race.runs).comparisons)
 
 
 def test_translations_give_our_outputs_and_run_backward():
@@ -184,3 +187,57 @@ def test_a_translation_computes_the_gradients_that_we_do():
 def test_a_gpu_is_never_a_silent_cpu():
     with pytest.raises(layertime.RunError, match="finds no GPU"):
         pytorch.device_for(DeviceOptions(runtime="pytorch", gpu=torch.cuda.device_count()))
+
+
+def test_a_row_has_the_layers_whose_time_it_has():
+    """Attention never calls its projections, and one part here has two names."""
+
+    class Attends(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = self.again = nn.Linear(8, 8)
+            self.attention = nn.MultiheadAttention(8, 2)
+
+        def forward(self, x):
+            y = self.again(self.first(x).sin())
+            return self.attention(y, y, y)[0]
+
+    result = layertime.time(Attends().eval(), example=X[0], **TORCH)
+    rows = [x for x in result.layers if "InnerProduct" in x.type]
+    assert [x.module for x in rows] == ["first", "first", "attention"]
+    assert all(x.mean_ms for x in rows) and rows[2].forward.flops > 2 * 24 * 8 * 32
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_users_choice_of_tf32_stays(request, device):
+    matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    with pytorch._settings(torch.device(device), 1, "fp32"):
+        assert {matmul.fp32_precision, conv.fp32_precision} == {
+            "tf32" if device == "cpu" else "ieee"
+        }
+    layertime.time("lenet", batch=1, **TORCH)
+    assert matmul.fp32_precision == conv.fp32_precision == "tf32"
+
+
+def test_an_export_takes_any_inputs():
+    class Correlates(nn.Module):
+        def forward(self, x, filters):
+            return nn.functional.conv2d(x, filters)
+
+    ort = TORCH | {"runtime": "onnxruntime"}
+    result = layertime.time(Correlates().eval(), example=(X, X + 1), **ort)
+    assert [x.shape for x in result.layers if x.type == "Convolution"] == [[2, 2, 1, 1]]
+    with pytest.raises(layertime.InputError, match="ONNX Runtime cannot run"):
+        layertime.time(nn.Conv2d(3, 3, 1).bfloat16().eval(), example=X.bfloat16(), **ort)
+
+
+@pytest.mark.slow
+def test_repeats_are_quiet_or_say_how_to_send_a_module(capfd, monkeypatch):
+    result = layertime.time(nn.Conv2d(3, 3, 1), example=X, **TORCH, repeats=2)
+    assert len(result.processes) == 2 and capfd.readouterr() == ("", "")
+    script = type("Script", (nn.ReLU,), {"__module__": "__main__"})
+    monkeypatch.setattr("__main__.Script", script, raising=False)
+    with pytest.raises(layertime.InputError, match="a file that they can import"):
+        layertime.time(script(), example=X, **TORCH, repeats=2)

@@ -39,7 +39,7 @@ def sweep_document(sweep: Sweep) -> Document:
                 rate_text(run.forward_images_per_s),
                 ms_text(run.mean_ms),
                 share_text(spread(run.samples_ms)),
-                bytes_text(run.net.memory_bytes or 0),
+                bytes_text(run.net.memory_bytes) if run.net.memory_bytes else ABSENT,
             ]
         )
     time = "latency ms" if sweep.is_forward_only else "iteration ms"
