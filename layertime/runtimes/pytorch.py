@@ -198,11 +198,14 @@ class TorchRunner(Runner):
             steps = steps[turn * share : (turn + 1) * share]
         elif turn:
             return self._rows[path, 0]
-        if steps:
-            return replace(Row.of(steps), module=path) if self._subject.is_users else Row.of(steps)
-        if not self._subject.is_users or type(part) is nn.Sequential:
-            return self._between
-        return Row(self._names.take(path or self._plan.name), type(part).__name__, module=path)
+        if not self._subject.is_users or (type(part) is nn.Sequential and not steps):
+            return Row.of(steps) if steps else self._between
+        if len(steps) == 1:
+            return replace(Row.of(steps), module=path)
+        # It goes by the module's name, which its first layer may have already.
+        name = path or self._plan.name
+        name = name if any(step.name == name for step in steps) else self._names.take(name)
+        return Row(name, Row.of(steps).type if steps else type(part).__name__, steps, path)
 
     def rows(self) -> list[Row]:
         """A layer for which PyTorch makes no call, such as a Split, has a row with no time."""

@@ -215,7 +215,7 @@ def test_it_gates_and_sweeps(cli, write):
         (1, False),
         (2, False),
     ]
-    assert " 0 B" not in str(sweep)  # its memory is not known
+    assert " 0 B" not in str(sweep) and "fused" not in str(sweep)  # those are of our kernels
 
 
 @pytest.mark.slow

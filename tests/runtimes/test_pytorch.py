@@ -205,6 +205,7 @@ def test_a_row_has_the_layers_whose_time_it_has():
     result = layertime.time(Attends().eval(), example=X[0], **TORCH)
     rows = [x for x in result.layers if "InnerProduct" in x.type]
     assert [x.module for x in rows] == ["first", "first", "attention"]
+    assert rows[2].name == "attention" and "attention.out_proj" in rows[2].members
     assert all(x.mean_ms for x in rows) and rows[2].forward.flops > 2 * 24 * 8 * 32
 
 
@@ -241,3 +242,12 @@ def test_repeats_are_quiet_or_say_how_to_send_a_module(capfd, monkeypatch):
     monkeypatch.setattr("__main__.Script", script, raising=False)
     with pytest.raises(layertime.InputError, match="a file that they can import"):
         layertime.time(script(), example=X, **TORCH, repeats=2)
+
+
+@pytest.mark.filterwarnings("ignore")  # PyTorch's, that its tools for this are moving
+def test_what_is_not_captured_keeps_its_precision():
+    branches = Calls(lambda x: x if x.sum() > 0 else -x)
+    assert layertime.time(branches, example=X.half(), **TORCH).settings.precision == "fp16"
+    quantised = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(8, 8)).eval())
+    result = layertime.time(quantised, example=X, **TORCH)
+    assert result.settings.precision == "int8" and result.layers[1].mean_ms

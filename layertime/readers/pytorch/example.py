@@ -16,6 +16,12 @@ from layertime.layers.base import Shape
 from layertime.support import arguments
 
 _SETTINGS = (Number, str, Enum, type(None), torch.dtype, torch.device)
+_PRECISIONS = {
+    torch.float: "fp32",
+    torch.half: "fp16",
+    torch.bfloat16: "bf16",
+    torch.double: "fp64",
+}
 _WANTED = "a tensor, or a tuple or a dict of tensors and plain values"
 
 
@@ -42,6 +48,8 @@ class Example:
         self._tensors = {name: tensor for name, (_, tensor) in zip(names, tensors, strict=True)}
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
         self.with_gradient = tuple(name for name in names if self._tensors[name].requires_grad)
+        kinds = (_PRECISIONS.get(tensor.dtype) for tensor in self._tensors.values())
+        self.precision = next(filter(None, kinds), None)
 
     def blanks(self, shapes: Mapping[str, Shape]) -> tuple[torch.Tensor, ...]:
         """A capture looks at no values."""

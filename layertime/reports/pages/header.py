@@ -28,7 +28,7 @@ def title_of(result: Result) -> str:
     if result.is_repeated:
         count += f" in {len(result.processes)} processes"
     width = f", width {result.settings.width:g}" if result.settings.width != 1 else ""
-    fused = ", fused" if result.settings.fuse and fused_layers(result) else ""
+    fused = ", fused" if fused_layers(result) else ""
     net = result.net.name + partial_mark(result) + width + fused
     return f"{net}, {batch_text(result.net.batch)}, {count}{wrong_mark(result)}"
 
@@ -38,8 +38,8 @@ def partial_mark(result: Result) -> str:
 
 
 def fused_layers(run: Result) -> int:
-    """0 also under `-fuse`, if the net has nothing to fuse."""
-    return sum(len(layer.members) for layer in run.layers)
+    """By `-fuse`, and not by a runtime. 0 also if the net has nothing to fuse."""
+    return sum(len(layer.members) for layer in run.layers) if run.settings.fuse else 0
 
 
 def facts_of(result: Result) -> list[tuple[str, str]]:
