@@ -38,7 +38,7 @@ class ModuleReader:
             raise arguments.wrong_type("module", "a torch.nn.Module", module)
         self.name = type(module).__name__
         self.example = Example(module, example)
-        _check_readable(module, Place(self.name))
+        self._quantised = _check_readable(module, Place(self.name))
         self.is_for_inference = not module.training
         self.phase = "TRAIN" if any(part.training for part in module.modules()) else "TEST"
         self.snapshot = Snapshot(module)
@@ -76,10 +76,13 @@ class ModuleReader:
         note = replace(
             why.problems[0], kind=Kind.NOTE, remedy="So its rows have no shapes or FLOPs."
         )
-        origin = Origin(is_module=True)
+        precision = "int8" if self._quantised else self.example.precision
+        origin = Origin(is_module=True, stored_precision=precision)
         return NetSpec(self.name, fields, (), (note,), (), self, batching, origin)
 
     def _at_any_batch(self, shapes: Mapping[str, Shape], options: NetOptions) -> NetSpec:
+        if self._quantised:
+            raise self._quantised
         if options.batch is None:
             return self._read(shapes, options)
         # A capture is slow, so the usual axis is tried without first looking for the batch.
@@ -118,7 +121,8 @@ def _at_batch(shapes: Mapping[str, Shape], axes: Mapping[str, int], batch: int) 
     return {**shapes, **{name: with_length(shapes[name], axes[name], batch) for name in axes}}
 
 
-def _check_readable(module: torch.nn.Module, place: Place) -> None:
+def _check_readable(module: torch.nn.Module, place: Place) -> InputError | None:
+    """Returns the refusal of a quantised one, which PyTorch itself can time."""
     for path, part in module.named_modules():
         tensors = [*part.parameters(recurse=False), *part.buffers(recurse=False)]
         subject = f"its part {path}" if path else "it"
@@ -129,12 +133,14 @@ def _check_readable(module: torch.nn.Module, place: Place) -> None:
         elif _is_quantised(part, tensors):
             cause = "is quantised, and layertime would time it as if it were not"
             remedy = "Give the float module, or the quantised model's ONNX file."
+            return InputError(f"{subject} {cause}.", place, remedy=remedy)
         elif isinstance(part, torch.jit.ScriptModule):
             cause = "is TorchScript, which torch.export cannot capture"
             remedy = "Give the module that it was made from, or its ONNX file."
         else:
             continue
         raise InputError(f"{subject} {cause}.", place, remedy=remedy)
+    return None
 
 
 def _is_quantised(part: torch.nn.Module, tensors: list[torch.Tensor]) -> bool:

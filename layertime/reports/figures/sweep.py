@@ -49,9 +49,10 @@ def sweep_plots(sweep: Sweep) -> list[Plot]:
         return []
     caption = "A dashed line lies between two values at which different runs are clearly ahead."
     rates = partial(_draw_curves, sweep, ["images/s"])
-    costs = partial(_draw_curves, sweep, ["ms", "MiB"])
+    has_memory = all(run.net.memory_bytes for run in sweep.runs)  # a runtime's is not known
+    costs = partial(_draw_curves, sweep, ["ms", "MiB"] if has_memory else ["ms"])
     time = "Latency" if sweep.is_forward_only else "Time"
-    plots = [Plot("latency", f"{time} and memory", "Of one iteration.", costs)]
+    plots = [Plot("latency", time + " and memory" * has_memory, "Of one iteration.", costs)]
     if sweep.has_rates:
         plots.insert(0, Plot("throughput", f"Throughput over {sweep.over}", caption, rates, 4.8))
     if layers := lone_convolutions(sweep):
