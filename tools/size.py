@@ -8,7 +8,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "layertime"
 MOST_LINES_IN_A_FILE = 400
-WHOLE = (52_500, 350)  # lines and files, whatever the folders' budgets add up to
+WHOLE = (53_200, 355)  # lines and files, whatever the folders' budgets add up to
 BUDGETS = {
     ".": (100, 4),
     "api": (1_700, 12),
@@ -18,12 +18,13 @@ BUDGETS = {
     "errors": (350, 3),
     "graph": (2_600, 20),
     "layers": (7_300, 34),
-    "measure": (1_600, 14),
-    "options": (600, 5),
+    "measure": (1_800, 15),
+    "options": (650, 5),
     "plugins": (750, 6),
-    "readers": (7_050, 45),
+    "readers": (7_100, 45),
     "reports": (6_000, 46),
-    "results": (2_100, 15),
+    "results": (2_150, 15),
+    "runtimes": (1_800, 12),
     "saved": (2_100, 14),
     "spec": (800, 6),
     "support": (750, 11),

@@ -14,6 +14,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import IO, Any
@@ -25,7 +26,7 @@ from layertime.graph.planner import make_plan
 from layertime.layers.base import Layer
 from layertime.measure.schedule import Schedule
 from layertime.measure.timing import time_plan
-from layertime.options.engines import ENGINES
+from layertime.options.engines import ENGINES, OURS
 from layertime.options.records import DeviceOptions
 from layertime.plugins.loading import load_files, load_installed
 from layertime.results.repeats import joined
@@ -59,7 +60,8 @@ class Processes:
     ) -> None:
         options.check_can_compute(plan.options)
         assert plan.spec
-        spec = replace(plan.spec, source=None)  # it has its shapes built in
+        # It has its shapes built in, but another runtime runs the source itself.
+        spec = replace(plan.spec, source=None) if options.runtime == OURS else plan.spec
         needed = _registered() & {options.conv, *(step.type for step in plan.unfused)}
         self._job = (plugins, needed, spec, plan.options, options, schedule)
         self._listener = listener
@@ -91,6 +93,8 @@ class Processes:
                 job.flush()
                 for number in range(1, count + 1):
                     self._run_one(job, f"process {number} of {count}")
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise _cannot_send(error) from None
         except OSError as error:
             remedy = "It needs to start Python, and room in the temporary folder."
             raise RunError(f"-repeats failed: {error.strerror}.", remedy=remedy) from None
@@ -152,7 +156,7 @@ def work() -> None:
         say(task=task, done=done, total=total)
 
     try:
-        plugins, needed, spec, net, options, schedule = pickle.load(sys.stdin.buffer)
+        plugins, needed, spec, net, options, schedule = _job()
         load_installed()  # the first process has said which of them fail
         load_files(plugins)
         if missing := sorted(needed - _registered()):
@@ -173,6 +177,19 @@ def work() -> None:
             str(error) if isinstance(error, LayertimeError) else f"{type(error).__name__}: {error}"
         )
         say(error=text, is_input=isinstance(error, InputError))
+
+
+def _job() -> Any:
+    warnings.filterwarnings("ignore", category=FutureWarning)  # PyTorch's, about its own pickles
+    try:
+        return pickle.load(sys.stdin.buffer)
+    except (AttributeError, ImportError) as error:  # a class of a script's, or a notebook's
+        raise _cannot_send(error) from None
+
+
+def _cannot_send(error: Exception) -> InputError:
+    cause = f"The module cannot be sent to other processes: {error}."
+    return InputError(cause, remedy="Define it in a file that they can import.")
 
 
 def _registered() -> set[str]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from numbers import Number
 from typing import Any
@@ -15,6 +16,12 @@ from layertime.layers.base import Shape
 from layertime.support import arguments
 
 _SETTINGS = (Number, str, Enum, type(None), torch.dtype, torch.device)
+_PRECISIONS = {
+    torch.float: "fp32",
+    torch.half: "fp16",
+    torch.bfloat16: "bf16",
+    torch.double: "fp64",
+}
 _WANTED = "a tensor, or a tuple or a dict of tensors and plain values"
 
 
@@ -41,6 +48,8 @@ class Example:
         self._tensors = {name: tensor for name, (_, tensor) in zip(names, tensors, strict=True)}
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
         self.with_gradient = tuple(name for name in names if self._tensors[name].requires_grad)
+        kinds = (_PRECISIONS.get(tensor.dtype) for tensor in self._tensors.values())
+        self.precision = next(filter(None, kinds), None)
 
     def blanks(self, shapes: Mapping[str, Shape]) -> tuple[torch.Tensor, ...]:
         """A capture looks at no values."""
@@ -49,11 +58,38 @@ class Example:
             for name, tensor in self._tensors.items()
         )
 
-    def call(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> object:
+    def values(self, shapes: Mapping[str, Shape]) -> list[torch.Tensor]:
+        """Its own, repeated or cut short to fill other shapes: an index must stay valid."""
+
+        def resized(tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
+            if tensor.shape == shape:
+                return tensor
+            places = torch.arange(math.prod(shape), device=tensor.device) % tensor.numel()
+            return tensor.flatten()[places].reshape(shape)
+
+        return [resized(tensor.detach(), shapes[name]) for name, tensor in self._tensors.items()]
+
+    def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         fresh = iter(tensors)
         leaves = [next(fresh) if isinstance(x, torch.Tensor) else x for x in self._leaves]
         positional, keywords = pytree.tree_unflatten(leaves, self._structure)
+        return positional, keywords
+
+    def call(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> object:
+        positional, keywords = self.arguments(tensors)
         return module(*positional, **keywords)
+
+
+def tensors_in(value: object, seen: set[int]) -> Iterator[torch.Tensor]:
+    if id(value) in seen or callable(value):
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        yield value
+        return
+    parts = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
+    for part in parts.values() if isinstance(parts, Mapping) else parts:
+        yield from tensors_in(part, seen)
 
 
 def _names_taken(module: torch.nn.Module) -> set[str]:
