@@ -20,8 +20,10 @@ from layertime.backends.cpu.host import processor_name, usable_cores
 from layertime.binding.memory import open_device
 from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan, with_fusion
+from layertime.measure.loop import take_samples
 from layertime.measure.runtime_sampler import runtime_sampler
 from layertime.measure.sampler import Sampler
+from layertime.measure.schedule import Schedule, totals_of
 from layertime.measure.setup import set_up
 from layertime.options.records import DeviceOptions, NetOptions
 from layertime.readers.loading import load_spec
@@ -51,7 +53,7 @@ def turn(seconds_of: Callable[[], float]) -> float:
     time.sleep(REST_S)
     seconds_of()
     start, found = time.perf_counter(), []
-    while time.perf_counter() - start < TURN_S:
+    while len(found) < 3 or time.perf_counter() - start < TURN_S:
         found.append(seconds_of())
     return median(found)
 
@@ -82,7 +84,7 @@ def rows_for(net: str, trains: bool, rounds: int) -> list[list[object]]:
     names = ["pytorch"] if trains else ["pytorch", "onnxruntime"]
     with contextlib.ExitStack() as stack:
         samplers = {"layertime": Sampler(set_up(with_fusion(plan, False), DeviceOptions()))}
-        bare = {}
+        samplers["layertime"].races_a_runtime, bare = True, {}
         for name in names:
             options = DeviceOptions(runtime=name)
             samplers[name] = stack.enter_context(runtime_sampler(plan, options, silent))
@@ -101,9 +103,11 @@ def rows_for(net: str, trains: bool, rounds: int) -> list[list[object]]:
                 alone[name].append(turn(lambda name=name: sample(name)))
                 if name in bare:
                     looped[name].append(turn(lambda name=name: timed(bare[name])))
-            for name in samplers:  # as in a race
-                raced[name].append(sample(name))
-                samplers[name].settle()
+            time.sleep(REST_S)  # the bare loops' threads are no part of a race
+            race = [[] for _ in samplers]
+            take_samples(list(samplers.values()), race, Schedule(len(samplers) + 1), silent)
+            for name, own in zip(samplers, race, strict=True):
+                raced[name].append(median(totals_of(own[1:])))
         results = {name: samplers[name].result(taken[name]) for name in samplers}
     rows = []
     for name, result in results.items():

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from time import perf_counter
-from typing import TypeVar
 
 import numpy as np
 
@@ -17,6 +15,7 @@ from layertime.binding.memory import least_bytes, open_device, refusal
 from layertime.graph.plan import Plan, Step
 from layertime.graph.planner import make_plan
 from layertime.measure.recording import digest_of, facts_of, whole_run
+from layertime.measure.sampler import when_warm
 from layertime.measure.schedule import Iteration
 from layertime.measure.setup import set_up
 from layertime.options.records import DeviceOptions
@@ -25,9 +24,6 @@ from layertime.runtimes.base import Row, Runner
 from layertime.runtimes.opening import Opening
 from layertime.support.gc_pause import collector_paused
 from layertime.support.progress import Progress
-
-SHORT_S = 0.1  # a longer pass hardly feels whose values the caches held as it began
-Found = TypeVar("Found")
 
 
 @dataclass
@@ -79,8 +75,8 @@ class RuntimeSampler:
 
     def sample(self) -> Iteration:
         with collector_paused():
-            rows = _when_warm(self._runner.profile)
-            forward, backward = _when_warm(self._runner.run)
+            rows = when_warm(self._runner.profile)
+            forward, backward = when_warm(self._runner.run)
         return _RuntimeProfile(forward, [], [], rows=rows.forward), _RuntimeProfile(
             backward, [], [], rows=rows.backward
         )
@@ -147,10 +143,3 @@ class RuntimeSampler:
             )
         timing.flops = sum(work.flops for work in works)
         timing.bytes = values * np.dtype(DTYPES[self._options.precision]).itemsize
-
-
-def _when_warm(iteration: Callable[[], Found]) -> Found:
-    """A short one runs twice, since what ran before has pushed its weights out of the caches."""
-    start = perf_counter()
-    found = iteration()
-    return iteration() if perf_counter() - start < SHORT_S else found

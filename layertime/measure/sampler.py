@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from time import perf_counter
+from typing import TypeVar
 
 from layertime.backends.device import Call, Profile, Readings
 from layertime.binding.bound import BoundNet
@@ -17,11 +19,15 @@ from layertime.verify.net import Findings
 from layertime.verify.replay import capture_and_check
 from layertime.verify.values import about_values
 
+SHORT_S = 0.1  # a longer pass hardly feels whose values the caches held as it began
+Found = TypeVar("Found")
+
 
 class Sampler(Passes):
     def __init__(self, net: BoundNet, findings: Findings | None = None) -> None:
         super().__init__(net)
         self.findings = findings or Findings()  # for its result
+        self.races_a_runtime = False  # then it starts as warm as that one does
         self.why_eager = ""  # if it was to replay graphs, and does not
         self.device, self._left_threads_busy = net.device, False
 
@@ -30,6 +36,9 @@ class Sampler(Passes):
         return about_values(self)
 
     def sample(self) -> Iteration:
+        return when_warm(self._sample) if self.races_a_runtime else self._sample()
+
+    def _sample(self) -> Iteration:
         device = self.net.device
         with self.net.running(), collector_paused():
             if device.profiling_disturbs:
@@ -73,6 +82,13 @@ class Sampler(Passes):
         result.warnings += warnings.about_kernels(self.net)
         result.notes += [warnings.BUSY_THREADS] * self._left_threads_busy
         return result
+
+
+def when_warm(iteration: Callable[[], Found]) -> Found:
+    """A short one runs twice, since what ran before has pushed its weights out of the caches."""
+    start = perf_counter()
+    found = iteration()
+    return iteration() if perf_counter() - start < SHORT_S else found
 
 
 def launch_alike(rivals: Iterable[DeviceOptions]) -> bool:

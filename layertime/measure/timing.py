@@ -73,7 +73,10 @@ def time_in_turn(
     why_eager: str = "",
 ) -> list[Result]:
     """Interleave the nets, one iteration each. Samples are appended to `earlier`, if given."""
-    capture_graphs([each for each in samplers if isinstance(each, Sampler)], why_eager)
+    ours = [each for each in samplers if isinstance(each, Sampler)]
+    for each in ours:
+        each.races_a_runtime = len(ours) < len(samplers)
+    capture_graphs(ours, why_eager)
     flaws = _warm_up(samplers, schedule.warmup, progress)
     taken = list(earlier) or [[] for _ in samplers]
     energies: dict[AnySampler, Readings] = {}

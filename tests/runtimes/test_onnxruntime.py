@@ -76,7 +76,7 @@ def test_each_row_gets_its_own_nodes_time_in_each_iteration(monkeypatch):
         return events
 
     monkeypatch.setattr(onnx_runtime.json, "loads", marked)
-    monkeypatch.setattr("layertime.measure.runtime_sampler.SHORT_S", 0)
+    monkeypatch.setattr("layertime.measure.sampler.SHORT_S", 0)
     g = Graph(x=(2, 8))
     g.Softmax(g.Tanh("x"))
     rows = timed_rows(result := layertime.time(g.save(), **ORT))
