@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from layertime.api.request import Request
 from layertime.errors import InputError, did_you_mean
-from layertime.options.table import options_of
+from layertime.options.table import PROTOTXT, options_of
 from layertime.reports import figure_names
 from layertime.reports.figure_names import kind_of
 from layertime.reports.kinds import require_report_extra
@@ -21,7 +21,6 @@ from layertime.support.streams import STDERR, STDOUT, Stream
 from layertime.support.units import listing
 
 STANDARD_STREAM = "-"
-PROTOTXT = "prototxt"
 _FILE_AND_NAME = re.compile(r"(.*?\.(?:png|svg)):(.+)", re.IGNORECASE | re.DOTALL)
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from layertime.api.request import Request
+from layertime.cli.help import Command
 from layertime.errors import InputError, did_you_mean
 from layertime.options.table import Option, flag_of, options_of, switch
 from layertime.support.arguments import one_or_more
@@ -26,15 +27,6 @@ LOGGING_FLAGS = {
 OTHER_SPELLINGS = {"forward_only": "inference", "h": "help"}  # the first is Intel Caffe's
 HELP = Option("help", "", "", "Show this message and exit.", switch)
 _WANTED: dict[object, str] = {int: "a whole number", float: "a number", switch: "true or false"}
-
-
-@dataclass(frozen=True)
-class Command:
-    name: str
-    run: Callable[[Line], None]
-    formats: Sequence[str]
-    examples: Sequence[str]
-    arguments: str  # the words that belong to no flag, as the help shows them
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,10 @@ LONE_FIELDS = {
     "dilation": "dilation",
     "group": "group",
 }
+FORMATS = ("table", "markdown", "csv", "json", "caffe", "html", "trace")
+RIVAL_FORMATS = tuple(name for name in FORMATS if name != "caffe")  # a log holds one run
+OVERVIEW_FORMATS = ("table", "markdown", "csv", "json")
+PROTOTXT = "prototxt"  # the format of a net
 _MODEL_HELP = "A prototxt, a solver file, an ONNX model, or a name from `layertime models`."
 
 _TIMING = "time compare sweep explain"

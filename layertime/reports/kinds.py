@@ -39,8 +39,6 @@ if TYPE_CHECKING:
 
     from layertime.reports.figures.base import Plot
 
-FORMATS = ("table", "markdown", "csv", "json", "caffe", "html", "trace")
-RIVAL_FORMATS = tuple(name for name in FORMATS if name != "caffe")  # a log holds one run
 AnyResult = Record | Inspection
 Runs = tuple[Sequence[str], Sequence[Result]]  # with their labels
 R = TypeVar("R")

@@ -258,3 +258,10 @@ def test_of_several_gpus_the_first_is_used_with_a_note(written, gpu):
 def test_an_empty_value_is_as_no_flag():
     words = ["-model=", "-gpu=", "-phase=", "-precision=", "-layout=", "-launch=", "-conv="]
     assert read_line(COMMANDS["time"], words).request.given == {}
+
+
+def test_the_help_does_not_wait_for_numpy():
+    script = (
+        "import sys, layertime.cli.main as m; m.run(['--help']); sys.exit('numpy' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
