@@ -127,10 +127,15 @@ class NodeRows:
                 last = max(sources, key=turn.__getitem__)
                 turn[step] = turn[last]
                 _join(groups, step, last)
-        for step in reversed(left_over):
-            reader = readers.get(step.tops[0])
-            if step not in groups and reader and reader in groups:
-                _join(groups, step, reader)
+        # One node may also be many layers, as an unrolled Loop is. Only the last has its output.
+        inner = {s for s in steps if s not in reads and s.forward_work().values}
+        ran_in: dict[Step, Step] = {}
+        for step in reversed(steps):
+            later = (ran_in[readers[top]] for top in step.tops if readers.get(top) in ran_in)
+            if reader := step if step in groups else next(later, None):
+                ran_in[step] = reader
+                if step.type not in _NEVER_FUSED and (step in reads or step in inner):
+                    _join(groups, step, reader)
 
     def _rows(self, groups: dict[Part, list[Part]]) -> dict[Part, Row]:
         places: dict[Part, float] = {step: place for place, step in enumerate(self._plan.steps)}

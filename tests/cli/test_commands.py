@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import layertime
-from layertime.cli.commands import COMMANDS
+from layertime.cli.help import COMMANDS
 from layertime.cli.parsing import read_line
 from layertime.readers.files import bundled_nets
 from tests.helpers import QUICK_CEILINGS, ROOT, conv, inputs, result_of

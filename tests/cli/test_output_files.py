@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from layertime.cli import output
-from layertime.cli.commands import COMMANDS
+from layertime.cli.help import COMMANDS
 from layertime.errors import RunError
 from layertime.options.table import options_of
 from tests.helpers import ROOT, SMALL_CAFFENET

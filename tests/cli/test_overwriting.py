@@ -7,7 +7,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import layertime
-from layertime.reports.kinds import FORMATS
+from layertime.options.table import FORMATS
 from layertime.saved.overwriting import check_replaceable
 from tests.helpers import DATA, SMALL_CAFFENET, result_of
 from tests.readers.onnx.graphs import small_cnn

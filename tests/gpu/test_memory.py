@@ -5,7 +5,7 @@ import gc
 import pytest
 
 from layertime.binding.memory import open_device
-from layertime.cli.commands import COMMANDS
+from layertime.cli.help import COMMANDS
 from layertime.options.records import DeviceOptions
 from layertime.options.table import options_of
 from tests.helpers import SMALL_CAFFENET

@@ -6,7 +6,7 @@ import pytest
 
 import layertime
 from layertime.api import commands
-from layertime.cli.commands import COMMANDS
+from layertime.cli.help import COMMANDS
 from layertime.options import table
 from layertime.options.table import OPTIONS, Option, options_of
 from tests.helpers import ROOT

@@ -236,7 +236,8 @@ def test_a_loops_events_count_towards_the_profiles_limit(monkeypatch):
     counts, loads = [], json.loads
     monkeypatch.setattr(onnx_runtime, "MOST_EVENTS", 500)
     monkeypatch.setattr(json, "loads", lambda text: counts.append(len(x := loads(text))) or x)
-    assert all(timed_rows(layertime.time(model, **ORT | {"iterations": 8}))["Loop"].samples_ms)
+    [loop] = timed_rows(layertime.time(model, **ORT | {"iterations": 8})).values()
+    assert all(loop.samples_ms) and loop.type.split("+") == ["Sin"] * 100
     assert max(counts) < 1500
 
 
