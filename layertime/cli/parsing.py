@@ -42,10 +42,11 @@ class Line:
 def read_line(command: Command, words: Sequence[str]) -> Line:
     options = {**options_of(command.name), "help": HELP}
     typed, arguments = _sort_words(command, options, words)
-    if "help" in typed and _value(HELP, typed["help"][-1]):
-        typed = {"help": typed["help"]}  # whatever is wrong with the rest
+    wants_help = "help" in typed and _value(HELP, typed["help"][-1])
     given, inputs = {}, list(arguments)
     for name, written in typed.items():
+        if wants_help and name not in ("help", "plugin"):  # whatever is wrong with the rest
+            continue
         option = options[name]
         if option.is_input:
             inputs += [file for word in written for file in one_or_more(_value(option, word))]
