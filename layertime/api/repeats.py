@@ -193,4 +193,4 @@ def _cannot_send(error: Exception) -> InputError:
 
 
 def _registered() -> set[str]:
-    return {*ENGINES, *Layer.registry}
+    return {*ENGINES, *Layer.registry, *Layer.plugins}

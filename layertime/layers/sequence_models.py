@@ -66,7 +66,6 @@ class Direction:
         self.biases = None if biases is None else biases[way].reshape(2, -1)  # of W, and of R
         self.peepholes = None if peepholes is None else peepholes[way].reshape(3, -1)
         self.gates = layer.gates[way * len(layer.usual_gates) :]
-        self.steps: list[tuple[int, StepBack]] = []
         # Backward collects these: by block, what it multiplied and the product's gradient.
         self.fed: dict[int, list[tuple[Array, Array]]] = {}
         self.dpeepholes: Array = 0
@@ -241,13 +240,14 @@ class SequenceModel(Strict):
             if run.biases is not None:
                 drives += run.biases[0]
             states: Arrays = [first[way] for first in firsts]
+            backs = []  # not kept in `run`, which they refer to: a cycle would outlive the net
             for step in range(self.steps)[:: -1 if is_reversed else 1]:
                 new, back = self.cell(run, drives[step], states)
                 states = new if lasts is None else _either(xp, lasts[step], new, states)
                 y[step, way] = states[0]
-                run.steps.append((step, back))
+                backs.append((step, back))
             finals[:, way] = xp.stack(states)
-            t.saved["runs"].append(run)
+            t.saved["runs"].append((run, backs))
         if lasts is not None:  # as in ONNX Runtime, an empty sequence ends with zeros
             y, finals = y * lasts[:, None], finals * lasts[0]
         return [xp.moveaxis(y, 2, 0) if self.is_batch_first else y, *map(self._steps_first, finals)]
@@ -262,8 +262,9 @@ class SequenceModel(Strict):
         if lasts is not None:
             dy, dfinals = dy * lasts[:, None], [diff * lasts[0] for diff in dfinals]
         by_way = []
-        for way, run in enumerate(t.saved["runs"]):
-            ddrives, dfirsts = self._through_time(run, dy[:, way], [d[way] for d in dfinals], lasts)
+        for way, (run, backs) in enumerate(t.saved["runs"]):
+            dstates = [diff[way] for diff in dfinals]
+            ddrives, dfirsts = self._through_time(run, backs, dy[:, way], dstates, lasts)
             found = self._weight_gradients(run, x, ddrives, wants)
             by_way.append(found | dict(zip(self.states, dfirsts, strict=True)))
         gradients = {}
@@ -274,11 +275,16 @@ class SequenceModel(Strict):
         return [gradients.get(role) for role in self.roles]
 
     def _through_time(
-        self, run: Direction, dy: Array, dstates: Arrays, lasts: Array
+        self,
+        run: Direction,
+        backs: list[tuple[int, StepBack]],
+        dy: Array,
+        dstates: Arrays,
+        lasts: Array,
     ) -> tuple[Array, Arrays]:
         """The gradients of all the drives, as one matrix, and of the first states."""
         ddrives = run.xp.empty((self.steps, self.batch, len(run.w)), dy.dtype)
-        for step, back in reversed(run.steps):
+        for step, back in reversed(backs):
             dnew = [dstates[0] + dy[step], *dstates[1:]]
             dtaken = dnew if lasts is None else [diff * lasts[step] for diff in dnew]
             ddrives[step], *dold = back(*dtaken)

@@ -10,6 +10,7 @@ import importlib.util
 import os
 import re
 import subprocess
+import threading
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from layertime.backends.cuda import sources
 
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "simulator"
+_ONE_AT_A_TIME = threading.Lock()  # a kernel keeps its block and its fibres in globals
 OF_INDICES = ("idx", "View", "Sets", "Tables")  # the other FIXED types are made of ints
 
 
@@ -83,7 +85,8 @@ def host_kernel(program):
     def launch(blocks, arguments):
         passed = iter((ctypes.c_void_p * constants.count(None)).from_address(arguments))
         values = [next(passed) if fixed is None else ctypes.addressof(fixed) for fixed in constants]
-        fault = kernel(blocks, (ctypes.c_void_p * len(values))(*values))
+        with _ONE_AT_A_TIME:
+            fault = kernel(blocks, (ctypes.c_void_p * len(values))(*values))
         assert fault is None, f"{name}: {fault.decode()}"
 
     return launch
