@@ -21,7 +21,7 @@ BUDGETS = {
     "measure": (1_850, 15),
     "options": (650, 5),
     "plugins": (750, 6),
-    "readers": (7_100, 45),
+    "readers": (7_150, 45),
     "reports": (6_000, 46),
     "results": (2_150, 15),
     "runtimes": (1_800, 12),

@@ -227,21 +227,27 @@ def _decode_names(message: Any) -> None:
     for name in _fields_with_text(message.DESCRIPTOR):
         value = getattr(message, name)
         if isinstance(value, bytes):
-            setattr(message, name, value.decode(errors="backslashreplace"))
+            setattr(message, name, _as_text(value))
         elif isinstance(value, Message):
             if message.HasField(name):
                 _decode_names(value)
         elif not isinstance(value, str):
             for index, item in enumerate(value):
                 if isinstance(item, bytes):
-                    value[index] = item.decode(errors="backslashreplace")
+                    value[index] = _as_text(item)
                 elif isinstance(item, Message):
                     _decode_names(item)
 
 
+def _as_text(name: str | bytes) -> str:
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
+
+
 @cache
 def _fields_with_text(descriptor: Any) -> list[str]:
-    fields = descriptor.fields
+    """Types, which are most of a file's messages, have text only where `declared_by` reads it."""
+    unread = ("type", "tp", "type_protos", "doc_string", "device_configurations", "segment")
+    fields = [each for each in descriptor.fields if each.name not in unread]
     return [each.name for each in fields if each.type in (each.TYPE_STRING, each.TYPE_MESSAGE)]
 
 
@@ -250,7 +256,7 @@ def declared_by(type: TypeProto) -> Declared:
     if not tensor.HasField("shape"):
         return Declared(tensor.elem_type, None)
     dims = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim]
-    names = [dim.dim_param for dim in tensor.shape.dim]
+    names = [_as_text(dim.dim_param) for dim in tensor.shape.dim]
     sizes = (size if size >= 0 else name for size, name in zip(dims, names, strict=True))
     return Declared(tensor.elem_type, tuple(sizes))
 
