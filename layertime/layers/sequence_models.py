@@ -54,6 +54,7 @@ SETTINGS = """num_output:uint input:SequenceInput* direction:Direction batch_fir
 Operands = dict[str, Array]  # by the names of the enum SequenceInput, and X
 # From the gradients of a step's new states, that of its drive and then those of its old states.
 StepBack = Callable[..., Arrays]
+Backs = list[tuple[int, StepBack]]  # each step that was taken, and its way back
 
 
 class Direction:
@@ -275,12 +276,7 @@ class SequenceModel(Strict):
         return [gradients.get(role) for role in self.roles]
 
     def _through_time(
-        self,
-        run: Direction,
-        backs: list[tuple[int, StepBack]],
-        dy: Array,
-        dstates: Arrays,
-        lasts: Array,
+        self, run: Direction, backs: Backs, dy: Array, dstates: Arrays, lasts: Array
     ) -> tuple[Array, Arrays]:
         """The gradients of all the drives, as one matrix, and of the first states."""
         ddrives = run.xp.empty((self.steps, self.batch, len(run.w)), dy.dtype)
