@@ -23,6 +23,16 @@ QUICK_CEILINGS = {"GEMM_SIDE": 96, "STREAM_BYTES": 2**22, "GEMM_SECONDS": 0, "ST
 FORCE = "force_backward: true\n"
 
 
+def slope_by_differences(objective, values, direction, step=1e-6):
+    """Moves the values, which the objective reads, a step each way and back."""
+    values += step * direction
+    above = objective()
+    values -= 2 * step * direction
+    below = objective()
+    values += step * direction
+    return (above - below) / (2 * step)
+
+
 def inputs(**shapes):
     written = " ".join(f"shape {{ dim: {list(shape)} }}" for shape in shapes.values())
     return f'layer {{ name: "in" type: "Input" top: {list(shapes)} input_param {{ {written} }} }}\n'

@@ -17,6 +17,7 @@ from layertime.readers.onnx.naming import UniqueNames
 from layertime.results.result import OWN_WORK
 from layertime.runtimes.base import Row
 from layertime.runtimes.onnx_graphs import Graph
+from layertime.spec.netspec import HELPER_TYPES
 
 _NUMBER = re.compile(r"node#(\d+)#(?:#\d+)?")
 # What it adds to a value's name: if it computes fp16 in fp32, and in a node for blocked layouts.
@@ -24,7 +25,7 @@ _AFFIXES = re.compile(r"^InsertedPrecisionFreeCast_|(_bn|_mul)?_nchwc(_token_\d+
 _PRODUCT = re.compile("Conv|Gemm|MatMul")
 _CHANGES_OF_LAYOUT = ("ReorderInput", "ReorderOutput", "MemcpyFromHost", "MemcpyToHost")
 _BEFORE_WHAT_THEY_JOIN = ("Pad", "Permute", "Dequantize")
-_NEVER_FUSED = ("Input", "Data", "Split", "Silence", "Constant", "Parameter")
+_NEVER_FUSED = (*HELPER_TYPES, "Data")
 
 Part = Step | int  # or the index of a node for which layertime has no layer
 

@@ -22,6 +22,7 @@ from layertime.options.engines import ONNX_RUNTIME, PYTORCH
 from layertime.options.records import DeviceOptions
 from layertime.runtimes.base import Runner
 from layertime.runtimes.translation import translate
+from layertime.spec.netspec import HELPER_TYPES
 from layertime.verify.values import check_translation
 
 if TYPE_CHECKING:
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from layertime.readers.pytorch.reader import ModuleReader
 
 _PACKAGES = {ONNX_RUNTIME: ("onnxruntime", "onnx"), PYTORCH: ("torch",)}
-_NO_CALLS = ("Input", "Split", "Silence", "Constant", "Parameter")  # PyTorch needs none for these
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Opening:
                 example.shapes, example.values(_input_shapes(plan)), strict=True
             )
         ]
-        paths = {step: step.module for step in plan.steps if step.type not in _NO_CALLS}
+        paths = {step: step.module for step in plan.steps if step.type not in HELPER_TYPES}
         subject = Subject(reader.snapshot.lender(prepare), example.call, inputs, paths, True)
         return TorchRunner(subject, plan, self.options, self.cpu.threads)
 

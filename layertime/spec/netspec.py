@@ -51,6 +51,8 @@ class Message:
         self.places.setdefault(name, []).append(place)
 
 
+# These only hold or pass on values: no ONNX node asks for one, and PyTorch makes no call for it.
+HELPER_TYPES = ("Input", "Split", "Silence", "Constant", "Parameter")
 _PRECISIONS = {"DOUBLE": "fp64", "FLOAT16": "fp16"}
 
 

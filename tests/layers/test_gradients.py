@@ -9,10 +9,9 @@ from layertime.layers.elementwise import FORMULAS
 from layertime.measure.setup import set_up
 from layertime.options.records import DeviceOptions
 from layertime.verify.reference import plain_reference
-from tests.helpers import FORCE, plan_of
+from tests.helpers import FORCE, plan_of, slope_by_differences
 from tests.layers.cases import DIFFERENTIABLE, one
 
-STEP = 1e-6
 OPERANDS = [("a", (2, 3, 4)), ("b", (3, 1)), ("c", (4,))]
 CASES = DIFFERENTIABLE | {
     kind: one(kind, **dict(OPERANDS[: len(formula.slopes)]))
@@ -42,13 +41,9 @@ def test_slope_along_a_random_direction(case, plain):
     assert variables
     for variable in variables:
         values, direction = net.arrays[variable.data], random.standard_normal(variable.data.shape)
-        values += STEP * direction
-        above = objective()
-        values -= 2 * STEP * direction
-        below = objective()
-        values += STEP * direction
+        wanted = slope_by_differences(objective, values, direction)
         slope = (net.arrays[variable.diff] * direction).sum()
-        assert slope == pytest.approx((above - below) / (2 * STEP), rel=1e-5, abs=1e-7)
+        assert slope == pytest.approx(wanted, rel=1e-5, abs=1e-7)
 
 
 def test_no_type_with_a_gradient_is_left_out():

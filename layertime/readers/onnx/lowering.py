@@ -15,11 +15,11 @@ from layertime.readers.onnx.captured import LAYER_FIELDS, Parameter
 from layertime.readers.onnx.drafts import Draft, DraftIndex, DraftNet, Value
 from layertime.readers.onnx.inputs import as_layer
 from layertime.readers.onnx.naming import UniqueNames, layer_names, modules_of, paths_of
+from layertime.spec.batching import MOST_COLOURS
 from layertime.spec.build import Fields
 from layertime.spec.netspec import Origin, Provenance
 from layertime.spec.schema import SCHEMA
 
-MOST_COLOURS = 4  # a few numbers that meet the input before any weights do are its mean and spread
 _ELTWISE: dict[str, dict[str, Any]] = {
     "Add": {"operation": "SUM"},
     "Sub": {"operation": "SUM", "coeff": [1, -1]},
@@ -42,6 +42,7 @@ def _learned_constants(net: DraftNet) -> set[Value]:
         is_deep = bool(draft.params) or not after_weights.isdisjoint(draft.bottoms)
         for value in draft.bottoms:
             is_stored = value.is_constant or value.needs_no_input
+            # A few numbers that meet the input before any weights do are its mean and spread.
             seems_learned = is_stored and (is_deep or value.size > MOST_COLOURS)
             if isinstance(value, Parameter) or (seems_learned and value.is_weights):
                 learned.add(value)

@@ -11,7 +11,7 @@ from onnx import NodeProto
 
 from layertime.readers.onnx.captured import LAYER_FIELDS, Parameter, scopes_of
 from layertime.readers.onnx.drafts import Draft, Value
-from layertime.spec.netspec import path_in
+from layertime.spec.netspec import HELPER_TYPES, path_in
 
 _WORDS = {
     "AbsVal": "abs",
@@ -28,7 +28,6 @@ _WORDS = {
     "ShuffleChannel": "shuffle",
     "StridedSlice": "slice",
 }
-_HELPERS = ("Constant", "Parameter", "Input", "Split", "Silence")  # which no node asked for
 _BARE = ("Parameter", "Scale", "Bias")  # often a module's own parameter, such as pos_embed
 _OFTEN_RESTORED = ("GELU", "HardSigmoid", "HardSwish", "Swish", "Mish", "LayerNorm", "GroupNorm")
 _WEIGHT_ENDING = re.compile(r"[._/](weights?|w|W|kernel|scale|gamma|s)(_0)?(:0)?$")
@@ -74,7 +73,7 @@ def layer_names(modules: Mapping[Draft, str]) -> dict[Draft, str]:
     drafts = list(modules)
     members = defaultdict(list)
     for draft in drafts:
-        if draft.type not in _HELPERS:
+        if draft.type not in HELPER_TYPES:
             members[modules[draft]].append(draft)
     parents = {module[: cut.start()] for module in members for cut in re.finditer("[./]", module)}
     owners = {
@@ -104,7 +103,11 @@ def _main_layers(group: list[Draft]) -> list[Draft]:
 def _lesser_name(draft: Draft, module: str) -> str:
     if draft.type in _BARE and re.fullmatch(r"[a-z][\w.]*[a-z]\d?", draft.params[0].name):
         return draft.params[0].name
-    if not module and draft.type not in (*_HELPERS, *_OFTEN_RESTORED) and _is_numbered(draft.node):
+    if (
+        not module
+        and draft.type not in (*HELPER_TYPES, *_OFTEN_RESTORED)
+        and _is_numbered(draft.node)
+    ):
         return str(draft.node.name)  # so that it can be found in a viewer
     return f"{module}/{_word(draft)}" if module else _word(draft)
 

@@ -12,9 +12,8 @@ from layertime.graph.planner import make_plan
 from layertime.measure.setup import set_up
 from layertime.options.records import DeviceOptions, NetOptions
 from layertime.readers.loading import load_spec
+from tests.helpers import slope_by_differences
 from tests.readers.onnx.graphs import runtime_outputs
-
-STEP = 1e-6
 
 
 class Case:
@@ -101,13 +100,9 @@ class Case:
         for variable in (*floats, *plan.weights()):
             values = net.arrays[variable.data]
             direction = self.random.standard_normal(values.shape)
-            values += STEP * direction
-            above = objective()
-            values -= 2 * STEP * direction
-            below = objective()
-            values += STEP * direction
+            wanted = slope_by_differences(objective, values, direction)
             slope = (net.arrays[variable.diff] * direction).sum()
-            assert slope == pytest.approx((above - below) / (2 * STEP), rel=1e-4, abs=1e-6)
+            assert slope == pytest.approx(wanted, rel=1e-4, abs=1e-6)
 
 
 def assert_outputs(got, wanted):
