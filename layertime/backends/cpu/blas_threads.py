@@ -48,6 +48,13 @@ def _controller(_imported_modules: int) -> Any:
     return ThreadpoolController()
 
 
+def numpys_blas() -> dict[str, Any]:
+    """What threadpoolctl knows of it, if anything."""
+    loaded = controller().select(user_api="blas").info()
+    found = [info for info in loaded if "numpy" in info["filepath"]] or loaded
+    return found[0] if found else {}
+
+
 @contextlib.contextmanager
 def limited_to(count: int) -> Iterator[None]:
     thread = threading.get_ident()

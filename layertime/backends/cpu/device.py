@@ -48,7 +48,7 @@ class Cpu(Device):
 
     def __init__(self, options: DeviceOptions) -> None:
         super().__init__(options)
-        self.threads = options.threads or host.usable_cores()
+        self.threads = options.threads or host.default_threads()
         self.thread_pool = ThreadPool(self.threads)
         self._has_lent_threads = False
         self.seed(0)
@@ -159,10 +159,9 @@ class Cpu(Device):
             )
 
     def describe(self) -> dict[str, Any]:
-        loaded = blas_threads.controller().select(user_api="blas").info()
-        found = [info for info in loaded if "numpy" in info["filepath"]] or loaded
+        found = blas_threads.numpys_blas()
         if found:
-            parts = (found[0].get(key) for key in ("internal_api", "version", "architecture"))
+            parts = (found.get(key) for key in ("internal_api", "version", "architecture"))
             blas = " ".join(part for part in parts if part)
         else:  # Apple's Accelerate, which threadpoolctl cannot see
             blas = str(np.show_config("dicts")["Build Dependencies"]["blas"]["name"])

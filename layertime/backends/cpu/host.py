@@ -13,7 +13,11 @@ from pathlib import Path
 
 import psutil
 
+from layertime.errors import InputError
+from layertime.options.records import MOST_THREADS
+
 CGROUP = Path("/sys/fs/cgroup")
+CPUS = Path("/sys/devices/system/cpu")
 
 
 def _read(path: Path) -> str:
@@ -55,14 +59,36 @@ def allowed_cores() -> list[int]:
     return list(affinity() if affinity else range(os.cpu_count() or 1))
 
 
+def physical_cores() -> int:
+    """Of those allowed. Two hardware threads of one core share the units that GEMM keeps full."""
+    allowed = allowed_cores()
+    siblings = {_read(CPUS / f"cpu{core}/topology/thread_siblings_list") for core in allowed}
+    if all(siblings):
+        return len(siblings)
+    return min(len(allowed), psutil.cpu_count(logical=False) or len(allowed))
+
+
 def usable_cores() -> int:
-    cores = len(allowed_cores())
+    cores = physical_cores()
     for folder in _own_cgroups("cpu"):
         old_style = _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
         quota = _numbers(folder / "cpu.max") or old_style
         if len(quota) == 2:
             cores = min(cores, math.ceil(quota[0] / quota[1]))
     return max(cores, 1)
+
+
+def default_threads() -> int:
+    stated = os.environ.get("OMP_NUM_THREADS", "")
+    outermost = stated.split(",")[0].strip()  # OpenMP takes a number for each level of nesting
+    if outermost in ("", "0"):  # which the other libraries also read as no choice
+        return usable_cores()
+    if not re.fullmatch("[0-9]{1,9}", outermost) or not 0 < int(outermost) <= MOST_THREADS:
+        raise InputError(
+            f"OMP_NUM_THREADS is {stated!r}, not a number of threads from 1 to {MOST_THREADS}.",
+            remedy="Correct or unset it in the environment, or pass -threads.",
+        )
+    return int(outermost)
 
 
 def memory() -> tuple[int, int]:

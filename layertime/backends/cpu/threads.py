@@ -7,6 +7,7 @@ With one BLAS thread each they beat BLAS's own threading, and they share the cop
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import weakref
 from collections import deque
@@ -41,6 +42,7 @@ class Worker:
         self.index = index
         self.laps: dict[str, float] = {}
         self.busy = self.mark = 0.0
+        self.padded: dict[object, object] = {}  # the padding that its scratch holds, by owner
 
     def lap(self, stage: str) -> None:
         """Bill the time since the previous lap to `stage`."""
@@ -152,18 +154,28 @@ class ThreadPool:
             for stage, seconds in worker.laps.items():
                 self.stages[stage] = self.stages.get(stage, 0.0) + seconds / len(workers)
 
-    def split(self, count: int, ideal: int, least: int = 1) -> list[slice]:
-        """Cut `count` units into even parts of about `ideal`, as many for each thread.
+    def threads_for(self, count: int, least: int) -> int:
+        """How many pay for `count` units of work, if waking one costs as much as `least` units.
 
-        Parts do not shrink below `least` just to occupy more threads.
+        Each adds that cost, while what it saves shrinks. The sum is smallest near the square root.
         """
-        parts = self.parts(count, ideal, least)
-        return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
+        shares = count // max(least, 1)
+        return max(min(self.size, shares, math.isqrt(2 * shares)), 1)
 
     def parts(self, count: int, ideal: int, least: int = 1) -> int:
-        needed = ceil_div(count, max(ideal, 1))
-        shared_evenly = round_up(needed, self.size)
-        return max(needed, min(shared_evenly, count // max(least, 1)))
+        """Into how many pieces of about `ideal` units to cut, with as many for each thread.
+
+        The Python of all the pieces runs in turn, so for many threads short pieces are lengthened.
+        """
+        threads = self.threads_for(count, least)
+        piece = max(ideal, least * threads // 4, 1)
+        return min(threads * max(round(count / piece / threads), 1), max(count, 1))
+
+    def split(self, count: int, most: int, least: int = 1) -> list[slice]:
+        """Cut `count` units into even parts of at most `most`, as many for each thread."""
+        needed = ceil_div(count, max(most, 1))
+        parts = min(round_up(needed, self.threads_for(count, least)), count)
+        return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
 
 
 def _serve(inbox: SimpleQueue[_Order | None]) -> None:

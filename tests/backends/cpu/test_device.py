@@ -140,3 +140,55 @@ def test_threads_that_cannot_start_get_advice(cli, monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", refuse)
     done = cli("time -model lenet -threads 4")
     assert done.status == 1 and "only 1 of 4 threads start. Pass -threads 1" in done.err
+
+
+@pytest.fixture
+def laptop(write, tmp_path, monkeypatch):
+    """Four cores of two hardware threads, and four of one."""
+    siblings = [f"{n % 4},{n % 4 + 4}" for n in range(8)] + [str(n) for n in range(8, 12)]
+    for number, listed in enumerate(siblings):
+        write(listed, f"cpu{number}/topology/thread_siblings_list")
+    monkeypatch.setattr(host, "CPUS", tmp_path)
+    monkeypatch.setattr(host, "CGROUP", tmp_path)
+    monkeypatch.setattr(host, "allowed_cores", lambda: list(range(12)))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "quota", "threads"),
+    [(range(12), "max", 8), ([0, 4], "max", 1), ([0, 1, 8], "max", 3), (range(12), "300000", 3)],
+)
+def test_the_default_is_the_physical_cores(laptop, write, monkeypatch, allowed, quota, threads):
+    write(f"{quota} 100000", "cpu.max")
+    monkeypatch.setattr(host, "allowed_cores", lambda: list(allowed))
+    assert Cpu(DeviceOptions()).threads == threads
+
+
+def test_without_a_topology_the_system_counts_them(laptop, tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "CPUS", tmp_path / "none")
+    monkeypatch.setattr(host.psutil, "cpu_count", lambda logical: 12 if logical else 6)
+    assert Cpu(DeviceOptions()).threads == 6
+
+
+@pytest.mark.parametrize(
+    ("variable", "flag", "threads"),
+    [("3", None, 3), (" 4,2 ", None, 4), ("", None, 8), ("32", None, 32), ("x", 64, 64)],
+)
+def test_omp_num_threads_is_obeyed_unless_threads_is_given(
+    laptop, monkeypatch, variable, flag, threads
+):
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    assert Cpu(DeviceOptions(threads=flag)).threads == threads
+
+
+@pytest.mark.parametrize("variable", ["four", "-1", "2.5", "5000"])
+def test_a_wrong_omp_num_threads_is_named(cli, monkeypatch, variable):
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    done = cli("time -model lenet")
+    assert done.status == 2 and f"OMP_NUM_THREADS is '{variable}'" in done.err
+
+
+def test_only_the_threads_that_pay_get_work():
+    pool = ThreadPool(16)
+    used = [len(pool.split(count, most=10**6, least=100)) for count in (199, 200, 800, 10**5)]
+    assert used == [1, 2, 4, 16]
