@@ -13,13 +13,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 from peers import onnxruntime_step, pytorch_step
 
 from layertime import load_result
-from layertime.backends.cpu.host import usable_cores
+from layertime.backends.cpu.host import default_threads
 from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan
 from layertime.measure.sampler import Sampler, capture_graphs
@@ -34,17 +34,31 @@ LEAST_TURN_S = 0.5
 REST_S = 0.2  # idle thread pools spin for a while before they sleep
 
 
+class Side(NamedTuple):
+    """Whose code a contestant runs, and under which Python."""
+
+    checkout: Path = Path(__file__).resolve().parents[1]
+    python: str = sys.executable
+
+
+HERE = Side()
+
+
 class Resident:
     """layertime, PyTorch or ONNX Runtime, set up once, which runs a turn whenever it is asked."""
 
-    def __init__(self, tool: str, option: str, model: str, **options: object) -> None:
+    def __init__(
+        self, tool: str, option: str, model: str, side: Side = HERE, **options: object
+    ) -> None:
         self.name, self.seconds, self.peak_bytes = f"{tool} {option}", [], 0
+        script = side.checkout / "benchmarks" / Path(__file__).name
+        memory = KEEP_MEMORY if tool == "PyTorch" else {}
         self._process = subprocess.Popen(
-            [sys.executable, __file__, json.dumps([tool, option, model, options])],
+            [side.python, script, json.dumps([tool, option, model, options])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | (KEEP_MEMORY if tool == "PyTorch" else {}),
+            env=os.environ | memory | {"PYTHONPATH": str(side.checkout)},
         )
         self._answer()
 
@@ -86,7 +100,7 @@ class Caffe:
             model, log = Path(folder, "net.prototxt"), Path(folder, "log")
             model.write_text(self._text)
             command = [self._program, "time", "-model", model, "-iterations", str(iterations)]
-            threads = {"OPENBLAS_NUM_THREADS": str(usable_cores())}
+            threads = {"OPENBLAS_NUM_THREADS": str(default_threads())}
             done = subprocess.run(
                 command, capture_output=True, check=True, env=os.environ | threads
             )
@@ -124,10 +138,10 @@ def make_step(tool: str, option: str, model: str, keywords: dict[str, Any]) -> C
     if tool == "layertime":
         return _our_step(plan, options, only_convolutions)
     if tool == "ONNX Runtime":
-        return onnxruntime_step(plan, usable_cores())
+        return onnxruntime_step(plan, default_threads())
     import torch
 
-    torch.set_num_threads(usable_cores())
+    torch.set_num_threads(default_threads())
     if options.gpu is not None:
         torch.cuda.set_device(options.gpu)
     ways = {*option.split("+"), options.gpu_launch}

@@ -13,13 +13,20 @@ from statistics import median
 from contestants import Caffe, Resident
 from tabulate import tabulate
 
-from layertime.backends.cpu.host import processor_name, usable_cores
+from layertime.backends.cpu.blas_threads import numpys_blas
+from layertime.backends.cpu.host import default_threads, processor_name
 
 NETS = ["caffenet:128", "vgg16:8", "resnet50:16", "googlenet:32", "mobilenet_v1:32"]
 NETS += ["resnet20:128", "lenet:64", "caffenet:1", "resnet20:1", "lenet:1"]
 INFERENCE_NETS = ["caffenet:8", "vgg16:8", "resnet50:8", "resnet50:1", "googlenet:8"]
 INFERENCE_NETS += ["mobilenet_v1:8", "mobilenet_v1:1", "resnet20:128", "lenet:64"]
 LAYOUTS = ["contiguous", "channels_last"]
+
+
+def machine() -> str:
+    """With the kernels that OpenBLAS chose, since OPENBLAS_CORETYPE can hold it back."""
+    kernels = numpys_blas().get("architecture")
+    return f"{processor_name()}, {default_threads()} threads, BLAS for {kernels}"
 
 
 def race(contestants: list[Resident | Caffe], rounds: int) -> None:
@@ -79,7 +86,7 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="let torch.compile take part")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
-    print(f"{processor_name()}, {usable_cores()} threads; medians of {arguments.rounds} rounds")
+    print(f"{machine()}; medians of {arguments.rounds} rounds")
     headers = ["net", "run", "ms", "peak GB", "speed over the best peer"]
     if arguments.caffe:
         headers += ["over Caffe's median", "over its best"]

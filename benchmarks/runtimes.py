@@ -16,7 +16,7 @@ import numpy as np
 from peers import onnxruntime_step, pytorch_step, session_step
 from tabulate import tabulate
 
-from layertime.backends.cpu.host import processor_name, usable_cores
+from layertime.backends.cpu.host import default_threads, processor_name
 from layertime.binding.memory import open_device
 from layertime.graph.plan import Plan
 from layertime.graph.planner import make_plan, with_fusion
@@ -43,9 +43,9 @@ def bare_step(plan: Plan, options: DeviceOptions) -> Callable[[], None]:
         return pytorch_step(plan, set(), options)
     opening = Opening(options, open_device(options))
     if not opening.is_native(plan):
-        return onnxruntime_step(plan, usable_cores())
+        return onnxruntime_step(plan, default_threads())
     graph = own_graph(plan.spec.source.model, plan, opening.drawn_inputs(plan))
-    return session_step(graph, usable_cores())
+    return session_step(graph, default_threads())
 
 
 def turn(seconds_of: Callable[[], float]) -> float:
@@ -132,7 +132,7 @@ def main() -> None:
     parser.add_argument("--train", action="store_true")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
-    print(f"{processor_name()}, {usable_cores()} threads; medians of {arguments.rounds} rounds")
+    print(f"{processor_name()}, {default_threads()} threads; medians of {arguments.rounds} rounds")
     headers = ["net", "runtime", "ms", "race/alone", "total/bare loop", "in layers", "rows/total"]
     headers += ["ranked by ours", "by FLOPs"]
     for net in arguments.nets or NETS:
