@@ -87,7 +87,9 @@ register(
     Engine(
         "im2col",
         {
-            "cpu": [f"{_CPU}.im2col_threaded:WholeBatchIm2col", f"{_CPU}.im2col_threaded:Im2col"],
+            "cpu": [
+                f"{_CPU}.im2col_threaded:{kind}Im2col" for kind in ("WholeBatch", "Mirrored", "")
+            ],
             "gpu": [f"{_GPU}.im2col_cublas:Im2col"],
         },
         int8_kernel=f"{_GPU}.int8_products:Int8Im2col",

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -23,7 +25,11 @@ PIECE = 2**18
 LEAST_SHARED = 2**17
 LEAST_SHARED_MACS = 2**22
 LONGEST_SHORT_RUN = 512  # bytes
+SHORTEST_ZEROS, LONGEST_ZEROS = 256, 4096
 ROW_MULTIPLE = 16  # elements, so that no two workers' scratch shares a cache line
+
+Views = TypeVar("Views")
+Copy = tuple[Array, Array]  # a target and its source
 
 
 class Threaded(Protocol):
@@ -40,13 +46,33 @@ class Spare:
         self._lent: dict[tuple[int, Shape], Array] = {}  # to make a view again costs two calls
 
     def take(self, worker: Worker, *shape: int) -> Array:
-        key = (worker.index, shape)
-        if key not in self._lent:
-            self._lent[key] = self.buffer.array[worker.index, : math.prod(shape)].reshape(shape)
-        return self._lent[key]
+        try:
+            return self._lent[worker.index, shape]
+        except KeyError:
+            lent = self.buffer.array[worker.index, : math.prod(shape)].reshape(shape)
+            return self._lent.setdefault((worker.index, shape), lent)
 
     def like(self, worker: Worker, piece: Array) -> Array:
         return self.take(worker, *piece.shape)
+
+
+def remembered(method: Callable[..., Views]) -> Callable[..., Views]:
+    """For a `method(self, worker, piece, *arrays)` that only makes views, of those and of scratch.
+
+    Making a view holds the interpreter's lock. So these serve again for each piece of the same
+    form, for as long as the arrays are the very same objects, as those from `Spare.take` are.
+    `self` keeps them in its `known_views`.
+    """
+
+    def recall(owner: Any, worker: Worker, piece: Any, *arrays: Array) -> Views:
+        key = (method, worker.index, piece.form)
+        found = owner.known_views.get(key)
+        if found is None or (arrays and not all(map(operator.is_, found[0], arrays))):
+            found = owner.known_views[key] = arrays, method(owner, worker, piece, *arrays)
+        views: Views = found[1]
+        return views
+
+    return recall
 
 
 class Temporaries(NamedTuple):
@@ -57,9 +83,19 @@ class Temporaries(NamedTuple):
     c: Array
     mask: Array  # of booleans
 
-    @classmethod
-    def like(cls, spares: list[Spare], worker: Worker, piece: Array) -> Temporaries:
-        return cls(*[spare.like(worker, piece) for spare in spares])
+
+class Spares:
+    """Lends each worker its `Temporaries`."""
+
+    def __init__(self, borrow: Callable[[Any], Spare]) -> None:
+        """`borrow(dtype)` gives each worker room for a piece. None is the kernel's own type."""
+        self._spares = [borrow(dtype) for dtype in (None, None, None, bool)]
+        self._lent: dict[tuple[int, Shape], Temporaries] = {}
+
+    def like(self, worker: Worker, piece: Array) -> Temporaries:
+        if (key := (worker.index, piece.shape)) not in self._lent:
+            self._lent[key] = Temporaries(*[spare.like(worker, piece) for spare in self._spares])
+        return self._lent[key]
 
 
 class CpuKernel(Kernel[Threaded, LayerT]):
@@ -118,15 +154,34 @@ def repeated(values: Array, times: int) -> Array:
     return values[..., None, :].repeat(times, axis=-2).reshape(*values.shape[:-1], -1)
 
 
-def copy_runs(target: Array, source: Array) -> None:
-    """target[...] = source, for views that hold many short runs of adjacent values.
+def positive(x: Array, out: Array) -> Array:
+    """`maximum` beats `clip` against a long row of zeros, but is slow against a single zero."""
+    is_contiguous = x.flags.c_contiguous and out.flags.c_contiguous
+    width = math.gcd(x.size, LONGEST_ZEROS) if is_contiguous else x.shape[-1]
+    if not SHORTEST_ZEROS <= width <= LONGEST_ZEROS:
+        return x.clip(0, math.inf, out=out)
+    rows = (x.reshape(-1, width), out.reshape(-1, width)) if is_contiguous else (x, out)
+    np.maximum(rows[0], _zeros(width, x.dtype), out=rows[1])
+    return out
 
-    NumPy pays about 10 ns to start each run, and half of that if a run is one large element.
-    """
+
+@lru_cache(maxsize=64)
+def _zeros(length: int, dtype: Any) -> Array:
+    return np.zeros(length, dtype)
+
+
+def copy_runs(target: Array, source: Array) -> None:
+    """target[...] = source, for views that hold many short runs of adjacent values."""
+    target, source = as_runs(target, source)
+    target[...] = source
+
+
+def as_runs(target: Array, source: Array) -> Copy:
+    """NumPy pays about 10 ns to start each run, and half of that if a run is one large element."""
     if short := _short_runs(target.shape, target.strides, source.strides, target.itemsize):
         shape, element = short
-        target, source = target.reshape(shape).view(element), source.reshape(shape).view(element)
-    np.copyto(target, source)
+        return target.reshape(shape).view(element), source.reshape(shape).view(element)
+    return target, source
 
 
 @lru_cache(maxsize=4096)

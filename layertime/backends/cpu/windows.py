@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layertime.backends.cpu.base import CpuKernel, copy_runs
+from layertime.backends.cpu.base import LEAST_SHARED, Copy, CpuKernel, as_runs, remembered
 from layertime.backends.cpu.threads import Worker
 from layertime.layers.base import Array, Shape
 from layertime.layers.window import Window
@@ -23,10 +23,8 @@ class Piece(NamedTuple):
     rows: slice
     shape: tuple[int, int, int]  # images, window rows, window columns
     windows: slice  # its range among all the windows of the batch
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    size: int  # how many those are
+    form: tuple[int, int]  # its images and its band: equal for pieces that differ only in place
 
 
 class Pieces:
@@ -57,7 +55,8 @@ class Pieces:
             top, bottom = rows * band // self.bands, rows * (band + 1) // self.bands
             windows = slice((first * rows + top) * columns, ((last - 1) * rows + bottom) * columns)
             shape = (last - first, bottom - top, columns)
-            pieces.append(Piece(slice(first, last), slice(top, bottom), shape, windows))
+            place = slice(first, last), slice(top, bottom)
+            pieces.append(Piece(*place, shape, windows, math.prod(shape), (last - first, band)))
         return pieces
 
 
@@ -68,6 +67,15 @@ class Overlap(NamedTuple):
     rows: slice  # these two in the padded piece
     columns: slice
     height: int  # of the padded piece
+
+
+class Frame(NamedTuple):
+    """One worker's padded copy of a piece."""
+
+    padded: Array
+    inside: Array
+    borders: list[Array]
+    map_rows: slice  # what goes inside
 
 
 class PaddedWindows:
@@ -98,6 +106,7 @@ class PaddedWindows:
         self._written: dict[int, int] = {}
         self._lock = threading.Lock()
         self._overlaps: dict[tuple[int, int], Overlap] = {}
+        self.known_views: dict[Any, Any] = {}
 
     def overlap(self, piece: Piece) -> Overlap:
         key = (piece.rows.start, piece.rows.stop)
@@ -121,18 +130,23 @@ class PaddedWindows:
             height=stop - start,
         )
 
-    def _scratch(self, worker: Worker, piece: Piece) -> Array:
-        shape = (piece.shape[0], self.overlap(piece).height, self.padded_width, self.channels)
-        return self._padded.take(worker, *shape)
+    @remembered
+    def _frame(self, worker: Worker, piece: Piece) -> Frame:
+        map_rows, rows, columns, height = self.overlap(piece)
+        padded = self._padded.take(worker, piece.shape[0], height, self.padded_width, self.channels)
+        return Frame(padded, padded[:, rows, columns], borders(padded, rows, columns), map_rows)
 
     def load(self, worker: Worker, x: Array, piece: Piece, fill: float = 0) -> Array:
-        inside, rows, columns, _ = self.overlap(piece)
+        """The caller may change the copy, but not its padding."""
         if self.unpadded:
-            return x[piece.images, inside]
-        padded = self._scratch(worker, piece)
-        fill_around(padded, rows, columns, fill)
-        padded[:, rows, columns] = x[piece.images, inside]
-        return padded
+            return x[piece.images, self.overlap(piece).map_rows]
+        frame = self._frame(worker, piece)
+        if worker.padded.get(self) is not frame:
+            worker.padded[self] = frame
+            for border in frame.borders:
+                border.fill(fill)
+        frame.inside[...] = x[piece.images, frame.map_rows]
+        return frame.padded
 
     def windows(self, padded: Array, piece: Piece) -> Array:
         """A view, without copying: images × rows × columns × kernel rows × kernel columns × C."""
@@ -149,7 +163,8 @@ class PaddedWindows:
         """Uncleared space in which to assemble a piece of `target`, for `store` to finish."""
         if self.unpadded and not self.bands_overlap:
             return target[piece.images, self.overlap(piece).map_rows]
-        return self._scratch(worker, piece)
+        worker.padded.pop(self, None)
+        return self._frame(worker, piece).padded
 
     def store(self, canvas: Array, target: Array, piece: Piece) -> None:
         if self.unpadded and not self.bands_overlap:
@@ -169,35 +184,33 @@ class PaddedWindows:
             target[image, inside][shared:] = values[0, shared:]
             self._written[image] = max(written, inside.stop)
 
-    def add_windows(self, canvas: Array, values: Array, piece: Piece) -> None:
+    def add_windows(self, worker: Worker, canvas: Array, values: Array, piece: Piece) -> None:
         """Set a canvas to the sum of overlapping windows: col2im.
 
         `values` is shaped as `windows`, but may split the channels into groups.
-        Taps less than a stride apart never collide, so one addition serves a block of them.
         """
-        windows = self.windows(canvas, piece)
-        plain = self.window.dilation == (1, 1)
-        down, across = self.window.stride if plain else (1, 1)
-        canvas[...] = 0
-        windows = windows.reshape(values.shape)
-        for top in range(0, self.window.kernel[0], down):
-            for left in range(0, self.window.kernel[1], across):
-                block = np.s_[:, :, :, top : top + down, left : left + across]
-                if top or left:
-                    part = windows[block]
-                    part += values[block]
-                else:
-                    copy_runs(windows[block], values[block])
+        first, *others = self._blocks(worker, piece, canvas, values)
+        canvas.fill(0)
+        first[0][...] = first[1]
+        for target, source in others:
+            target += source
+
+    @remembered
+    def _blocks(self, _: Worker, piece: Piece, canvas: Array, values: Array) -> list[Copy]:
+        """Taps less than a stride apart never collide, so one addition serves a block of them."""
+        windows = self.windows(canvas, piece).reshape(values.shape)
+        down, across = self.window.stride if self.window.dilation == (1, 1) else (1, 1)
+        first, *others = (
+            np.s_[:, :, :, top : top + down, left : left + across]
+            for top in range(0, self.window.kernel[0], down)
+            for left in range(0, self.window.kernel[1], across)
+        )
+        return [as_runs(windows[first], values[first])] + [(windows[b], values[b]) for b in others]
 
 
-def fill_around(maps: Array, rows: slice, columns: slice, fill: float = 0) -> None:
-    """Fill all of N×H×W×C maps but these rows and columns."""
-    _, height, width, _ = maps.shape
-    if rows.start > 0:
-        maps[:, : rows.start] = fill
-    if rows.stop < height:
-        maps[:, rows.stop :] = fill
-    if columns.start > 0:
-        maps[:, rows, : columns.start] = fill
-    if columns.stop < width:
-        maps[:, rows, columns.stop :] = fill
+def borders(maps: Array, rows: slice, columns: slice) -> list[Array]:
+    """Views that cover all of N×H×W×C maps but these rows and columns, and perhaps those too."""
+    if maps.size < LEAST_SHARED // 4:  # one call is then cheaper than four
+        return [maps]
+    sides = maps[:, rows, : columns.start], maps[:, rows, columns.stop :]
+    return [side for side in (maps[:, : rows.start], maps[:, rows.stop :], *sides) if side.size]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 from hypothesis import strategies as st
 
+from layertime.backends.cpu import gemm
 from layertime.options.records import DeviceOptions
 from layertime.verify.layer import layer_agreement
 from tests.helpers import plan_of
@@ -23,6 +24,10 @@ SIZES = (
     "LONGEST_ROW",
     "SHORTEST_ROW",
     "LONG_PIXEL",
+    "LEAST_ROWS",
+    "LEAST_COLUMNS",
+    "LEAST_TERMS",
+    "SHORTEST_ZEROS",
 )
 
 
@@ -33,6 +38,7 @@ def shrunk(factor):
             for size in SIZES if name.startswith("layertime.backends.cpu.") else ():
                 if hasattr(module, size):
                     patch.setattr(module, size, max(getattr(module, size) // factor, 1))
+        patch.setattr(gemm, "small_macs", lambda: 100**3 // factor)  # whatever this BLAS is
         yield
 
 

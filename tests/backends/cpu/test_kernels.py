@@ -6,9 +6,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from layertime.backends.cpu.convolution import tiling
+from layertime.backends.cpu.convolution.im2col_threaded import MirroredIm2col
 from layertime.backends.cpu.convolution.winograd_rows import NarrowWinograd
 from tests.backends.cpu.agreeing import CUTS, assert_agrees
-from tests.backends.geometries import convolutions, other_layers, poolings
+from tests.backends.geometries import between, convolutions, other_layers, pair, poolings
 from tests.helpers import FORCE, assert_close, conv, inputs, layer, plan_of
 from tests.layers.cases import DIFFERENTIABLE, own
 
@@ -16,6 +17,23 @@ from tests.layers.cases import DIFFERENTIABLE, own
 @given(convolutions() | convolutions(kind="Deconvolution") | convolutions(1, 1, 1), CUTS)
 @settings(max_examples=120)
 def test_im2col(text, cuts):
+    assert_agrees(text, cuts, "im2col")
+
+
+@given(
+    st.tuples(between(1, 4), between(1, 3), between(2, 20), between(1, 20), between(1, 20)),
+    st.tuples(*[st.sampled_from([1, 3, 5])] * 2).filter(lambda kernel: kernel != (1, 1)),
+    between(1, 2),
+    st.sampled_from(["", "bias_term: false"]),
+    CUTS,
+)
+@settings(max_examples=60)
+def test_im2col_of_the_gradient(sizes, kernel, hole, bias, cuts):
+    batch, groups, channels, *size = sizes
+    settings = f"num_output: {groups * channels} group: {groups} dilation: {hole} {bias} "
+    settings += f"{pair('kernel', kernel)} {pair('pad', [hole * (k // 2) for k in kernel])}"
+    text = FORCE + inputs(x=(batch, groups * channels, *size)) + conv("x", "y", settings)
+    assert MirroredIm2col.supports(plan_of(text).steps[-1])
     assert_agrees(text, cuts, "im2col")
 
 

@@ -45,6 +45,14 @@ def taps_first(weights: Array) -> Array:
     return rearranged(weights, "filter channel row column -> row column channel filter")
 
 
+def flipped(w: Array, groups: int) -> Array:
+    """Taps-first weights after half a turn, with each group's channels and filters exchanged."""
+    rows, columns, channels, _ = w.shape
+    split = w[::-1, ::-1].reshape(rows, columns, channels, groups, -1)
+    exchanged = rearranged(split, "i j channel group filter -> i j filter group channel")
+    return exchanged.reshape(rows, columns, -1, groups * channels)
+
+
 def add_bias(worker: Worker, outputs: Array, bias_row: Array) -> None:
     """The row may repeat the bias: NumPy is faster with a long inner loop."""
     rows = outputs.reshape(-1, len(bias_row))

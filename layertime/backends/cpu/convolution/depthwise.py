@@ -28,7 +28,7 @@ from layertime.backends.cpu.base import (
 )
 from layertime.backends.cpu.convolution.base import ConvolutionKernel, add_bias
 from layertime.backends.cpu.threads import Worker
-from layertime.backends.cpu.windows import PaddedWindows, Piece, Pieces, fill_around
+from layertime.backends.cpu.windows import PaddedWindows, Piece, Pieces, borders
 from layertime.backends.kernel import Stages
 from layertime.backends.stages import bias_stage, merged, unlowered_work
 from layertime.graph.plan import Step
@@ -195,7 +195,8 @@ class InputRows:
         shape = (len(self.columns), images, overlap.height, width, x.shape[3])
         copies = self.copies.take(worker, *shape)
         for copy, (outputs, pixels) in zip(copies, self.columns, strict=True):
-            fill_around(copy, overlap.rows, outputs)
+            for border in borders(copy, overlap.rows, outputs):
+                border.fill(0)
             copy_runs(copy[:, overlap.rows, outputs], x[piece.images, overlap.map_rows, pixels])
         return copies
 

@@ -141,8 +141,8 @@ class DepthwiseDft(DftConvolution):
     def summed_over_tiles(self, v: Array, dm: Array, du: Array) -> None:
         np.einsum("ptc,ptc->pc", v, dm, out=du[:, 0])  # plane, tile, channel
 
-    def stage_name(self, product: str) -> str:
-        return "direct" if product.endswith("gemm") else product
+    def stage_name(self, name: str) -> str:
+        return "direct" if name.endswith("gemm") else name
 
     def stages(self, *names: str) -> Stages:
         declared = super().stages(*names).items()

@@ -4,6 +4,8 @@ Here maps lie channels-last, so a window is a row of the matrix, and the product
 
     WholeBatchIm2col  Runs if the windows are few beside the filters, as in a net's last layers at
                       a small batch. The batch is one matrix, and the threads share each product.
+    MirroredIm2col    Runs in training if the channels are few and the output has the input's shape.
+                      Its backward copies the windows of dy, and needs no col2im.
     Im2col            Runs otherwise. Each thread copies a piece of the matrix, and multiplies it
                       while it is still in cache.
 
@@ -20,17 +22,24 @@ Axis names: image n, output row h and column w, kernel row kh and column kw, cha
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 
 from layertime.backends.cpu.base import (
     LEAST_SHARED,
     LEAST_SHARED_MACS,
     PIECE,
+    Copy,
     PartialSums,
-    copy_runs,
+    as_runs,
+    remembered,
     repeated,
 )
-from layertime.backends.cpu.convolution.base import ConvolutionKernel, add_bias
+from layertime.backends.cpu.convolution.base import ConvolutionKernel, add_bias, flipped
+from layertime.backends.cpu.gemm import SumOverRows, multiplier, product
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.cpu.windows import PaddedWindows, Piece, Pieces
 from layertime.backends.kernel import Stages
@@ -39,7 +48,8 @@ from layertime.graph.plan import Step
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Tensors
 from layertime.layers.convolution import Convolution
-from layertime.layers.work import Columns, Gemm, Work
+from layertime.layers.window import ConvShape
+from layertime.layers.work import DATA_GRADIENT, Columns, Gemm, Work
 from layertime.support.units import ceil_div
 
 IDEAL_ROWS = 1024  # of a piece's matrix: BLAS repacks the weights for every piece
@@ -48,83 +58,96 @@ MOST_FILTERS = 2048  # in one piece of a whole batch's product
 NARROW_GROUP = 32  # channels
 BY_TAP = "n h w kh kw group c -> kh kw group c n h w"
 
+Task = Callable[[Worker, Piece], None]
+
 
 class Im2col(ConvolutionKernel):
     traits = ("regroups_gemms",)
-    finishes_pieces = True
+    finishes_pieces = has_col2im = True
 
     def convolve(self, x: Array, w: Array, bias: Array, y: Array) -> None:
-        weights, outputs = self.by_group(as_matrix(w)), as_matrix(y)
+        weights, outputs = self.by_group(as_matrix(w)), self.by_group(as_matrix(y))
         bias_row = None if bias is None else repeated(bias, y.shape[2])
 
         def task(worker: Worker, piece: Piece) -> None:
-            columns = self.im2col(worker, x, piece)
-            np.matmul(columns, weights, out=self.by_group(outputs[piece.windows]))
+            product(self.im2col(worker, x, piece), weights, outputs[:, piece.windows])
             worker.lap(self.y_stage)
             if bias is not None:
-                add_bias(worker, outputs[piece.windows], bias_row)
+                add_bias(worker, y[piece.images, piece.rows], bias_row)
             self.finish(worker, piece.images, piece.rows)
 
         self.thread_pool.run(task, self.pieces.all)
 
     def gradients(self, x: Array, w: Array, dy: Array, dx: Array, dw: Array, db: Array) -> None:
-        weights, dy = self.by_group(as_matrix(w)), as_matrix(dy)
+        doutputs = self.by_group(as_matrix(dy))
+        weights = None if dx is None else multiplier(self.by_group(as_matrix(w)).mT)
 
         def task(worker: Worker, piece: Piece) -> None:
-            doutputs = self.by_group(dy[piece.windows])
-            if db is not None:
-                ones = self.ones.array[: piece.size]
-                np.matmul(ones, dy[piece.windows], out=self.bias_sums.term(worker))
-                self.bias_sums.add(worker)
-                worker.lap("bias")
+            part = doutputs[:, piece.windows]
             if dw is not None:
-                term = self.weight_sums.term(worker).reshape(self.conv.depth, self.conv.filters)
-                np.matmul(self.im2col(worker, x, piece).mT, doutputs, out=self.by_group(term))
-                self.weight_sums.add(worker)
-                worker.lap("weight_gemm")
+                self.add_to_dw(worker, self.im2col(worker, x, piece), part)
             if dx is not None:
-                np.matmul(doutputs, weights.mT, out=self.by_group(self.matrix(worker, dx, piece)))
+                product(part, weights, self.matrix(worker, dx, piece))
                 worker.lap(self.dx_stage)
                 self.col2im(worker, dx, piece)
 
         self.inputs.start_storing()
+        self.run_backward(task, dy, dw, db)
+
+    def run_backward(self, task: Task, dy: Array, dw: Array, db: Array) -> None:
+        def with_bias(worker: Worker, piece: Piece) -> None:
+            ones, part = self.ones.array[: piece.size], as_matrix(dy)[piece.windows]
+            np.matmul(ones, part, out=self.bias_sums.term(worker))
+            self.bias_sums.add(worker)
+            worker.lap("bias")
+            task(worker, piece)
+
         self.weight_sums.start()
         self.bias_sums.start()
-        self.thread_pool.run(task, self.pieces.all)
+        self.thread_pool.run(task if db is None else with_bias, self.pieces.all)
         if dw is not None:
             self.weight_sums.finish(dw.reshape(-1), "weight_gemm")
         if db is not None:
             self.bias_sums.finish(db, "bias")
 
+    def add_to_dw(self, worker: Worker, columns: Array, doutputs: Array) -> None:
+        term = self.weight_sums.term(worker).reshape(self.conv.depth, -1)
+        self.sum_over_rows(worker, columns, doutputs, self.by_group(term))
+        self.weight_sums.add(worker)
+        worker.lap("weight_gemm")
+
     def im2col(self, worker: Worker, x: Array, piece: Piece) -> Array:
         matrix = self.matrix(worker, x, piece)
-        if not self.conv.is_pointwise:
-            target = self._as_windows(matrix, piece)
-            windows = self.inputs.windows(self.inputs.load(worker, x, piece), piece)
-            windows = windows.reshape(target.shape)  # the channels, split into groups
-            if self.lies_by_tap:
-                target, windows = (rearranged(view, BY_TAP) for view in (target, windows))
-            copy_runs(target, windows)
+        if not self.is_pointwise:
+            padded = self.inputs.load(worker, x, piece)
+            target, windows = self._copy_of_windows(worker, piece, matrix, padded)
+            target[...] = windows
             worker.lap("im2col")
-        return self.by_group(matrix)
+        return matrix
 
     def col2im(self, worker: Worker, dx: Array, piece: Piece) -> None:
-        if not self.conv.is_pointwise:
+        if not self.is_pointwise:
             canvas = self.inputs.canvas(worker, dx, piece)
-            values = self._as_windows(self.matrix(worker, dx, piece), piece)
-            if self.adds_by_tap:
-                values = self._by_tap(worker, values)
-            self.inputs.add_windows(canvas, values, piece)
+            values, sorting = self._values_to_add(worker, piece, self.matrix(worker, dx, piece))
+            for target, source in sorting:
+                target[...] = source
+            self.inputs.add_windows(worker, canvas, values, piece)
             self.inputs.store(canvas, dx, piece)
             worker.lap("col2im")
 
+    # Views, which copy nothing.
+
     def matrix(self, worker: Worker, maps: Array, piece: Piece) -> Array:
-        """Where a piece's windows lie as rows. For a 1×1 kernel, that is the map itself."""
-        if self.conv.is_pointwise:
-            return as_matrix(maps)[piece.windows]
+        """Where a piece's windows lie as rows, by group. For a 1×1 kernel, that is the map."""
+        if self.is_pointwise:
+            return self.by_group(as_matrix(maps)[piece.windows])
+        return self._own_matrix(worker, piece)
+
+    @remembered
+    def _own_matrix(self, worker: Worker, piece: Piece) -> Array:
         if self.lies_by_tap:
-            return self.copies.take(worker, self.row_length, piece.size).T
-        return self.copies.take(worker, piece.size, self.row_length)
+            return self.by_group(self.copies.take(worker, self.row_length, piece.size).T)
+        return self.by_group(self.copies.take(worker, piece.size, self.row_length))
 
     def by_group(self, matrix: Array) -> Array:
         """A matrix as a stack of one for each group, which all lie side by side in it."""
@@ -132,30 +155,44 @@ class Im2col(ConvolutionKernel):
         return rearranged(split, "row group column -> group row column")
 
     def _as_windows(self, matrix: Array, piece: Piece) -> Array:
-        conv = self.conv
-        split = matrix.reshape(*piece.shape, conv.groups, *conv.window.kernel, conv.group_channels)
-        return rearranged(split, "n h w group kh kw channel -> n h w kh kw group channel")
+        split = matrix.reshape(len(matrix), *piece.shape, *self.conv.window.kernel, -1)
+        return rearranged(split, "group n h w kh kw channel -> n h w kh kw group channel")
 
-    def _by_tap(self, worker: Worker, values: Array) -> Array:
-        n, h, w, kh, kw, groups, channels = values.shape
-        by_tap = self.joined.take(worker, kh, kw, n, h, w, groups, channels)
-        copy_runs(by_tap, rearranged(values, "n h w kh kw group c -> kh kw n h w group c"))
-        joined = by_tap.reshape(kh, kw, n, h, w, groups * channels)
-        return rearranged(joined, "kh kw n h w c -> n h w kh kw c")
+    @remembered
+    def _copy_of_windows(self, _: Worker, piece: Piece, matrix: Array, padded: Array) -> Copy:
+        target = self._as_windows(matrix, piece)
+        windows = self.inputs.windows(padded, piece).reshape(target.shape)
+        if self.lies_by_tap:
+            target, windows = (rearranged(view, BY_TAP) for view in (target, windows))
+        return as_runs(target, windows)
+
+    @remembered
+    def _values_to_add(
+        self, worker: Worker, piece: Piece, matrix: Array
+    ) -> tuple[Array, list[Copy]]:
+        """And any copy that must come first, to sort them by tap."""
+        values = self._as_windows(matrix, piece)
+        if not self.adds_by_tap:
+            return values, []
+        source = rearranged(values, "n h w kh kw group c -> kh kw n h w group c")
+        by_tap = self.joined.like(worker, source)
+        joined = by_tap.reshape(*source.shape[:5], -1)
+        return rearranged(joined, "kh kw n h w c -> n h w kh kw c"), [as_runs(by_tap, source)]
 
     # Set-up, and the work that it declares.
 
     def declare(self) -> None:
         super().declare()
         conv = self.conv
-        self.row_length = conv.groups * conv.depth
+        self.row_length, self.is_pointwise = conv.groups * conv.depth, conv.is_pointwise
+        self.known_views: dict[Any, Any] = {}
         self.columns = (
             Columns(conv.column_values, "none") if conv.is_pointwise else self.layer.columns
         )
         self.lies_by_tap = conv.channels == conv.window.stride[1] == 1
         self.declare_pieces()
         is_narrow = conv.group_channels <= NARROW_GROUP and not self.lies_by_tap
-        is_narrow &= not conv.is_pointwise
+        is_narrow &= self.has_col2im and not conv.is_pointwise
         self.adds_by_tap = is_narrow and (conv.groups > 1 or conv.window.stride[1] == 1)
         if self.adds_by_tap and (self.step.wanted.data or self.is_deconvolution):
             room = self.pieces.most_windows * self.row_length
@@ -172,6 +209,8 @@ class Im2col(ConvolutionKernel):
         self.copies = self.per_worker(copied, pieces=count)
         summed = conv.weight_values if self.step.wanted.weights else 0
         self.weight_sums = PartialSums(self, summed, count)
+        shape = (conv.groups, conv.depth, conv.group_filters)
+        self.sum_over_rows = SumOverRows(self, shape, most_windows if summed else 0, count)
         self.bias_sums = PartialSums(self, conv.filters, count)
 
     def cut(self, ideal: int, least: int) -> None:
@@ -198,6 +237,58 @@ class Im2col(ConvolutionKernel):
         if self.adds_by_tap and "col2im" in stages:
             stages["col2im"] += Work(values=2 * self.conv.column_values)
         return stages
+
+
+class MirroredIm2col(Im2col):
+    """With few channels col2im takes longer than a product, and this backward does without it.
+
+    dx is the convolution of dy with the kernel flipped. Σ x · dx equals Σ y · dy, so dw is that
+    convolution's weight gradient, with x in the place of its dy. One im2col of dy serves both.
+    """
+
+    has_col2im = False
+
+    @classmethod
+    def supports(cls, step: Step) -> bool:
+        assert isinstance(step.layer, Convolution)
+        conv = step.layer.conv
+        is_thin = conv.window.taps > 1 and conv.group_channels <= 2 * NARROW_GROUP
+        trains = type(step.layer) is Convolution and step.wanted.data
+        return super().supports(step) and trains and is_thin and _is_its_own_mirror(conv)
+
+    def gradients(self, x: Array, w: Array, dy: Array, dx: Array, dw: Array, db: Array) -> None:
+        inputs, dinputs = self.by_group(as_matrix(x)), self.by_group(as_matrix(dx))
+        with self.thread_pool.alone("data_gemm"):
+            weights = self.by_group(as_matrix(np.ascontiguousarray(flipped(w, self.conv.groups))))
+
+        def task(worker: Worker, piece: Piece) -> None:
+            columns = self.im2col(worker, dy, piece)
+            if dw is not None:
+                self.add_to_dw(worker, columns, inputs[:, piece.windows])
+            product(columns, weights, dinputs[:, piece.windows])
+            worker.lap("data_gemm")
+
+        self.run_backward(task, dy, dw, db)
+        if dw is not None:
+            with self.thread_pool.alone("weight_gemm"):
+                dw[...] = flipped(dw, self.conv.groups)
+
+    def backward_stages(self) -> Stages:
+        [forward], gemms = self.layer.forward_gemms(), self.layer.backward_gemms(self.step.wanted)
+        stages = bias_stage(self.step, backward=True)
+        stages["im2col"] = im2col_stages(self.layer, forward, copies=True)["im2col"]
+        for gemm in gemms:
+            done = (
+                replace(forward, purpose=DATA_GRADIENT) if gemm.purpose == DATA_GRADIENT else gemm
+            )
+            stages |= im2col_stages(self.layer, done, copies=False)
+        return stages
+
+
+def _is_its_own_mirror(conv: ConvShape) -> bool:
+    window = conv.window
+    is_centred = all(2 * pad + 1 == span for pad, span in zip(window.pad, window.span, strict=True))
+    return is_centred and window.stride == (1, 1) and conv.input_shape == conv.output_shape
 
 
 class WholeBatchIm2col(Im2col):
@@ -257,7 +348,7 @@ class WholeBatchIm2col(Im2col):
             )
 
     def matrix(self, worker: Worker, maps: Array, piece: Piece) -> Array:
-        return self._whole(maps)[piece.windows]
+        return self.by_group(self._whole(maps)[piece.windows])
 
     def _whole(self, maps: Array) -> Array:
         return as_matrix(maps) if self.conv.is_pointwise else self.all_copies.array

@@ -6,10 +6,9 @@ import math
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, copy_runs
 from layertime.backends.cpu.convolution.tiling import Tiling, Transform, pair_taps
+from layertime.backends.cpu.gemm import product
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.cpu.windows import Piece, Pieces
 from layertime.backends.kernel import Buffer
@@ -135,7 +134,7 @@ class WeightPlanes:
 
     def _transform(self, matrix: Array, source: Array, out: Array) -> None:
         def task(worker: Worker, part: slice) -> None:
-            np.matmul(matrix, source[:, part], out=out[:, part])
+            product(matrix, source[:, part], out[:, part])
             worker.lap("weight_transform")
 
         planes = self.tiling.planes
@@ -164,10 +163,10 @@ class TileTransformer:
         tiles = self._tiles.like(worker, source)
         copy_runs(tiles, source)
         halfway = self._halfway.take(worker, len(transform.down), width * rest)
-        np.matmul(transform.down, tiles.reshape(height, width * rest), out=halfway)
+        product(transform.down, tiles.reshape(height, width * rest), halfway)
         _, plane_columns, depth = transform.across.shape
         out = planes.reshape(-1, plane_columns, rest)
-        np.matmul(transform.across, halfway.reshape(len(out), depth, rest), out=out)
+        product(transform.across, halfway.reshape(len(out), depth, rest), out)
 
     def to_tiles(self, worker: Worker, transform: Transform, planes: Array, piece: Piece) -> Array:
         """The transpose of `to_planes`. Gives tile rows × tile columns × n × h × w × channels."""
@@ -176,8 +175,8 @@ class TileTransformer:
         halfway_rows, height = transform.down.shape
         source = planes.reshape(-1, plane_columns, count * channels)
         halfway = self._halfway.take(worker, len(source), depth, count * channels)
-        np.matmul(transform.across.mT, source, out=halfway)
+        product(transform.across.mT, source, halfway)
         halfway = halfway.reshape(halfway_rows, -1)
         tiles = self._tiles.take(worker, height, halfway.shape[1])
-        np.matmul(transform.down.T, halfway, out=tiles)
+        product(transform.down.T, halfway, tiles)
         return tiles.reshape(height, -1, *piece.shape, channels)

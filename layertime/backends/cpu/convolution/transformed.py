@@ -35,6 +35,7 @@ from layertime.backends.cpu.convolution.tiling import (
     join_windows,
     split_windows,
 )
+from layertime.backends.cpu.gemm import product
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.cpu.windows import PaddedWindows, Piece, Pieces
 from layertime.backends.kernel import Stages
@@ -208,20 +209,22 @@ class TransformedConvolution(ConvolutionKernel):
     def _planes_to_dx(self, worker: Worker, piece: Piece, dv: Array, dx: Array) -> None:
         tiles = self.transformer.to_tiles(worker, self.b, dv, piece)
         canvas = self.inputs.canvas(worker, dx, piece)
-        self.inputs.add_windows(canvas, join_windows(tiles, self.tiling, self.conv.groups), piece)
+        self.inputs.add_windows(
+            worker, canvas, join_windows(tiles, self.tiling, self.conv.groups), piece
+        )
         self.inputs.store(canvas, dx, piece)
         worker.lap("input_transform")
 
     # The three products. Each array is planes × rows × columns, with the groups side by side.
 
     def times_weights(self, v: Array, u: Array, m: Array) -> None:
-        np.matmul(self._by_group(v), self._by_group(u), out=self._by_group(m))
+        product(self._by_group(v), self._by_group(u), self._by_group(m))
 
     def times_weights_transposed(self, dm: Array, u: Array, dv: Array) -> None:
         np.matmul(self._by_group(dm), self._by_group(u).mT, out=self._by_group(dv))
 
     def summed_over_tiles(self, v: Array, dm: Array, du: Array) -> None:
-        np.matmul(self._by_group(v).mT, self._by_group(dm), out=self._by_group(du))
+        product(self._by_group(v).mT, self._by_group(dm), self._by_group(du))
 
     def _by_group(self, matrices: Array) -> Array:
         planes, rows, _ = matrices.shape
@@ -280,8 +283,8 @@ class TransformedConvolution(ConvolutionKernel):
             names += ["data_gemm", "input_transform"]
         return self.stages(*names)
 
-    def stage_name(self, product: str) -> str:
-        return product
+    def stage_name(self, name: str) -> str:
+        return name
 
     def stages(self, *names: str) -> Stages:
         conv, tiling = self.conv, self.tiling
@@ -290,7 +293,7 @@ class TransformedConvolution(ConvolutionKernel):
         u = tiling.transformed_weights(conv)
         v, m = planes * tiles * self.planes.channels, planes * tiles * conv.filters
 
-        def product(purpose: str, rows: int, columns: int, terms: int) -> Work:
+        def gemms(purpose: str, rows: int, columns: int, terms: int) -> Work:
             gemm = Gemm(purpose, rows, columns, terms, count=planes * conv.groups)
             return multiplying([gemm], u + v + m)
 
@@ -298,8 +301,8 @@ class TransformedConvolution(ConvolutionKernel):
             "input_transform": Work(tiling.input_flops(conv), conv.input_values + v),
             "weight_transform": Work(tiling.weight_flops(conv), conv.weight_values + u),
             "output_transform": Work(tiling.output_flops(conv), conv.output_values + m),
-            "gemm": product(FORWARD, filters, tiles, depth),
-            "weight_gemm": product(WEIGHT_GRADIENT, filters, depth, tiles),
-            "data_gemm": product(DATA_GRADIENT, depth, tiles, filters),
+            "gemm": gemms(FORWARD, filters, tiles, depth),
+            "weight_gemm": gemms(WEIGHT_GRADIENT, filters, depth, tiles),
+            "data_gemm": gemms(DATA_GRADIENT, depth, tiles, filters),
         }
         return {name: stages[name] for name in names}

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from layertime.backends.cpu.base import Spare, Temporaries, repeated
+from layertime.backends.cpu.base import Spare, Spares, Temporaries, positive, repeated
 from layertime.backends.cpu.threads import Worker
 from layertime.layers import activation, gates
 from layertime.layers.base import Array, Arrays, Layer
@@ -32,10 +32,9 @@ class Formula:
         Formula.by_layer[of] = cls
 
     def __init__(self, layer: Any, borrow: Callable[[Any], Spare]) -> None:
-        """`borrow(dtype)` gives each worker room for a piece. None is the kernel's own type."""
         self.layer, self.config = layer, layer.config
         self.functions = self.functions or layer.functions
-        self.spares = [borrow(dtype) for dtype in (None, None, None, bool)]
+        self.spares = Spares(borrow)
 
     def load(self, params: Arrays, width: int) -> None:
         """Before a pass over pieces whose rows hold `width` values, with the channels last."""
@@ -51,13 +50,12 @@ class Formula:
         raise NotImplementedError
 
     def apply(self, worker: Worker, x: Array, y: Array) -> None:
-        self.value(x, y, Temporaries.like(self.spares, worker, y))
+        self.value(x, y, self.spares.like(worker, y))
 
     def gradients(self, worker: Worker, x: Array, y: Array, dy: Array, dxs: Arrays) -> None:
         """Where x is a sum, each of its terms gets the same."""
         if dxs:
-            s = Temporaries.like(self.spares, worker, dy)
-            np.multiply(dy, self.slope(x, y, s), out=dxs[0])
+            np.multiply(dy, self.slope(x, y, self.spares.like(worker, dy)), out=dxs[0])
         for dx in dxs[1:]:
             np.copyto(dx, dxs[0])
 
@@ -69,10 +67,6 @@ def formula_of(layer: Any, borrow: Callable[[Any], Spare]) -> Any:
 
 def has_formula(layer: Layer | None) -> bool:
     return layer is None or type(layer) in Formula.by_layer
-
-
-def _positive(x: Array, out: Array) -> Array:
-    return x.clip(0, math.inf, out=out)  # three times as fast as `maximum` with a scalar
 
 
 def _negative(x: Array, out: Array) -> Array:
@@ -93,13 +87,15 @@ class ReLU(Formula, of=activation.ReLU):
         self.is_one_pass = not self.leak
 
     def value(self, x: Array, y: Array, s: Temporaries) -> None:
-        if not self.leak:
+        if self.leak:
+            pick = np.maximum if self.leak <= 1 else np.minimum
+            pick(x, np.multiply(x, self.leak, out=s.a), out=y)
+            if self.ceiling < math.inf:
+                y.clip(-math.inf, self.ceiling, out=y)
+        elif self.ceiling < math.inf:
             x.clip(0, self.ceiling, out=y)
-            return
-        pick = np.maximum if self.leak <= 1 else np.minimum
-        pick(x, np.multiply(x, self.leak, out=s.a), out=y)
-        if self.ceiling < math.inf:
-            y.clip(-math.inf, self.ceiling, out=y)
+        else:
+            positive(x, y)
 
     def slope(self, x: Array, y: Array, s: Temporaries) -> Array:
         signal = x if self.layer.reads_bottoms else y
@@ -136,7 +132,7 @@ class PReLU(Formula, of=activation.PReLU):
 
     def value(self, x: Array, y: Array, s: Temporaries) -> None:
         leaked = np.multiply(_negative(x, s.a), self.leaks, out=s.a)
-        _positive(x, y)
+        positive(x, y)
         y += leaked
 
     def slope(self, x: Array, y: Array, s: Temporaries) -> Array:
@@ -146,7 +142,7 @@ class PReLU(Formula, of=activation.PReLU):
 
     def leaked(self, worker: Worker, x: Array) -> Array:
         """What the leaks multiply, in a spare array. Their gradient is Σ dy times this."""
-        return _negative(x, self.spares[0].like(worker, x))
+        return _negative(x, self.spares.like(worker, x).a)
 
 
 class Sigmoid(Formula, of=activation.Sigmoid):
@@ -222,7 +218,7 @@ class AbsVal(Formula, of=activation.AbsVal):
 class BNLL(Formula, of=activation.BNLL):
     def value(self, x: Array, y: Array, s: Temporaries) -> None:
         small = np.exp(np.negative(np.abs(x, out=s.a), out=s.a), out=s.a)
-        _positive(x, y)
+        positive(x, y)
         y += np.log1p(small, out=s.a)
 
     def slope(self, x: Array, y: Array, s: Temporaries) -> Array:
@@ -237,7 +233,7 @@ class ELU(Formula, of=activation.ELU):
         t = np.tanh(np.multiply(_negative(x, s.a), 0.5, out=s.a), out=s.a)
         below = np.divide(t, np.subtract(1, t, out=s.b), out=s.a)
         below *= 2 * self.config["alpha"]
-        _positive(x, y)
+        positive(x, y)
         y += below
 
     def slope(self, x: Array, y: Array, s: Temporaries) -> Array:
