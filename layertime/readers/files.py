@@ -109,7 +109,7 @@ def check_nothing_lost(raw: bytes, text: str, words: Iterable[str], name: str, r
     """
     letters = raw.replace(b"\0", b"")
     if any(text.count(word) < letters.count(word.encode()) for word in words):
-        cause = "this file changes its encoding half-way, or is cut off inside a character."
+        cause = "this file changes its encoding half-way."
         raise InputError(cause, Place(name), remedy=remedy)
 
 

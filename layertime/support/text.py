@@ -2,37 +2,36 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import math
+import re
 
-# Left to choose among all that it knows, the library reads GBK as Big5.
-_ENCODINGS = [
-    *("ascii", "utf_8"),  # with both, tidy UTF-8 is taken before any other is tried
-    *("utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
-    *("gbk", "latin_1"),
-]
-_WORDS = ("layer", "input", "state", "net", "ward", "time")  # of nets, solvers, logs and results
+# A word, or a quoted name, that holds a byte which `surrogateescape` has passed through.
+_NOT_UTF_8 = re.compile(r"""(?<![^\s"'])([^\s"'\udc80-\udcff]*[\udc80-\udcff][^\s"']*)""", re.ASCII)
 
 
 def text_of(raw: bytes) -> str:
-    """Latin-1 reads any bytes, so comments in an encoding that is not listed do no harm."""
-    from charset_normalizer import CharsetMatch, from_bytes  # so that `--help` does not wait
+    """Damage stays where it is: a stray byte, or a cut, has no say in how the rest is read."""
+    raw = re.sub(rb"\A\0{4,}", b"", raw)  # as in a log that was emptied while it was open
+    encoding = json.detect_encoding(raw)  # UTF-8, -16 or -32
+    text = raw.decode(encoding, "surrogateescape" if "utf-8" in encoding else "replace")
+    words = _NOT_UTF_8.split(text)
+    if words[1:]:
+        words[1::2] = _legacy(" ".join(words[1::2]).encode(errors="surrogateescape")).split(" ")
+    return "".join(words)
 
-    def merit(match: CharsetMatch) -> tuple[int, bool, bool]:
-        """Only the right width spells the words. Between equals, the library's order decides."""
-        words = sum(map(str(match).count, _WORDS))
-        return words, "utf_8" in match.could_be_from_charset, not match.encoding.startswith("utf")
+
+def _legacy(raw: bytes) -> str:
+    """Latin-1 reads any bytes. Left to choose among all, the library would take GBK for Big5."""
+    from charset_normalizer import from_bytes
 
     matches = from_bytes(
-        raw.removeprefix(codecs.BOM_UTF8),
-        cp_isolation=_ENCODINGS,
-        steps=1,  # one long sample: a few short ones miss the odd name that is not ASCII
-        chunk_size=2**14,
+        raw,
+        cp_isolation=["gbk", "latin_1"],
         threshold=math.inf,  # colours and foreign comments look like a mess
-        preemptive_behaviour=False,  # a comment such as `coding: gbk` outlives a conversion
         language_threshold=1,  # field names look like English, which would count against GBK
     )
-    return str(max(matches, key=merit))
+    return str(matches.best())
 
 
 def with_plain_newlines(text: str) -> str:

@@ -61,6 +61,16 @@ def test_names_keep_their_script(cli, write, name, encoding):
     assert name in cli("inspect -format json -model", path).json["params"]
 
 
+@pytest.mark.parametrize("name", ["größe", "卷积", "conv→"])
+@pytest.mark.parametrize(
+    "stray",
+    [b"# \xff", b"# caf\xe9s", b'name: "\xe9"', "# 卷积层的设定".encode("gbk"), b"# \xe5\x8d"],
+)
+def test_bytes_that_are_not_utf_8_leave_other_names_alone(write, name, stray):
+    text = inputs(x=(1, 1, 4, 4)) + conv("x", name).strip()
+    assert list(layertime.inspect(write(text.encode() + stray)).params) == [name]
+
+
 @pytest.mark.parametrize("pad", ["", " "])  # so that the bytes come out both even and odd
 @pytest.mark.parametrize("encodings", [("utf-16", "utf-8"), ("utf-8", "utf-16")])
 def test_a_comment_does_not_swallow_a_part_in_another_encoding(write, encodings, pad):

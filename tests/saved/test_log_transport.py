@@ -85,6 +85,14 @@ def test_one_encoding_throughout(write, encoding):
     assert load_record(str(write(LENET.encode(encoding)))) == clean_lenet()
 
 
+@pytest.mark.parametrize("lost", [1, 2, 3])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32", *UNMARKED])
+def test_a_log_that_is_cut_inside_a_character(write, encoding, lost):
+    raw = (LENET.replace("conv1", "größe") + "done 🎉").encode(encoding)[:-lost]
+    result = load_record(str(write(raw)))
+    assert result.totals == clean_lenet().totals and result.layers[1].name == "größe"
+
+
 @pytest.mark.parametrize("end", ["", "\n"])  # so that the bytes come out both even and odd
 @pytest.mark.parametrize(
     ("first", "second"), list(permutations(["utf-8", "utf-16", "utf-16-be", "utf-32"], 2))
@@ -135,6 +143,7 @@ OTHER_FORMS = {
     "quoted-printable": quopri.encodestring(LENET.encode(), quotetabs=True),
     "a web page": html.escape(LENET).replace("\t", "\xa0 ").encode(),
     "syslog's tabs": LENET.replace("\t", "#011").encode(),
+    "zeros where it was rotated": bytes(1001) + LENET.encode(),
     "carriage returns": t.encoded(LINES, newline="\r"),
     "no newlines": t.encoded(LINES, newline=" "),
     "blank lines": t.encoded(LINES, newline="\r\r\n"),
