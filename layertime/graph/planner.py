@@ -14,6 +14,7 @@ from layertime.graph.packing import lifetimes, pack
 from layertime.graph.plan import Edge, Plan, Step
 from layertime.graph.refusals import check_wiring, likely_causes, with_advice
 from layertime.graph.remarks import lead_with_what_remains
+from layertime.graph.shared_blobs import check_shared_blobs
 from layertime.graph.storage import mark_views
 from layertime.graph.weights import attach_weights, slots_to_fill
 from layertime.graph.wiring import Wiring
@@ -62,6 +63,7 @@ def _other_phase(net: NetSpec, options: NetOptions) -> list[Problem]:
 def _plan(wiring: Wiring) -> Plan:
     net, options = wiring.net, wiring.options
     check_wiring(wiring)
+    check_shared_blobs(wiring.steps)
     assign_loss_weights(wiring.steps)
     steps = insert_splits(wiring.steps)
     assign_layouts(steps)

@@ -115,6 +115,7 @@ class Layer:
     top_count: ClassVar[tuple[int, int]] = (1, 1)
     loss_weight: ClassVar[float] = 0.0
     in_place: ClassVar[bool] = False  # its top may be its bottom's own array
+    bottoms_with_values: ClassVar[int] = MANY  # those after them lend only their shapes
     moves_values: ClassVar[bool] = False  # labels that pass through it stay labels
     linear: ClassVar[bool] = False  # scaling its parameters scales its output
     ragged_axis: ClassVar[int | None] = None  # the top axis whose length depends on the data

@@ -186,6 +186,7 @@ class Expand(Strict):
 
     types = ("Expand",)
     block = "expand_param"
+    bottoms_with_values = 1
     settings = "shape:shape"
     bottom_count = (1, 2)
     moves_values = True

@@ -20,6 +20,7 @@ class PriorBox(Layer):
 
     types = ("PriorBox",)
     block = "prior_box_param"
+    bottoms_with_values = 0
     bottom_count = (2, 2)
 
     def setup(self) -> list[Shape]:

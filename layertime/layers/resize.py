@@ -265,6 +265,7 @@ class Interp(Layer):
     """Bilinear resizing with the corners aligned, one axis after the other."""
 
     types = ("Interp",)
+    bottoms_with_values = 1
     on_images = True
     block = "interp_param"
     bottom_count = (1, 2)

@@ -45,6 +45,7 @@ class Silence(Layer):
     """Consumes blobs. HDF5Output counts as one, because timing writes no files."""
 
     types = ("Silence", "HDF5Output")
+    bottoms_with_values = 0
     bottom_count, top_count = (1, MANY), (0, 0)
 
     def setup(self) -> list[Shape]:

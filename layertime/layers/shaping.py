@@ -232,6 +232,7 @@ class Crop(Cutting):
 
     types = ("Crop",)
     block = "crop_param"
+    bottoms_with_values = 1
     bottom_count = (2, 2)
 
     def setup(self) -> list[Shape]:

@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import layertime
@@ -93,6 +93,10 @@ def nets_with_views(draw):
         top = bottom if (kind, written) in COMPUTING and draw(st.booleans()) else f"b{number}"
         text += layer(kind, bottom, top, written, name=f"n{number}")
         blobs.append(top)
+    try:
+        plan_of(text)
+    except layertime.InputError as error:
+        assume("shares that memory" not in str(error))
     return FORCE + text if draw(st.booleans()) else text
 
 
