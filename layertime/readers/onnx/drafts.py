@@ -135,6 +135,7 @@ class Draft:
     settings: dict[str, Any] = field(default_factory=dict)
     params: list[Value] = field(default_factory=list)
     axis_names: Sequence[str] = ()  # as a `Layer` has them
+    parts: Sequence[Draft] = ()  # what the file has, if this computes the same but rounds otherwise
 
     @property
     def x(self) -> Value:

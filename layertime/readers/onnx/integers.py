@@ -6,25 +6,15 @@ import math
 
 import numpy as np
 
+from layertime.layers.base import Array
 from layertime.layers.elementwise import whole_range
-from layertime.readers.onnx.drafts import IDENTITY, DraftNet, Node, UnsupportedNodeError, Value
+from layertime.readers.onnx.drafts import DraftNet, Node, UnsupportedNodeError, Value
 
 EXACT_IN_FP16, EXACT_IN_FP32 = 2**11, 2**24
 # These make fractions of whole numbers, which runtimes round unalike, or sums that we don't follow.
 _INEXACT = ("Pow", "Erf", "Gemm", "ReduceMean", "ReduceL2", "Einsum")
 _GROWING = ("Add", "Sub", "Mul", "MatMul", "ReduceSum", "ReduceL1", "ReduceSumSquare", "Neg", "Abs")
-_ROUNDING = ("Floor", "Ceil", "Round", "Cast", "Equal", "Mod", "Fmod")
-_PLAIN_ARITHMETIC = (
-    IDENTITY,
-    "Reshape",
-    "Permute",
-    "Concat",
-    "Power",
-    "Clip",
-    "ReLU",
-    "Add",
-    "Sub",
-)
+_OPEN_ENDS = (2**31 - 1, 2**32 - 1)
 _COUNTING = ("ArgMax", "ArgMin", "TopK")
 
 
@@ -38,6 +28,10 @@ def reach_of(value: Value) -> float:
 
 def keep_exact(node: Node) -> None:
     """For a node that has just been drafted: refuses it, or makes it wrap as its type does."""
+    if any(map(_is_rounded, _constants(node))):
+        raise UnsupportedNodeError(
+            "on integers with a constant beyond 2²⁴, which floats would round"
+        )
     if not (wholes := [value for value in node.outputs if value.is_integer and value.size]):
         return
     if node.op in _INEXACT or any(d.settings.get("mode") == "LINEAR" for d in node.drafts):
@@ -67,22 +61,36 @@ def _reach(node: Node) -> float:
         return node.x.size // node.y.size * each
     if node.x.type == "BOOL" and node.op.startswith("Cast"):
         return 1
-    # Not a node's own inputs, among which are sizes and open ends.
-    operands = [value for draft in node.drafts for value in (*draft.bottoms, *draft.params)]
-    return max((reach_of(value) for value in operands if value.is_integer), default=node.y.reach)
+    reach = max(map(reach_of, _operands(node)), default=node.y.reach)
+    for settings in (draft.settings for draft in node.drafts):  # what a Pad or a Clip puts in
+        put_in = abs(settings.get("value", 0)), settings.get("min", 0), -settings.get("max", 0)
+        reach = max(reach, *put_in)
+    return reach
 
 
-def keep_divisions(net: DraftNet) -> None:
-    """Dividing by a number is drafted as a product, but 41 × (1 / 41) would round down to 0."""
-    rounded: set[Value] = set()
-    for draft in reversed(net.drafts):
-        leads_there = not rounded.isdisjoint(draft.tops)
-        if draft.type in _ROUNDING or (leads_there and draft.type in _PLAIN_ARITHMETIC):
-            rounded.update(draft.bottoms)
-        if leads_there and (draft.type, draft.node.op_type) == ("Power", "Div"):
-            number = Value.of(f"{draft.y.name}/number", np.float64(1 / draft.settings["scale"]))
-            draft.bottoms.insert(draft.settings["power"] == 1, number)
-            draft.type, draft.settings = "Div", {}
+def _operands(node: Node) -> list[Value]:
+    """Not a node's own inputs, among which are sizes and open ends."""
+    operands = (value for draft in node.drafts for value in (*draft.bottoms, *draft.params))
+    return [value for value in operands if value.is_integer]
+
+
+def _constants(node: Node) -> list[Array]:
+    """The integers that its layers will hold as floats, in blobs or as settings."""
+    if node.op == "DequantizeLinear":  # which makes floats of them in any runtime
+        return []
+    held = [value.unrepeated for value in _operands(node) if value.data is not None]
+    if node.y.is_integer:
+        held += [
+            x for draft in node.drafts for x in draft.settings.values() if isinstance(x, float)
+        ]
+    return held
+
+
+def _is_rounded(numbers: Array) -> bool:
+    """A type's greatest value stands for no limit, and still does once it is rounded up."""
+    numbers = np.asarray(numbers)
+    large = numbers[(numbers > EXACT_IN_FP32) | (numbers < -EXACT_IN_FP32)]
+    return bool(((large.astype(np.float32) != large) & ~np.isin(large, _OPEN_ENDS)).any())
 
 
 def beyond_fp16(net: DraftNet) -> str:

@@ -17,10 +17,11 @@ from layertime.options.records import NetOptions
 from layertime.readers.onnx import export, inputs, unsupported
 from layertime.readers.onnx.batch_axes import Batcher
 from layertime.readers.onnx.drafts import LEFT_OUT, DraftNet
-from layertime.readers.onnx.integers import beyond_fp16, keep_divisions
+from layertime.readers.onnx.integers import beyond_fp16
 from layertime.readers.onnx.lowering import emit, lower
 from layertime.readers.onnx.model import EXPORT_AGAIN, parse_model
 from layertime.readers.onnx.patterns import restore_layers
+from layertime.readers.onnx.rounding import round_as_written
 from layertime.readers.onnx.tracing import Tracer
 from layertime.spec.batching import Batching
 from layertime.spec.build import build_message
@@ -88,8 +89,8 @@ class OnnxReader:
             raise inputs.not_an_input(self.model, name)
         if not (options.only_describes and net.drafts):
             unsupported.check_supported(net, self.model, options.skip_unsupported)
-        keep_divisions(net)
         restore_layers(net)
+        round_as_written(net)
         unsupported.mark_needed(net)
         return net
 

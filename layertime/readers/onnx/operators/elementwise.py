@@ -68,7 +68,9 @@ def combine(node: Node, op: str, a: Value, b: Value, top: Value | None = None) -
     if op == "Sub":
         return power(node, x, top, shift=-number)
     if op == "Div" and number:
-        return power(node, x, top, scale=1 / number, power=-1 if comes_first else 1)
+        power(node, x, top, scale=1 / number, power=-1 if comes_first else 1)
+        node.drafts[-1].parts = [Draft(op, node.proto, [a, b], [top])]
+        return top
     if op == "Pow" and not comes_first:
         return power(node, x, top, power=number)
     if op == "Max":

@@ -72,7 +72,10 @@ def _activation(index: DraftIndex, draft: Draft) -> Draft | None:
             for type, settings in _suspects({member.type for member in group}, y):
                 known = _FUNCTIONS[type](PROBES, **settings)
                 if np.allclose(y, known, rtol=tolerance, atol=tolerance):
-                    return index.swap(group, Draft(type, draft.node, [x], draft.tops, settings))
+                    whole = Draft(type, draft.node, [x], draft.tops, settings)
+                    # The smooth ones are not exact in any runtime.
+                    whole.parts = group if type in (*_CLIPPING, "HardSwish") else ()
+                    return index.swap(group, whole)
     return None
 
 
@@ -139,7 +142,8 @@ def _two_powers(index: DraftIndex, draft: Draft) -> Draft | None:
         return None
     if not all(number == 0 or 1e-30 < abs(number) < 1e30 for number in settings.values()):
         return None
-    return index.swap([first, draft], replace(draft, bottoms=[first.x], settings=settings))
+    both = replace(draft, bottoms=[first.x], settings=settings, parts=[first, draft])
+    return index.swap([first, draft], both)
 
 
 RULES: list[Rule] = [_activation, _two_powers]
