@@ -22,7 +22,7 @@ from layertime.readers.files import (
     read_on,
     refuse_foreign,
 )
-from layertime.readers.prototxt.reader import read_prototxt, spec_from_text
+from layertime.readers.prototxt.reader import read_prototxt, spec_from_text, states_inference
 from layertime.spec.netspec import NetSpec
 
 MAX_ONNX_BYTES = 2**31  # protobuf's own limit
@@ -57,7 +57,8 @@ def open_model(model: str) -> ModelFile:
         bundled = _bundled(model, otherwise)
         return ModelFile(lambda _: bundled)
     if not is_onnx(raw):
-        return ModelFile(partial(_read_text, prototxt_text(raw, model), model))
+        text = prototxt_text(raw, model)
+        return ModelFile(partial(_read_text, text, model), states_inference(text, model))
     require_onnx(f"{model} is an ONNX model, and reading it")
     from layertime.readers.onnx.reader import OnnxReader
 

@@ -53,6 +53,8 @@ class Message:
 
 # These only hold or pass on values: no ONNX node asks for one, and PyTorch makes no call for it.
 HELPER_TYPES = ("Input", "Split", "Silence", "Constant", "Parameter")
+# In a net's `state`, it makes inference the default. A phase cannot: `caffe time` overrides that.
+INFERENCE_STAGE = "layertime:inference"
 _PRECISIONS = {"DOUBLE": "fp64", "FLOAT16": "fp16"}
 
 
@@ -109,7 +111,7 @@ class Weights:
 
 @dataclass(frozen=True)
 class Origin:
-    """What an exported model says of itself. A prototxt says none of it."""
+    """What an exported model says of itself. A prototxt can say only its mode."""
 
     stored_precision: str | None = None  # of its weights
     is_for_inference: bool = False

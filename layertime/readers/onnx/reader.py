@@ -25,7 +25,7 @@ from layertime.readers.onnx.rounding import round_as_written
 from layertime.readers.onnx.tracing import Tracer
 from layertime.spec.batching import Batching
 from layertime.spec.build import build_message
-from layertime.spec.netspec import NetSpec, Origin, Weights
+from layertime.spec.netspec import INFERENCE_STAGE, NetSpec, Origin, Weights
 from layertime.support.gc_pause import collector_paused
 from layertime.support.units import listing, shape_text
 
@@ -63,7 +63,9 @@ class OnnxReader:
         notes = self._notes(net, batching, options) + unsupported.stand_in(net, model.place)
         lower(net)
         layers, stored, sources = emit(net, self.origin)
-        fields = build_message("net", {"name": model.name, "layer": layers}, model.place)
+        is_inference = (options.phase, options.backward) == ("TEST", "none")
+        mode = {"state": {"phase": "TEST", "stage": INFERENCE_STAGE}} if is_inference else {}
+        fields = build_message("net", {"name": model.name, **mode, "layer": layers}, model.place)
         if model.tensors.absent or self._unstored:  # the few that remain would not suit the others
             # Masks and indices stay, since other values might not be valid.
             fixed = {layer["name"] for layer in layers if layer["type"] == "Constant"}

@@ -11,7 +11,7 @@ from layertime.readers.files import MAX_FILE_BYTES, prototxt_text, read_bytes
 from layertime.readers.prototxt.checker import Checker, block, scalar
 from layertime.readers.prototxt.parser import Field, parse
 from layertime.readers.prototxt.upgrade import upgrade
-from layertime.spec.netspec import Message, NetSpec
+from layertime.spec.netspec import INFERENCE_STAGE, Message, NetSpec, Origin
 from layertime.support.gc_pause import collector_paused
 
 _NET_FIELDS = {
@@ -33,6 +33,11 @@ def read_prototxt(text: str, file: str, phase: str) -> tuple[NetSpec, list[str]]
     return _check(net_fields, net_file, Problem(Kind.NOTE, cause)), _files_of_solver(fields)
 
 
+def states_inference(text: str, file: str) -> bool:
+    """Whether a net's text says that it is for inference. Others are spared a second parse."""
+    return INFERENCE_STAGE in text and read_prototxt(text, file, "TEST")[0].origin.is_for_inference
+
+
 def spec_from_text(text: str, file: str = "net.prototxt") -> NetSpec:
     return _check(parse(text, file), file)
 
@@ -52,7 +57,9 @@ def _check(fields: list[Field], file: str, *notes: Problem) -> NetSpec:
         empty = Problem(Kind.INVALID, "this file defines no layer.", remedy, net.place)
         raise all_at_once([empty, *checker.warnings()])
     _replace_old_inputs(net)
-    return NetSpec(net["name"] or Path(file).stem, net, tuple(checker.warnings()), notes)
+    name, warnings = net["name"] or Path(file).stem, tuple(checker.warnings())
+    origin = Origin(is_for_inference=INFERENCE_STAGE in net["state"]["stage"])
+    return NetSpec(name, net, warnings, notes, origin=origin)
 
 
 def _replace_old_inputs(net: Message) -> None:

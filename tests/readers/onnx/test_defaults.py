@@ -88,6 +88,28 @@ def test_a_converted_export_says_how_to_time_it(cli):
     assert cli("convert -phase TRAIN -model", model).out.startswith("name")
 
 
+def mode_of(model, **options):
+    result = layertime.time(model, **ONCE, **options)
+    return result.settings.phase, result.backward_s is not None
+
+
+def test_a_converted_export_runs_in_its_sources_mode(cli, write):
+    model = small_cnn().save()
+    converted = write(cli("convert -model", model).out)
+    assert mode_of(converted) == mode_of(model) == ("TEST", False)
+    assert mode_of(converted, phase="TRAIN") == ("TRAIN", True)
+    assert mode_of(write(cli("convert -batch 2 -model", converted).out)) == ("TEST", False)
+    assert mode_of(write(cli("convert -phase TRAIN -model", model).out)) == ("TRAIN", True)
+
+
+@pytest.mark.parametrize(
+    "state", ["state { phase: TEST }", 'state { stage: "inference" }', "# layertime:inference"]
+)
+def test_any_other_state_trains_as_in_caffe_time(write, state):
+    """`caffe time` passes its own phase to `Net`, which writes it over the file's."""
+    assert mode_of(write(f"{state}\n{PROTOTXT}")) == ("TRAIN", True)
+
+
 def test_a_rival_that_fails_in_an_exports_phase_is_told_whose_that_is(cli, write):
     write(PROTOTXT.replace("input_param", "include { phase: TRAIN } input_param"))
     done = cli("compare -model net.prototxt -model", small_cnn().save())
