@@ -114,6 +114,7 @@ class Value:
 IDENTITY = "Identity"  # a draft that changes nothing, and that will not become a layer
 LEFT_OUT = "left out"  # a draft for a node that layertime cannot run
 IN_ABSENT_FILE = "in an absent file"  # one reason for that, which the user can put right
+TOO_LARGE = "2²⁴, which floats would round"  # and another
 
 
 class UnsupportedNodeError(Exception):

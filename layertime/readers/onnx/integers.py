@@ -8,7 +8,7 @@ import numpy as np
 
 from layertime.layers.base import Array
 from layertime.layers.elementwise import whole_range
-from layertime.readers.onnx.drafts import DraftNet, Node, UnsupportedNodeError, Value
+from layertime.readers.onnx.drafts import TOO_LARGE, DraftNet, Node, UnsupportedNodeError, Value
 
 EXACT_IN_FP16, EXACT_IN_FP32 = 2**11, 2**24
 # These make fractions of whole numbers, which runtimes round unalike, or sums that we don't follow.
@@ -29,16 +29,14 @@ def reach_of(value: Value) -> float:
 def keep_exact(node: Node) -> None:
     """For a node that has just been drafted: refuses it, or makes it wrap as its type does."""
     if any(map(_is_rounded, _constants(node))):
-        raise UnsupportedNodeError(
-            "on integers with a constant beyond 2²⁴, which floats would round"
-        )
+        raise UnsupportedNodeError(f"on integers with a constant beyond {TOO_LARGE}")
     if not (wholes := [value for value in node.outputs if value.is_integer and value.size]):
         return
     if node.op in _INEXACT or any(d.settings.get("mode") == "LINEAR" for d in node.drafts):
         raise UnsupportedNodeError("on integers")
     reach = _reach(node)
     if reach > EXACT_IN_FP32:
-        raise UnsupportedNodeError("on integers that may exceed 2²⁴, which floats would round")
+        raise UnsupportedNodeError(f"on integers that may exceed {TOO_LARGE}")
     for value in wholes:
         value.reach = reach
     low, high = whole_range(wholes[0].type)

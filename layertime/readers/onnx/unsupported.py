@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from layertime.errors import InputError, Kind, Place, Problem, all_at_once
-from layertime.readers.onnx.drafts import IN_ABSENT_FILE, LEFT_OUT, Draft, DraftNet
+from layertime.readers.onnx.drafts import IN_ABSENT_FILE, LEFT_OUT, TOO_LARGE, Draft, DraftNet
 from layertime.readers.onnx.model import Model
 from layertime.support.units import listing, shape_text
 
@@ -39,7 +39,9 @@ def check_supported(net: DraftNet, model: Model, skip: bool) -> None:
     problems = []
     for cause, drafts in by_cause.items():
         nodes = listing([draft.node.name or draft.y.name for draft in drafts], most=5)
-        problems.append(Problem(Kind.UNKNOWN_TYPE, f"unsupported: {cause}, in {nodes}.", "", place))
+        remedy = "Keep them within 2²⁴, or make them floats." if TOO_LARGE in cause else ""
+        text = f"unsupported: {cause}, in {nodes}."
+        problems.append(Problem(Kind.UNKNOWN_TYPE, text, remedy, place))
     advice = "Add -skip-unsupported to time the rest of the net."
     if not some_remain:
         advice = "No layer that layertime runs remains."

@@ -74,7 +74,7 @@ TOO_LARGE = {
 def test_an_integer_constant_that_floats_would_round_is_refused(name):
     g = Graph(n=(4,))
     g.types["n"] = INT64
-    with pytest.raises(layertime.InputError, match=r"model\.onnx.*unsupported: .*would round"):
+    with pytest.raises(layertime.InputError, match=r"model\.onnx.*unsupported: .*round.*Keep"):
         layertime.Net(g.save(TOO_LARGE[name](g)))
 
 
