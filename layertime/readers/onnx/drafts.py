@@ -114,6 +114,7 @@ class Value:
 IDENTITY = "Identity"  # a draft that changes nothing, and that will not become a layer
 LEFT_OUT = "left out"  # a draft for a node that layertime cannot run
 IN_ABSENT_FILE = "in an absent file"  # one reason for that, which the user can put right
+TOO_LARGE = "2²⁴, which floats would round"  # and another
 
 
 class UnsupportedNodeError(Exception):
@@ -135,6 +136,7 @@ class Draft:
     settings: dict[str, Any] = field(default_factory=dict)
     params: list[Value] = field(default_factory=list)
     axis_names: Sequence[str] = ()  # as a `Layer` has them
+    parts: Sequence[Draft] = ()  # what the file has, if this computes the same but rounds otherwise
 
     @property
     def x(self) -> Value:

@@ -17,14 +17,15 @@ from layertime.options.records import NetOptions
 from layertime.readers.onnx import export, inputs, unsupported
 from layertime.readers.onnx.batch_axes import Batcher
 from layertime.readers.onnx.drafts import LEFT_OUT, DraftNet
-from layertime.readers.onnx.integers import beyond_fp16, keep_divisions
+from layertime.readers.onnx.integers import beyond_fp16
 from layertime.readers.onnx.lowering import emit, lower
 from layertime.readers.onnx.model import EXPORT_AGAIN, parse_model
 from layertime.readers.onnx.patterns import restore_layers
+from layertime.readers.onnx.rounding import round_as_written
 from layertime.readers.onnx.tracing import Tracer
 from layertime.spec.batching import Batching
 from layertime.spec.build import build_message
-from layertime.spec.netspec import NetSpec, Origin, Weights
+from layertime.spec.netspec import INFERENCE_STAGE, NetSpec, Origin, Weights
 from layertime.support.gc_pause import collector_paused
 from layertime.support.units import listing, shape_text
 
@@ -62,7 +63,9 @@ class OnnxReader:
         notes = self._notes(net, batching, options) + unsupported.stand_in(net, model.place)
         lower(net)
         layers, stored, sources = emit(net, self.origin)
-        fields = build_message("net", {"name": model.name, "layer": layers}, model.place)
+        is_inference = (options.phase, options.backward) == ("TEST", "none")
+        mode = {"state": {"phase": "TEST", "stage": INFERENCE_STAGE}} if is_inference else {}
+        fields = build_message("net", {"name": model.name, **mode, "layer": layers}, model.place)
         if model.tensors.absent or self._unstored:  # the few that remain would not suit the others
             # Masks and indices stay, since other values might not be valid.
             fixed = {layer["name"] for layer in layers if layer["type"] == "Constant"}
@@ -88,8 +91,8 @@ class OnnxReader:
             raise inputs.not_an_input(self.model, name)
         if not (options.only_describes and net.drafts):
             unsupported.check_supported(net, self.model, options.skip_unsupported)
-        keep_divisions(net)
         restore_layers(net)
+        round_as_written(net)
         unsupported.mark_needed(net)
         return net
 
