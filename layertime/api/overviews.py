@@ -49,10 +49,10 @@ def convert(request: Request, listener: Listener) -> str:
         if not spec.source and (options.batch or options.shape):
             spec = with_planned_inputs(spec, plan)
         spec = with_width(spec, options)
-    # A prototxt can say neither of these, and its defaults would time other work.
-    flags = ["-inference"] if request.wants_inference else []
-    flags += [] if options.batch_axis is None else [f"-batch-axis {options.batch_axis}"]
-    advice = [f"To do the model's own work, time this net with {' '.join(flags)}."] if flags else []
+    advice = []
+    if options.batch_axis is not None:  # which a prototxt cannot say
+        flag = f"-batch-axis {options.batch_axis}"
+        advice = [f"To do the model's own work, time this net with {flag}."]
     listener.remark(list(map(str, warnings)), [*map(str, notes), *advice])
     return "".join(f"# {line}\n" for line in advice) + to_prototxt(with_proper_types(spec))
 

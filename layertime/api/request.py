@@ -24,7 +24,8 @@ from layertime.options.records import (
 from layertime.options.table import DEFAULTS, OPTIONS, options_of, switch
 from layertime.plugins.loading import load_files, load_installed
 from layertime.readers.caffemodel import with_caffemodels
-from layertime.readers.loading import ModelFile, is_prototxt_text, load_text, open_model
+from layertime.readers.loading import TEXT, ModelFile, is_prototxt_text, load_text, open_model
+from layertime.readers.prototxt.reader import states_inference
 from layertime.spec.netspec import NetSpec, Source
 from layertime.support import arguments
 
@@ -218,6 +219,10 @@ class ModelText:
     """A prototxt that is in no file. Only Python takes one: in a shell, a brace is a slip."""
 
     text: str
+
+    @property
+    def is_for_inference(self) -> bool:
+        return states_inference(self.text, TEXT)
 
     def spec_for(self, options: NetOptions) -> NetSpec:
         return load_text(self.text, options)

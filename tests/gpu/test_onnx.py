@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 
 import layertime
@@ -26,3 +27,12 @@ def test_stored_weights_and_constants_reach_the_card(gpu, layout, request, tmp_p
         net = layertime.Net(path, layertime.TEST, gpu=gpu, layout=layout)
         feeds = random_feeds(net)
         assert_close(net.forward(**feeds)["y"].get(), runtime_outputs(path, feeds)["y"])
+
+
+@pytest.mark.parametrize("op", ["ReduceMean", "AveragePool"])
+def test_a_mean_of_equal_whole_numbers_is_exact(gpu, op, tmp_path):
+    g, x = Graph(x=(1, 1, 8, 41)), np.arange(1, 9, dtype=np.float32).repeat(41)
+    settings = {"axes": [3]} if op == "ReduceMean" else {"kernel_shape": [1, 41]}
+    path = g.save(getattr(g, op)("x", out="y", **settings), path=str(tmp_path / "m.onnx"))
+    y = layertime.Net(path, layertime.TEST, gpu=gpu).forward(x=x.reshape(1, 1, 8, 41))["y"]
+    assert y.get().ravel().tolist() == [*range(1, 9)]

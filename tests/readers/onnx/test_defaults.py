@@ -83,7 +83,7 @@ def test_a_converted_export_says_how_to_time_it(cli):
     model = small_cnn().save()
     done = cli("convert -batch-axis 0 -model", model)
     comment = done.out.splitlines()[0]
-    assert comment.startswith("#") and "-inference -batch-axis 0" in comment
+    assert comment.startswith("#") and "with -batch-axis 0" in comment
     assert done.err == f"note: {comment.removeprefix('# ')}\n"
     assert cli("convert -phase TRAIN -model", model).out.startswith("name")
 
@@ -97,6 +97,7 @@ def test_a_converted_export_runs_in_its_sources_mode(cli, write):
     model = small_cnn().save()
     converted = write(cli("convert -model", model).out)
     assert mode_of(converted) == mode_of(model) == ("TEST", False)
+    assert mode_of(converted.read_text()) == ("TEST", False)
     assert mode_of(converted, phase="TRAIN") == ("TRAIN", True)
     assert mode_of(write(cli("convert -batch 2 -model", converted).out)) == ("TEST", False)
     assert mode_of(write(cli("convert -phase TRAIN -model", model).out)) == ("TRAIN", True)

@@ -29,6 +29,13 @@ ARITHMETIC = {
     "moved": lambda g: g.Max(g.Slice(g.Abs(by_41(g)), [-1], [-9999], [1], [-1]), "ones"),
     "summed": lambda g: g.MatMul(g.Reshape(by_41(g), [-1, 1]), np.ones((1, 2))),
     "a hard sigmoid": lambda g: g.Mul(g.Div(g.Clip(g.Add("x", 3), 0, 82), 82), 82),
+    "a mean": lambda g: g.ReduceMean(g.Expand("x", [41, 4100]), axes=[0]),
+    "a pooled mean": lambda g: g.GlobalAveragePool(
+        g.Expand(g.Reshape("x", [1, -1, 1, 1]), [1, 1, 41, 1])
+    ),
+    "a window's mean": lambda g: g.AveragePool(
+        g.Expand(g.Reshape("x", [1, 1, -1, 1]), [1, 1, 1, 41]), kernel_shape=[1, 41]
+    ),
 }
 STEPS = {
     "Ceil": lambda g: g.Ceil(g.Neg(by_41(g))),

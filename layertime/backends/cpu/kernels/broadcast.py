@@ -247,6 +247,8 @@ class ReduceKernel(CpuKernel[Reduce | Reduction]):
         total = self.totals.result().reshape(t.y.shape)
         if self.operation == "L2":
             np.sqrt(total, out=t.y)
+        elif self.operation == "MEAN" and isinstance(self.layer, Reduce):
+            np.divide(total, self.layer.terms, out=t.y)  # 41 × (1 / 41) would be just below 1
         else:
             np.multiply(total, self.factor, out=t.y)
 

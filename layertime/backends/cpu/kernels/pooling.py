@@ -186,7 +186,7 @@ class AveragePooling(SeparablePooling):
         self.shares = self.per_worker(self.most_outputs)
 
     def prepare(self, t: Tensors) -> None:
-        self.inverse_areas = (1 / self.layer.pool.areas(np)).astype(self.dtype)[..., None]
+        self.areas = self.layer.pool.areas(np).astype(self.dtype)[..., None]
 
     def forward(self, t: Tensors) -> None:
         x, y = nhwc(t.x), nhwc(t.y)
@@ -194,7 +194,7 @@ class AveragePooling(SeparablePooling):
         def task(worker: Worker, piece: Piece) -> None:
             out = y[piece.images, piece.rows]
             self.reduce(worker, self.inputs.load(worker, x, piece), piece, out, np.add)
-            out *= self.inverse_areas[piece.rows]
+            out /= self.areas[piece.rows]  # 41 × (1 / 41) would be just below 1
 
         self.thread_pool.run(task, self.pieces.all)
 
@@ -204,7 +204,7 @@ class AveragePooling(SeparablePooling):
         def task(worker: Worker, piece: Piece) -> None:
             part, canvas = dy[piece.images, piece.rows], self.inputs.canvas(worker, dx, piece)
             shares = self.shares.like(worker, part)
-            np.multiply(part, self.inverse_areas[piece.rows], out=shares)
+            np.divide(part, self.areas[piece.rows], out=shares)
             rows = self.rows.take(worker, *piece.shape[:2], *canvas.shape[2:])
             for source, target, axis in ((shares, rows, 2), (rows, canvas, 1)):
                 target[...] = 0

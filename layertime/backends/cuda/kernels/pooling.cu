@@ -68,8 +68,8 @@ KERNEL average_pool(idx count, FIXED int lanes, const real* __restrict__ x, real
     for_each_tap(out.position, w, [&](int, idx from) {
       add(sum, load(map + from * inner, lanes), lanes);
     });
-    wide share = 1 / area(out.position, w, counted);
-    EACH_LANE(k, lanes) sum[k] *= share;
+    wide taps = area(out.position, w, counted);
+    EACH_LANE(k, lanes) sum[k] /= taps;
     store(y + i, sum, lanes);
   }
 }

@@ -48,7 +48,7 @@ KERNEL map_values(idx count, FIXED int lanes, real* out, const real* a, const re
   });
 }
 
-enum Reduction { SUM, ROOT_OF_SUM, MAXIMUM };
+enum Reduction { SUM, ROOT_OF_SUM, MAXIMUM, AVERAGE };
 
 KERNEL reduce_values(FIXED Sets sets, wide* parts, int launch, real* out, const real* a,
                      const real* b, const real* c, wide factor, FIXED int operation,
@@ -62,6 +62,7 @@ KERNEL reduce_values(FIXED Sets sets, wide* parts, int launch, real* out, const 
   Pack total = reduction == MAXIMUM ? group.maximum(term) : group.sum(term);
   if (!group.has_totals() || !group.leads()) return;
   EACH_LANE(k, group.width()) {
+    if (reduction == AVERAGE) total[k] /= sets.terms;
     out[of_out.at(group.set + k)] = factor * (reduction == ROOT_OF_SUM ? sqrt(total[k]) : total[k]);
   }
 }

@@ -215,7 +215,10 @@ class ReduceKernel(GpuKernel[Reduce | Reduction]):
         else:
             y, factor = y.reshape(y.shape + (1,) * (len(x.shape) - len(y.shape))), layer.factor
         term, reduction, gradient, self.operands = REDUCTIONS[layer.operation]
-        self.value = Strided(self, term, y, x, factor=factor, reduction=reduction)
+        if isinstance(layer, Reduce) and layer.operation == "MEAN":  # 41 × (1 / 41) is below 1
+            self.value = Strided(self, term, y, x, reduction="AVERAGE")
+        else:
+            self.value = Strided(self, term, y, x, factor=factor, reduction=reduction)
         self.extremes: ThreadGroups | None = None
         if gradient:
             factor *= 2 if layer.operation == "SUMSQ" else 1
