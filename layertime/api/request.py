@@ -27,6 +27,7 @@ from layertime.readers.caffemodel import with_caffemodels
 from layertime.readers.loading import ModelFile, is_prototxt_text, load_text, open_model
 from layertime.spec.netspec import NetSpec, Source
 from layertime.support import arguments
+from layertime.support.files import format_for
 
 Path = str | os.PathLike[str]
 _INFERENCE = {"phase": "TEST", "backward": "none"}
@@ -82,7 +83,13 @@ class Request:
         return arguments.optional_count("-depth", self["depth"], 1)
 
     def schedule(self) -> Schedule:
-        return Schedule(**{name: self[name] for name in _options_in(Schedule)})
+        """A Caffe log keeps the full count, on which the scripts that read one rely."""
+        formats = [self["format"]] if self["format"] else map(format_for, self["output"])
+        return Schedule(
+            **{name: self[name] for name in _options_in(Schedule)},
+            is_exact="iterations" in self.given or "caffe" in formats,
+            has_stated_limit="time_limit" in self.given,
+        )
 
     def net_options(self, share_arrays: bool = True) -> NetOptions:
         values = {name: self[name] for name in _options_in(NetOptions)}

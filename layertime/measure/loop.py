@@ -9,11 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from layertime.measure.schedule import Iteration, Schedule, totals_of
+from layertime.measure.schedule import TARGET_UNCERTAINTY, Iteration, Schedule, totals_of
 from layertime.results.statistics import LEAST_SAMPLES, mean_uncertainty
 from layertime.support.progress import Progress
 
-TARGET_UNCERTAINTY = 0.02
 LEAST_AUTO_ITERATIONS, MOST_AUTO_ITERATIONS = 5, 1000
 
 
@@ -42,13 +41,10 @@ def take_samples(
     progress: Progress,
 ) -> None:
     """`taken` has a list of samples for each contestant. An interrupt loses only the last round."""
-    start = schedule.clock()
-    while not _is_done(schedule, taken, elapsed := schedule.clock() - start):
+    start, earlier = schedule.clock(), len(taken[0])
+    while not _is_done(schedule, taken, elapsed := schedule.clock() - start, earlier):
         done = len(taken[0])
-        if isinstance(schedule.iterations, int):
-            progress("timing", done, schedule.iterations)
-        else:
-            progress("timing", int(100 * elapsed / schedule.time_limit), 100)
+        progress("timing", *_how_far(schedule, done, elapsed))
         for samples, latest in zip(taken, _take_turns(contestants, done), strict=True):
             samples.append(latest)
 
@@ -69,9 +65,23 @@ def _take_turns(contestants: Sequence[Contestant], rounds_done: int) -> list[Ite
     return [latest[index] for index in range(count)]
 
 
-def _is_done(schedule: Schedule, taken: Sequence[list[Iteration]], elapsed: float) -> bool:
+def _how_far(schedule: Schedule, done: int, elapsed: float) -> tuple[int, int]:
+    """Towards the count or the time limit, whichever is nearer."""
+    if isinstance(schedule.iterations, int) and schedule.is_exact:
+        return done, schedule.iterations
+    counted = done / schedule.planned if schedule.planned else 0
+    return int(100 * max(counted, elapsed / schedule.time_limit)), 100
+
+
+def _is_done(
+    schedule: Schedule, taken: Sequence[list[Iteration]], elapsed: float, earlier: int
+) -> bool:
     """A stated count is exact. Any other run ends once it has its answer, or is out of time."""
     done = len(taken[0])
+    if schedule.planned:
+        after_another = elapsed + elapsed / max(done - earlier, 1)  # none starts that would overrun
+        is_late = done >= LEAST_SAMPLES and after_another > schedule.time_limit
+        return done >= schedule.planned or is_late or schedule.is_settled(taken)
     if isinstance(schedule.iterations, int):
         return done >= schedule.iterations
     if done >= LEAST_SAMPLES and elapsed >= schedule.time_limit:

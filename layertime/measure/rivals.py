@@ -17,13 +17,13 @@ from layertime.graph.planner import with_fusion
 from layertime.measure.ceilings import between_ceilings
 from layertime.measure.runtime_sampler import runtime_sampler
 from layertime.measure.sampler import Sampler, launch_alike
-from layertime.measure.schedule import Iteration, Schedule
+from layertime.measure.schedule import Iteration, Race, Schedule
 from layertime.measure.setup import set_up
 from layertime.measure.timing import AnySampler, time_in_turn
 from layertime.options.engines import DEFAULT_ENGINE, ENGINES, OURS, PRECISIONS
 from layertime.options.records import DeviceOptions, device_kind
 from layertime.results.comparison import Comparison
-from layertime.results.result import Result
+from layertime.results.result import SETTLED, Result
 from layertime.support.progress import Progress, silent
 from layertime.support.units import ceil_div
 from layertime.verify.net import Findings, Scope, verify_net
@@ -90,13 +90,19 @@ def _is_foreign(gpu: int | None, engine: str | None, precision: str) -> bool:
 
 
 def time_rivals(
-    plan: Plan, rivals: Sequence[Rival], schedule: Schedule, progress: Progress = silent
+    plan: Plan,
+    rivals: Sequence[Rival],
+    schedule: Schedule,
+    progress: Progress = silent,
+    seeks_leader: bool = False,
 ) -> Comparison:
     """All at once, one iteration each in turn; or in blocks, if they do not fit together."""
     for rival in rivals:
         rival.options.check_can_compute((rival.plan or plan).options)
     nets = _RivalNets([rival.plan or plan for rival in rivals], rivals, progress)
     together = _fit_together(nets.plans, rivals)
+    batches = [own.batch or 1 for own in nets.plans]
+    schedule = schedule.for_race(Race(batches, seeks_leader))
 
     def run() -> list[Result]:
         if together:
@@ -107,11 +113,12 @@ def time_rivals(
 
     def comparison(runs: list[Result]) -> Comparison:
         errors = [nets.differences[index] for index in range(len(runs))]
+        end = runs[0].settings
         return Comparison(
             labels=[rival.label for rival in rivals],
             runs=runs,
             interleaved=together,
-            looks=schedule.looks(runs[0].settings.iterations) if together else 0,
+            looks=schedule.looks(end.iterations, end.stopped_by == SETTLED) if together else 0,
             output_differences=[[None if e == math.inf else e for e in own] for own in errors],
             not_finite=[[place for place, e in enumerate(own) if e == math.inf] for own in errors],
             warnings=[text for each in nets.outputs.values() for text in each.warnings],
@@ -140,7 +147,7 @@ def _time_in_blocks(nets: _RivalNets, schedule: Schedule, why_eager: str = "") -
         targets = sorted({ceil_div(count * block, BLOCKS) for block in range(1, BLOCKS + 1)})
     try:
         for target in targets:
-            block = replace(schedule, iterations=target, time_limit=limit)
+            block = replace(schedule, iterations=target, time_limit=limit, race=None)
             for index in order:
                 gc.collect()  # the previous rival's arrays must go before the next one's come
                 with contextlib.ExitStack() as stack:

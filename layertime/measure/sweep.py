@@ -139,7 +139,7 @@ def _run_point(
     comparison = Comparison(labels=[], runs=[])
     if fitting := [rival for rival in rivals if rival.label not in problems]:
         try:
-            comparison = time_rivals(plan, fitting, schedule, progress)
+            comparison = time_rivals(plan, fitting, schedule, progress, seeks_leader=True)
         except OutOfMemoryError as error:
             problems |= {rival.label: f"does not fit in memory: {error}" for rival in fitting}
     runs = dict(zip(comparison.labels, comparison.runs, strict=True))
@@ -147,6 +147,7 @@ def _run_point(
         point = Point(value=value, label=rival.label, problem=problems.get(rival.label))
         if rival.label in runs:
             point.run, point.interleaved = len(sweep.runs), comparison.interleaved
+            point.looks = comparison.looks
             runs[rival.label].warnings += comparison.warnings
             sweep.runs.append(runs[rival.label])
         sweep.points.append(point)

@@ -20,7 +20,7 @@ from layertime.measure.schedule import Iteration, Schedule
 from layertime.measure.setup import set_up
 from layertime.options.engines import OURS
 from layertime.options.records import DeviceOptions
-from layertime.results.result import Energy, Result
+from layertime.results.result import OUT_OF_TIME, SETTLED, Energy, Result
 from layertime.support.progress import Progress, silent
 from layertime.support.units import plural
 from layertime.verify.net import Findings, verify_net
@@ -103,6 +103,9 @@ def time_in_turn(
             result.warnings.append(f"Interrupted after {plural(len(iterations), 'iteration')}.")
         elif schedule.iterations == "auto":
             result.notes += warnings.about_uncertainty(iterations)
+        elif len(iterations) < (schedule.planned or 0):
+            result.settings.iterations_planned = schedule.planned
+            result.settings.stopped_by = SETTLED if schedule.is_settled(taken) else OUT_OF_TIME
     if interrupted:
         raise Interrupted(results)
     return results

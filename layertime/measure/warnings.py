@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from layertime.backends.kernel import AnyKernel
 from layertime.binding.bound import BoundNet
-from layertime.measure.loop import MOST_AUTO_ITERATIONS, TARGET_UNCERTAINTY, is_certain
-from layertime.measure.schedule import Iteration
+from layertime.measure.loop import MOST_AUTO_ITERATIONS, is_certain
+from layertime.measure.schedule import TARGET_UNCERTAINTY, Iteration
 from layertime.options.records import GRAPH
 from layertime.results.result import Result
 from layertime.results.statistics import LEAST_SAMPLES, mean_uncertainty, spread

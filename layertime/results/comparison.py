@@ -292,7 +292,7 @@ class Comparison(Displayable):
     labels: list[str]
     runs: list[Result]
     interleaved: bool = False
-    looks: int = 0  # at the samples so far, to see whether to stop; the intervals allow for them
+    looks: int = 0  # if it might have stopped at another count: the k of `tests_for_look`
     # For each run and layer: its output's largest error over the baseline's largest value.
     output_differences: list[list[float | None]] = field(default_factory=list)
     # For each run: the places in that list of the errors that are None because they are not finite.

@@ -51,7 +51,7 @@ class Gate:
             f"to take over {self.percent:g}% longer"
         )
         if race.looks:
-            return cause, "Raise -time-limit, for more iterations, or use an idle machine."
+            return cause, "Raise -time-limit in a race under this flag, or use an idle machine."
         if race.interleaved:
             return cause, "Give more -iterations, or none: it then samples until it can tell."
         if pair.noise.single_runs:

@@ -17,9 +17,10 @@ def joined(runs: Sequence[Result]) -> Result:
         return first
     ceilings = [sample for run in runs for sample in run.ceiling_samples]
     wrong = {each.layer: each for run in runs for each in run.wrong_layers}
+    settings = next((run for run in runs if run.settings.stopped_by), first).settings
     return replace(
         first,
-        settings=replace(first.settings, iterations=sum(run.settings.iterations for run in runs)),
+        settings=replace(settings, iterations=sum(run.settings.iterations for run in runs)),
         ceilings=Ceilings.best_of(ceilings),
         ceiling_samples=ceilings,
         layers=[_layer(each) for each in zip(*(run.layers for run in runs), strict=True)],

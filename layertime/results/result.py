@@ -14,6 +14,7 @@ from layertime.results.statistics import percentile, spread
 
 OWN_WORK = "Runtime"  # the type of a row that belongs to no layer, such as a change of layout
 UNKNOWN = "unknown"  # a setting that a Caffe log does not state
+OUT_OF_TIME, SETTLED = "time limit", "verdicts"  # what may stop a run short of its planned count
 # The figures that a result derives from its totals.
 TOTAL_FIGURES = (
     *("forward_s", "backward_s", "forward_images_per_s", "images_per_s", "epoch_s"),
@@ -159,6 +160,8 @@ class NetInfo:
 @dataclass(kw_only=True)
 class RunSettings:
     iterations: int
+    iterations_planned: int | None = None  # for each process, if it stopped short of that by itself
+    stopped_by: str = ""  # then OUT_OF_TIME or SETTLED
     runtime: str = OURS  # whose kernels ran; "caffe" in its log
     translated: bool = False  # that runtime ran a translation, and not the user's own model
     conv: str = DEFAULT_ENGINE  # under another runtime, that one's name

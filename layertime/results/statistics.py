@@ -30,6 +30,13 @@ class Speedup:
         """An interval too wide for a verdict is "unclear"; without one, nothing is known."""
         return "unclear" if self.verdict == "unknown" and self.low is not None else self.verdict
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether a race may stop for it. Few samples clear MARGIN by chance more often."""
+        if self.low is None or self.high is None:
+            return False
+        return self.verdict == "same" or max(self.low, 1 / self.high) > 1 + SAME_WITHIN
+
 
 def added_up(series: Sequence[Sequence[float]]) -> list[float]:
     """Sample by sample. An empty series adds nothing."""

@@ -19,6 +19,7 @@ class Point:
     run: int | None = None  # its place in the sweep's runs
     problem: str | None = None  # why there is no run
     interleaved: bool = False
+    looks: int = 0  # as in a comparison
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Sweep(Displayable):
         rivals = [pair for pair in self.contenders() if pair[0].value == value]
         (point, best), *others = sorted(rivals, key=self._cost)
         for _, second in others[:1]:
-            noise = Noise(second, best, ("", ""), point.interleaved)
+            noise = Noise(second, best, ("", ""), point.interleaved, point.looks)
             if noise.speedup(second.samples_ms, best.samples_ms).verdict != "faster":
                 return None
         return point.label
