@@ -14,6 +14,7 @@ from layertime.api.listeners import Listener, run_with_listener, warn
 from layertime.api.request import Path, request_from, text_or_file
 from layertime.backends.plain import Plain
 from layertime.binding.bound import BoundNet
+from layertime.binding.memory import about_fp32_layers
 from layertime.errors import InputError, did_you_mean
 from layertime.graph.plan import Slot, Step, Weight
 from layertime.graph.planner import make_plan
@@ -71,7 +72,8 @@ class Net:
         plan = net.plan
         self._request = request.having(model=plan.spec, weights=None)  # for use as a model
         self._findings = verify_net(net)
-        for warning in (*plan.warnings, *about_set_up(net, self._findings)):
+        in_fp32 = about_fp32_layers(net.kernels)  # a note in a result, but a Net has no notes
+        for warning in (*plan.warnings, *in_fp32, *about_set_up(net, self._findings)):
             warn(str(warning))
         ragged = {
             edge: kernel

@@ -26,6 +26,7 @@ from layertime.graph.planner import make_plan
 from layertime.layers.base import Layer
 from layertime.measure.schedule import Schedule
 from layertime.measure.timing import time_plan
+from layertime.measure.warnings import about_noise
 from layertime.options.engines import ENGINES, OURS
 from layertime.options.records import DeviceOptions
 from layertime.plugins.loading import load_files, load_installed
@@ -79,10 +80,19 @@ class Processes:
                 raise
             self._listener.fail(error)
             return self._result(count, "Stopped by an error")
-        return joined(self._runs)
+        return self._joined()
+
+    def _joined(self) -> Result:
+        """Noise is judged by all the samples: among many processes, some will have had a stall."""
+        for run in self._runs:
+            noise = about_noise(run)
+            run.warnings = [warning for warning in run.warnings if warning not in noise]
+        result = joined(self._runs)
+        result.warnings += about_noise(result)
+        return result
 
     def _result(self, count: int, why: str) -> Result:
-        result = joined(self._runs)
+        result = self._joined()
         result.warnings.append(f"{why}, with samples from {len(self._runs)} of {count} processes.")
         return result
 

@@ -106,12 +106,12 @@ def to_result(net: BoundNet, findings: Findings, iterations: Sequence[Iteration]
     result.dropped_engines = sorted(findings.dropped_engines)
     result.output_errors = {edge.name: _error(net, edge) for edge in _sampled(net, plan.outputs)}
     result.warnings += about_set_up(net, findings)
-    result.notes += _layout_notes(net) + _plugin_notes(net)
+    result.notes += about_fp32_layers(net.kernels) + _layout_notes(net) + _plugin_notes(net)
     return result
 
 
 def about_set_up(net: BoundNet, findings: Findings) -> list[str]:
-    return about_fp32_layers(net.kernels) + findings.warnings + about_denormal_weights(net)
+    return findings.warnings + about_denormal_weights(net)
 
 
 def _wrong_layer(step: Step, found: CheckResult) -> WrongLayer:

@@ -79,7 +79,8 @@ class Sampler(Passes):
         result = to_result(self.net, self.findings, iterations)
         if self.why_eager:
             result.settings.launch, result.settings.why_eager = EAGER, self.why_eager
-        result.warnings += warnings.about_kernels(self.net)
+        result.warnings += warnings.about_faults(self.net)
+        result.notes += warnings.about_refusals(self.net)
         result.notes += [warnings.BUSY_THREADS] * self._left_threads_busy
         return result
 

@@ -26,7 +26,7 @@ Iteration = tuple[Profile, Profile]  # forward, backward
 
 @dataclass(frozen=True)
 class Race:
-    """The verdicts that interleaved rivals are to get: against the first, or in a sweep the best."""
+    """Interleaved rivals, each to be judged against the first, or in a sweep against the best."""
 
     batches: Sequence[int]
     seeks_leader: bool = False

@@ -106,6 +106,7 @@ def time_in_turn(
         elif len(iterations) < (schedule.planned or 0):
             result.settings.iterations_planned = schedule.planned
             result.settings.stopped_by = SETTLED if schedule.is_settled(taken) else OUT_OF_TIME
+        warnings.remark_on_samples(result, iterations)
     if interrupted:
         raise Interrupted(results)
     return results
@@ -143,5 +144,5 @@ def _result(
     if readings.energy:
         result.energy = Energy(**readings.energy).at_batch(result.net.batch)
     result.processes[0].foreign_load = readings.foreign_load
-    result.warnings += readings.warnings + warnings.about_samples(result, iterations)
+    result.warnings += readings.warnings
     return result

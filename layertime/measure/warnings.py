@@ -1,20 +1,23 @@
-"""Reasons to distrust a result, each with a number and a remedy. None is sought while timing."""
+"""What a user should act on is a warning, with a number and a remedy. Any other remark is a note.
+
+None is sought while timing. Ordinary noise and drift get neither: a result's figures show them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from layertime.backends.kernel import AnyKernel
 from layertime.binding.bound import BoundNet
 from layertime.measure.loop import MOST_AUTO_ITERATIONS, is_certain
 from layertime.measure.schedule import TARGET_UNCERTAINTY, Iteration
 from layertime.options.records import GRAPH
-from layertime.results.result import Result
+from layertime.results.result import SETTLED, Result
 from layertime.results.statistics import LEAST_SAMPLES, mean_uncertainty, spread
 from layertime.support.units import listing, number_text, plural
 
-NOISY = 0.1
-MOST_DRIFT = 0.15
+NOISY = 0.1  # as the iterations' spread, and as the uncertainty of their mean
+MOST_LATE = 0.1  # of the iterations
+ALWAYS_LATE = {"Filter", "DetectionOutput"}  # the host must see their values
 CEILING_SLACK = 1.25  # the ceiling is a measurement too
 LAUNCH_BOUND = 1.25
 BUSY_THREADS = (
@@ -23,20 +26,23 @@ BUSY_THREADS = (
 )
 
 
-def about_kernels(net: BoundNet) -> list[str]:
-    """Where an engine that was asked for did not run, or could not do its best."""
+def about_refusals(net: BoundNet) -> list[str]:
+    """Notes on where an engine that was asked for did not run. None takes every layer."""
     refused: dict[tuple[str, str, str], list[str]] = {}
-    hampered: dict[str, list[AnyKernel]] = {}
     for kernel in net.kernels:
         for engine, reason in kernel.refusals.items():
             refused.setdefault((engine, kernel.engine, reason), []).append(kernel.step.name)
-        if kernel.faults:
-            hampered.setdefault(kernel.engine, []).append(kernel)
-    found = [
+    return [
         f"{engine} refused {listing(names)} ({reason}), so {substitute} ran instead."
         for (engine, substitute, reason), names in refused.items()
     ]
-    for engine, kernels in hampered.items():
+
+
+def about_faults(net: BoundNet) -> list[str]:
+    """Where a library could not do its best."""
+    found = []
+    for engine in dict.fromkeys(kernel.engine for kernel in net.kernels if kernel.faults):
+        kernels = [kernel for kernel in net.kernels if kernel.faults and kernel.engine == engine]
         faults = list(dict.fromkeys(fault for kernel in kernels for fault in kernel.faults))
         found.append(
             f"For {listing([kernel.step.name for kernel in kernels])}, {engine} could not try "
@@ -46,49 +52,40 @@ def about_kernels(net: BoundNet) -> list[str]:
     return found
 
 
-def about_samples(result: Result, iterations: Sequence[Iteration]) -> list[str]:
-    found = [_noise(result), _launch_bound(result)]
-    if late := sum(any(profile.host_fell_behind for profile in both) for both in iterations):
-        found.append(
-            f"In {late} of {len(iterations)} iterations the card may have waited for the host, "
-            "so some layer times include launch time. Raise -warmup or close other programs; "
-            "Filter and DetectionOutput always cause this."
-        )
-    return [warning for warning in found if warning]
+def remark_on_samples(result: Result, iterations: Sequence[Iteration]) -> None:
+    result.warnings += about_noise(result) + about_launches(result)
+    if not (late := sum(any(each.host_fell_behind for each in both) for both in iterations)):
+        return
+    fact = (
+        f"In {late} of {len(iterations)} iterations the card may have waited for the host, "
+        "so some layer times include launch time."
+    )
+    if causes := sorted(ALWAYS_LATE.intersection(layer.type for layer in result.layers)):
+        result.notes.append(f"{fact} That is always so with {listing(causes)}.")
+    elif late > MOST_LATE * len(iterations):
+        result.warnings.append(f"{fact} Raise -warmup, or close other programs.")
+    else:
+        result.notes.append(fact)
+
+
+def about_noise(result: Result) -> list[str]:
+    """A tiny net's iterations always vary. That matters only if it leaves the answer in doubt."""
+    samples = result.samples_ms
+    if len(samples) < LEAST_SAMPLES or result.settings.stopped_by == SETTLED:
+        return []
+    variation, uncertainty = spread(samples) or 0, mean_uncertainty(samples)
+    if min(variation, uncertainty) <= NOISY:
+        return []
+    more = "-time-limit" if result.settings.stopped_by else "-iterations"
+    return [
+        f"The samples are noisy: iterations vary by {variation:.0%}, so the total is known only to "
+        f"±{uncertainty:.0%}. Close other programs, or raise {more}."
+    ]
 
 
 def about_ceilings(result: Result) -> list[str]:
-    return [warning for warning in (_drift(result), _above_ceiling(result)) if warning]
-
-
-def _drift(result: Result) -> str | None:
-    names = {"gemm": "GEMM", "memory": "memory"}
-    moves = [
-        f"the {names[kind]} ceiling {'rose' if drift > 0 else 'fell'} by {abs(drift):.0%}"
-        for kind, drift in (result.ceiling_drift or {}).items()
-        if abs(drift) > MOST_DRIFT
-    ]
-    if not moves:
-        return None
-    return (
-        f"During the run {listing(moves)}, so shares of the ceilings are that uncertain. "
-        "Close other programs, or time again when the machine is idle."
-    )
-
-
-def _noise(result: Result) -> str | None:
-    samples = result.samples_ms
-    if len(samples) < LEAST_SAMPLES or (variation := spread(samples) or 0) <= NOISY:
-        return None
-    return (
-        f"The samples are noisy: iterations vary by {variation:.0%}, so the total is known to "
-        f"±{mean_uncertainty(samples):.0%}. Close other programs, or raise -iterations."
-    )
-
-
-def _above_ceiling(result: Result) -> str | None:
     if not result.ceilings:
-        return None
+        return []
     ceiling = result.ceilings.gemm_flops_per_s
     rates = {
         layer.name: rate
@@ -98,27 +95,27 @@ def _above_ceiling(result: Result) -> str | None:
         and (rate := 1e3 * (timing.executed_flops or 0) / timing.mean_ms) > CEILING_SLACK * ceiling
     }
     if not rates:
-        return None
-    return (
+        return []
+    return [
         f"{listing(list(rates))} executed up to {number_text(max(rates.values()) / 1e9)} GFLOP/s, "
         f"above the measured ceiling of {number_text(ceiling / 1e9)}. One of the two measurements "
         "is wrong: run `layertime check`, then time again on an idle machine."
-    )
+    ]
 
 
-def _launch_bound(result: Result) -> str | None:
+def about_launches(result: Result) -> list[str]:
     if result.settings.launch == GRAPH:
-        return None
+        return []
     timings = [timing for layer in result.layers for timing in layer.timings]
     queuing = sum(timing.launch_ms or 0 for timing in timings)
     working, whole = sum(timing.mean_ms for timing in timings), result.mean_ms
     if queuing < working / LAUNCH_BOUND or whole < LAUNCH_BOUND * working:
-        return None
-    return (
+        return []
+    return [
         f"This net is launch-bound: the card works for {number_text(working)} ms of an iteration's "
         f"{number_text(whole)} ms, because Python needs {number_text(queuing)} ms to queue the "
         "kernels. A CPU may be faster at this size. Raise -batch to fill the card."
-    )
+    ]
 
 
 def about_uncertainty(iterations: Sequence[Iteration]) -> list[str]:

@@ -135,7 +135,7 @@ def test_a_refused_geometry_falls_back_by_name(card, cli, write, monkeypatch):
     first, second = convolutions(result)
     assert (first["engine"], second["engine"]) == ("cudnn", "im2col")
     assert "not_cudnn" in second["details"]
-    assert any(re.match("cudnn refused b .* so im2col ran", w) for w in result["warnings"])
+    assert any(re.match("cudnn refused b .* so im2col ran", w) for w in result["notes"])
 
 
 def test_cudnn_leaves_uneven_pads_to_im2col(card, cli, write):
@@ -208,15 +208,15 @@ def test_a_host_that_falls_behind_is_reported(card, cli, small, monkeypatch):
 
 
 def test_a_launch_bound_net_is_called_so():
-    from layertime.measure.warnings import about_samples
+    from layertime.measure.warnings import about_launches
 
     result = result_of({"a": [1.0] * 3}, backward=None)
     result.layers[0].forward.launch_ms = 0.1
-    assert about_samples(result, []) == []
+    assert about_launches(result) == []
     result.layers[0].forward.launch_ms, result.totals.forward_samples_ms = 3, [3.2] * 3
     assert (
         "launch-bound: the card works for 1.00 ms of an iteration's 3.20 ms"
-        in about_samples(result, [])[0]
+        in about_launches(result)[0]
     )
 
 

@@ -57,11 +57,11 @@ def test_a_broken_cudnn_is_never_timed_as_im2col(time_conv, fail, call, status, 
 
 
 @pytest.mark.parametrize("status", [2000, 2008, 3000, 3004, 3007, 3010])
-def test_a_refusal_falls_back_with_a_warning(time_conv, fail, status):
+def test_a_refusal_falls_back_with_a_note(time_conv, fail, status):
     fail("WorkspaceSize", status)
     result = time_conv().json
     assert convolutions(result)[0]["engine"] == "im2col"
-    assert any(warning.startswith("cudnn refused y") for warning in result["warnings"])
+    assert any(note.startswith("cudnn refused y") for note in result["notes"])
 
 
 @pytest.mark.parametrize("call", ["Create", "WorkspaceSize", "Find", "Convolution"])
@@ -77,15 +77,15 @@ def test_explain_goes_on_without_a_broken_cudnn_unless_it_was_asked_for(cli, car
 
 
 def test_the_workspace_is_blamed_only_if_more_would_help(card, cli, write):
-    def warning(dilation):
+    def note(dilation):
         settings = f"num_output: 4 kernel_size: 3 dilation: {dilation}"
         model = write(inputs(x=(1, 4, 7, 7)) + conv("x", "y", settings))
         flags = "-gpu 0 -conv cudnn -workspace 1KiB -inference -precision int8 -iterations 1"
-        warnings = cli(f"time {flags} -format json -model", model).json["warnings"]
-        return next(each for each in warnings if each.startswith("cudnn refused"))
+        notes = cli(f"time {flags} -format json -model", model).json["notes"]
+        return next(each for each in notes if each.startswith("cudnn refused"))
 
-    assert "(no algorithm within 1.00 KiB of workspace)" in warning(dilation=1)
-    assert "(no algorithm for this shape in int8, channels-last)" in warning(dilation=2)
+    assert "(no algorithm within 1.00 KiB of workspace)" in note(dilation=1)
+    assert "(no algorithm for this shape in int8, channels-last)" in note(dilation=2)
 
 
 def test_explain_does_not_put_the_refusal_in_the_row_of_im2col(card, cli, fail):

@@ -63,7 +63,7 @@ def test_time_shows_stages_and_errors_and_reads_back(gpu, cli, small, engine, pr
 def test_layers_left_in_fp32_are_named(mixed, cli, command, engine):
     report = cli(f"{command} {mixed} -conv {engine} -format json").json
     assert [x["precision"] for x in report["layers"][1:]] == ["int8", "fp32", "fp32", "int8"]
-    said = [w.split(":")[0] for w in report["warnings"] if "fp32" in w]
+    said = [w.split(":")[0] for w in report["notes"] if "in fp32" in w]
     assert said == ["dw runs in fp32, not int8", "up runs in fp32, not int8"]
 
 
@@ -81,7 +81,7 @@ def test_what_cudnn_refuses_still_runs_in_int8(card, cli, write):
         f"time -gpu 0 {INT8} -conv cudnn -iterations 1 -format json -model", write(text)
     ).json
     assert [result["layers"][-1][key] for key in ("engine", "precision")] == ["im2col", "int8"]
-    assert any(warning.startswith("cudnn refused y") for warning in result["warnings"])
+    assert any(note.startswith("cudnn refused y") for note in result["notes"])
 
 
 def test_a_refusal_by_cublas_names_the_layer(card, cli, small, monkeypatch):

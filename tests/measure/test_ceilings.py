@@ -50,15 +50,10 @@ def test_a_result_keeps_both_measurements_and_uses_the_better(cli, small, monkey
     fix_ceilings(monkeypatch, (2e12, 4e10), (1.5e12, 4.2e10))
     done = cli(f"time {QUICK} -output run.json")
     assert "GEMM 2000 GFLOP/s and memory 42.0 GB/s" in done.out and "-25% and +5%" in done.out
-    assert "During the run the GEMM ceiling fell by 25%, so" in done.err
+    assert "ceiling" not in done.err  # they wander on any machine
     result = layertime.load_result("run.json")
     assert [sample.gemm_flops_per_s for sample in result.ceiling_samples] == [2e12, 1.5e12]
     assert result.ceiling_drift == exactly({"gemm": -0.25, "memory": 0.05})
-
-
-def test_steady_ceilings_give_no_warning(cli, small, monkeypatch):
-    fix_ceilings(monkeypatch, (2e12, 4e10), (1.9e12, 4.4e10))
-    assert "ceiling" not in cli(f"time {QUICK}").err
 
 
 def test_ctrl_c_during_the_second_measurement_keeps_the_run(cli, small, monkeypatch):

@@ -270,7 +270,7 @@ def test_a_layer_that_it_turns_down_is_named(plugin, cli):
     plugin("== (1, 1)", "== (3, 3)")
     result = cli(f"time {RUN} -conv mine -format json").json
     said = "mine refused y (its supports function says no), so im2col ran instead."
-    assert said in result["warnings"]
+    assert said in result["notes"]
 
 
 def test_without_a_backward_the_result_says_whose_ran(plugin, cli):
