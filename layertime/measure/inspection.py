@@ -23,7 +23,7 @@ def inspect_plan(plan: Plan, options: DeviceOptions) -> Inspection:
     kernels = choose_kernels(plan, device)
     memory = footprint(plan, device, kernels)
     warnings, notes = plan.remarks(options)
-    warnings += about_fp32_layers(kernels)
+    notes += about_fp32_layers(kernels)
     if sum(memory.values()) > (limit := device.memory_limit()):
         warnings.append(
             f"This is more than the {bytes_text(limit)} at hand. {remedy(plan, device, limit)}"

@@ -100,7 +100,7 @@ def test_one_process_that_was_cut_short_marks_the_repeats():
     [
         (0.05, 0.03, (10, 50, "verdicts"), 3, "faster"),
         (0.1, 0.01, (10, 50, "verdicts"), 3, "same"),
-        (0.1, 0.03, (25, 50, "verdicts"), 2, "same"),
+        (0.1, 0.045, (25, 50, "verdicts"), 2, "same"),
         (0.1, 0.3, (50, None, ""), 1, "unknown"),
         (8, 0.01, (7, 50, "time limit"), 1, "slower"),
     ],
