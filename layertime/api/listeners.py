@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from layertime.errors import Interrupted, LayertimeError
+from layertime.options.keywords import with_keywords
 from layertime.reports.kinds import wrong_results_in
 from layertime.support.progress import Bar, is_interactive
 
@@ -71,4 +72,4 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(with_keywords(message), stacklevel=level)

@@ -23,6 +23,7 @@ from layertime.measure.recording import about_set_up
 from layertime.measure.schedule import Schedule
 from layertime.measure.setup import set_up
 from layertime.measure.timing import time_bound
+from layertime.options.keywords import keep_as_written, naming_keywords, takes_keywords
 from layertime.options.records import TRAIN, DeviceOptions, phase_name
 from layertime.options.table import DEFAULTS, options_of
 from layertime.reports.document import printable
@@ -55,9 +56,11 @@ class Net:
     `model` is a file, a bundled name or a prototxt's text. The keywords are the command's flags.
     """
 
+    @takes_keywords
     @_shows_keywords
     def __init__(self, model: Path | Source, phase: int | str = TRAIN, **keywords: Any) -> None:
         request = request_from("Net", keywords)
+        request.refuse_lists()
         fuse = arguments.switch("-fuse", request["fuse"])
         request = request.having(model=text_or_file(model), phase=phase_name(phase), fuse=fuse)
         request.load_plugins(Listener())
@@ -71,6 +74,7 @@ class Net:
         self._bound = net = run_with_listener(bind)
         plan = net.plan
         self._request = request.having(model=plan.spec, weights=None)  # for use as a model
+        self._names = [plan.name, *plan.blobs, *(step.name for step in plan.unfused)]
         self._findings = verify_net(net)
         in_fp32 = about_fp32_layers(net.kernels)  # a note in a result, but a Net has no notes
         for warning in (*plan.warnings, *in_fp32, *about_set_up(net, self._findings)):
@@ -109,20 +113,22 @@ class Net:
     def forward(self, /, **inputs: Array) -> dict[str, Array]:
         """Run every layer, after copying in any NumPy `inputs`. Returns the outputs' data."""
         net = self._bound
-        self._assign(inputs, self.inputs, "data")
-        for edge in net.plan.inputs:
-            # An input that in-place layers turn into an output is known by its last array.
-            named = net.plan.blobs[edge.name]
-            if named.data is not edge.data and named.shape == edge.shape:
-                net.arrays[edge.data][...] = net.arrays[named.data]
-        self._refold()
-        net.forward()
+        with naming_keywords(*inputs, self._names):
+            self._assign(inputs, self.inputs, "data")
+            for edge in net.plan.inputs:
+                # An input that in-place layers turn into an output is known by its last array.
+                named = net.plan.blobs[edge.name]
+                if named.data is not edge.data and named.shape == edge.shape:
+                    net.arrays[edge.data][...] = net.arrays[named.data]
+            self._refold()
+            net.forward()
         return {name: self.blobs[name].data for name in self.outputs}
 
     def backward(self, /, **output_diffs: Array) -> None:
         """Compute the gradients of the latest forward. Parameter gradients are overwritten."""
-        self._assign(output_diffs, self.outputs, "diff")
-        self._bound.backward()
+        with naming_keywords(*output_diffs, self._names):
+            self._assign(output_diffs, self.outputs, "diff")
+            self._bound.backward()
 
     def _refold(self) -> None:
         self._bound.load_weights(self._views.take_suspects())
@@ -151,6 +157,7 @@ class Net:
                 device.upload(target, values)
 
 
+@takes_keywords
 def time_net(
     net: Net,
     iterations: int | str = DEFAULTS["iterations"],
@@ -167,6 +174,7 @@ def time_net(
     if not isinstance(net, Net):
         raise arguments.wrong_type("net", 'a Net such as layertime.Net("lenet")', net)
     schedule = Schedule(iterations, warmup, time_limit, epoch_size, label=label)
+    keep_as_written(net._names)
     net._refold()
     return run_with_listener(
         lambda listener: time_bound(net._bound, net._findings, schedule, listener.progress)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from layertime.api.net import Net
+from layertime.options.keywords import takes_keywords
 from layertime.readers.pytorch import open_module
 
 
+@takes_keywords
 def from_torch(
     module: Any, example_input: Any, phase: int | str | None = None, **keywords: Any
 ) -> Net:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from layertime.graph.planner import make_plan
 from layertime.graph.remarks import about_test_only_layers
 from layertime.measure.schedule import Schedule
 from layertime.options.engines import OURS
+from layertime.options.keywords import keep_as_written
 from layertime.options.records import (
     DeviceOptions,
     NetOptions,
@@ -21,7 +22,7 @@ from layertime.options.records import (
     phase_name,
     refuse_under,
 )
-from layertime.options.table import DEFAULTS, OPTIONS, options_of, switch
+from layertime.options.table import DEFAULTS, OPTIONS, flag_of, options_of, switch
 from layertime.plugins.loading import load_files, load_installed
 from layertime.readers.caffemodel import with_caffemodels
 from layertime.readers.loading import ModelFile, is_prototxt_text, load_text, open_model
@@ -31,6 +32,8 @@ from layertime.support.files import format_for
 
 Path = str | os.PathLike[str]
 _INFERENCE = {"phase": "TEST", "backward": "none"}
+RACED = ("model", "conv", "precision", "runtime", "layout", "launch", "fuse")  # lists in `compare`
+SWEPT = ("batch", "width", "threads")
 
 
 @dataclass(frozen=True)
@@ -143,13 +146,15 @@ class Request:
             ) from None
 
     def fusion(self) -> bool | None:
-        switches = self.fusions()
-        if len(switches) > 1:
-            raise InputError(
-                f"-fuse {self['fuse']} is a list, which only compare and sweep take.",
-                remedy="Write -fuse, or -fuse off.",
-            )
-        return switches[0] if switches else None
+        self.refuse_lists(["fuse"])
+        return next(iter(self.fusions()), None)
+
+    def refuse_lists(self, names: Sequence[str] = (*RACED, *SWEPT)) -> None:
+        """One run takes one value of each. A model's name may have a comma in it."""
+        for name in names:
+            split = arguments.one_or_more if name == "model" else arguments.listed
+            if len(values := split(self.given.get(name))) > 1:
+                raise list_refusal(name, values)
 
     def device_options(self, net: NetSpec | None = None) -> DeviceOptions:
         """Without -precision, the net's file has a say."""
@@ -163,6 +168,7 @@ class Request:
 
     def prepared(self, listener: Listener) -> tuple[Plan, DeviceOptions]:
         """For one run, with whatever the flags leave open taken from the model."""
+        self.refuse_lists()
         self.device_options()
         plan = self.in_own_mode().plan(listener)
         device = self.device_options(plan.spec)
@@ -202,6 +208,7 @@ class Request:
             listener.protect(files)
         else:
             spec = model if isinstance(model, NetSpec) else model.spec_for(options)
+        keep_as_written(spec.name, spec.fields)
         if self.given.get("phase") is None and options.phase == "TRAIN":
             spec = replace(spec, notes=(*spec.notes, *about_test_only_layers(spec, options)))
         return with_caffemodels(spec, self.paths("weights"))
@@ -214,6 +221,16 @@ class Request:
         if isinstance(model, ModelFile | ModelText | Source | NetSpec):
             return model
         return open_model(arguments.path("model", model))
+
+
+def list_refusal(name: str, values: Sequence[object], command_line: str = "") -> InputError:
+    way = "compare"
+    if name in SWEPT:
+        way = f"sweep with -over {name}={','.join(map(str, values))}"
+    return InputError(
+        f"{flag_of(name)} has {len(values)} values, and one run takes only one.",
+        remedy=f"To set them against each other, {command_line or f'use {way}.'}",
+    )
 
 
 def _options_in(record: Any) -> list[str]:

@@ -34,10 +34,8 @@ def race_of(request: Request, listener: Listener) -> tuple[Plan, list[Rival]]:
     counts = [len(rivals_of(each, len(models) == 1)) for each in requests.values()]
     if len(models) == counts[0] == 1:
         remedy = "List more, as in -conv im2col,auto, or give another -model."
-        if isinstance(models[0], Request):
-            remedy = 'List more, as in conv=["im2col", "dft"].'
-            if not request.given.get("conv"):
-                remedy = f"A Net brings its own engine. {remedy}"
+        if isinstance(models[0], Request) and not request.given.get("conv"):
+            remedy = f"A Net brings its own engine. {remedy}"
         raise InputError("There is only one rival.", remedy=remedy)
     plans = _plans_for_a_race(requests, listener)
     setups = {key: rivals_of(requests[key], len(models) == 1, plans[key].spec) for key in plans}

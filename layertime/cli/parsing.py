@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from layertime.api.request import Request
+from layertime.api.request import RACED, SWEPT, Request, list_refusal
 from layertime.cli.help import Command
 from layertime.errors import InputError, did_you_mean
 from layertime.options.table import Option, flag_of, options_of, switch
@@ -43,6 +44,8 @@ def read_line(command: Command, words: Sequence[str]) -> Line:
     options = {**options_of(command.name), "help": HELP}
     typed, arguments = _sort_words(command, options, words)
     wants_help = "help" in typed and _value(HELP, typed["help"][-1])
+    if command.name == "time" and not wants_help:
+        _refuse_lists(typed)
     given, inputs = {}, list(arguments)
     for name, written in typed.items():
         if wants_help and name not in ("help", "plugin"):  # whatever is wrong with the rest
@@ -79,10 +82,35 @@ def _sort_words(
         elif name in options:
             value = value if has_value else _next_word(command, options[name], words)
             typed.setdefault(name, []).append(value)
+        elif name == "devices" and command.name == "time":
+            raise InputError(
+                "time runs on one device.", remedy="-devices is for `layertime compare`."
+            )
         else:
             hint = did_you_mean(flag_of(name), map(flag_of, options))
             raise _misuse(command, f"{command.name} has no flag -{written}. {hint}".rstrip())
     return typed, [*arguments, *words]
+
+
+def _refuse_lists(typed: dict[str, list[str]]) -> None:
+    """With the whole command that takes them, to be pasted."""
+    lists = {name: typed[name][-1].split(",") for name in (*RACED, *SWEPT) if name in typed}
+    lists["model"] = list(dict.fromkeys(filter(None, typed.get("model", ()))))
+    if not (several := [name for name, values in lists.items() if values[1:]]):
+        return
+    name, command, words = several[0], "compare", dict(typed)
+    if name != "model" and (swept := [each for each in several if each in SWEPT]):
+        name, command = swept[0], "sweep"
+        words["over"] = [f"{name}={words.pop(name)[-1]}"]
+    line = ["layertime", command]
+    for key, written in words.items():
+        if option := options_of(command).get(key):
+            for word in written if option.repeatable else written[-1:]:
+                if not option.metavar:  # its value cannot stand apart
+                    line.append(option.flag + f"={word}" * (word != "on"))
+                else:
+                    line += [option.flag, word]
+    raise list_refusal(name, lists[name], f"run: {shlex.join(line)}")
 
 
 def _next_word(command: Command, option: Option, words: deque[str]) -> str:

@@ -142,7 +142,7 @@ class DeviceOptions:
         if self.precision == INT8 and net.backward != "none":
             raise InputError(
                 f"-precision int8 has no backward pass, but -backward is {net.backward}.",
-                remedy='Use -inference, or in Python backward="none".',
+                remedy="Use -backward none, which is part of -inference.",
             )
 
     def _check_combination(self) -> None:
@@ -206,11 +206,7 @@ def refuse_under(runtime: str, flags: Sequence[str]) -> None:
 
 def _runtime_hint(name: object) -> str:
     meant = {"ort": ONNX_RUNTIME, "onnx": ONNX_RUNTIME, "torch": PYTORCH}.get(str(name).lower())
-    return (
-        f"Did you mean {meant}?"
-        if meant
-        else "Only compare and sweep take a list." * ("," in str(name))
-    )
+    return f"Did you mean {meant}?" if meant else ""
 
 
 def device_kind(gpu: int | None) -> str:

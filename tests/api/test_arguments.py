@@ -84,7 +84,7 @@ def test_numpy_numbers_give_a_result_that_saves(make_net, tmp_path, integer):
     ids=repr,
 )
 def test_net_refuses_a_wrong_type(keyword, value):
-    with pytest.raises(InputError, match=keyword.replace("_", "-")):
+    with pytest.raises(InputError, match=keyword):
         layertime.Net(**{"model": "lenet", keyword: value})
 
 
@@ -102,7 +102,7 @@ def test_net_refuses_a_wrong_type(keyword, value):
     ids=repr,
 )
 def test_time_net_refuses_a_wrong_type(net, keyword, value):
-    with pytest.raises(InputError, match=f"{keyword.replace('_', '-')}.* must be"):
+    with pytest.raises(InputError, match=f"{keyword}.* must be"):
         layertime.time_net(**{"net": net, keyword: value})
 
 

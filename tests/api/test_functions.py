@@ -195,30 +195,30 @@ RESULT = result_of({"a": [1.0]})
 @pytest.mark.parametrize(
     ("function", "given", "flags", "message"),
     [
-        ("time", [TINY], {"top": 0}, "-top"),
-        ("time", [TINY], {"top": "3"}, "-top"),
-        ("time", [TINY], {"repeats": 0}, "-repeats"),
+        ("time", [TINY], {"top": 0}, "^top="),
+        ("time", [TINY], {"top": "3"}, "^top="),
+        ("time", [TINY], {"repeats": 0}, "^repeats must"),
         ("time", [TINY], {"devices": "cpu"}, "no keyword devices"),
-        ("inspect", [None], {}, "-model is missing"),
+        ("inspect", [None], {}, "^model is missing"),
         ("inspect", [3], {}, "model must be"),
         ("inspect", [TINY], {"batchsize": 2}, "Did you mean batch"),
-        ("inspect", [TINY], {"conv": ["im2col", "dft"]}, "-conv must be one of"),
-        ("inspect", [TINY], {"fuse": [True, False]}, "only compare and sweep"),
-        ("inspect", [TINY], {"inference": True, "phase": layertime.TRAIN}, "-phase is TRAIN"),
+        ("inspect", [TINY], {"conv": ["im2col", "dft"]}, "use compare"),
+        ("inspect", [TINY], {"fuse": [True, False]}, "use compare"),
+        ("inspect", [TINY], {"inference": True, "phase": layertime.TRAIN}, "`phase` is TRAIN"),
         ("explain", [TINY, 1], {}, "layer must be"),
         ("explain", [TINY, "z"], {}, "no layer named z"),
         ("explain", [TINY], {"weights": "none.caffemodel"}, "no such file"),
         ("explain", [TINY], {"output": "a.html"}, "save_result"),
-        ("explain", [TINY], {"kernel": 3}, "Give either -model"),
-        ("explain", [], {"input": (1, 1, 4, 4), "kernel": 2.5, "filters": 1}, "-kernel must be"),
+        ("explain", [TINY], {"kernel": 3}, "Give either `model`"),
+        ("explain", [], {"input": (1, 1, 4, 4), "kernel": 2.5, "filters": 1}, "^kernel must be"),
         ("compare", [], {}, "nothing to compare"),
         ("compare", [TINY], {"conv": "dft"}, "only one rival"),
-        ("compare", [TINY], {"conv": [1, 2]}, "-conv must be"),
-        ("compare", [TINY], {"devices": [None, 0]}, "each of -devices"),
+        ("compare", [TINY], {"conv": [1, 2]}, "^conv must be"),
+        ("compare", [TINY], {"devices": [None, 0]}, "each of `devices`"),
         ("compare", [RESULT], {}, "only one result"),
         ("compare", [RESULT, TINY], {}, "time it first"),
-        ("compare", [RESULT, RESULT], {"conv": "dft"}, "conv cannot change them"),
-        ("sweep", [TINY], {}, "-over is missing"),
+        ("compare", [RESULT, RESULT], {"conv": "dft"}, "`conv` cannot change them"),
+        ("sweep", [TINY], {}, "^over is missing"),
         ("sweep", [TINY, [1, 2]], {}, "over must be a mapping"),
         ("sweep", [TINY, {"batch": [1], "width": [1]}], {}, "one setting, but over has 2"),
         ("sweep", [TINY, {"batches": [1]}], {}, "Did you mean batch"),
@@ -284,7 +284,7 @@ def test_a_phase_may_be_in_lower_case():
 
 
 def test_an_empty_model_is_missing():
-    with pytest.raises(InputError, match="-model is missing"):
+    with pytest.raises(InputError, match=r"^model is missing"):
         layertime.compare("lenet", "")
 
 

@@ -53,7 +53,7 @@ def test_spellings(cli, written, is_on):
     [
         ("time -fuse maybe", "-fuse maybe is neither on nor off"),
         ("compare -fuse off,", "-fuse off, is neither on nor off"),
-        ("time -fuse off,on", "only compare and sweep"),
+        ("time -fuse off,on", "layertime compare -fuse off,on"),
     ],
 )
 def test_refusals(cli, line, message):

@@ -20,8 +20,7 @@ def test_saved_results_take_no_flag_of_a_run(cli, saved, write, plugins):
 
 @pytest.mark.parametrize("keyword", sorted({*options_of("compare")} - {"model", *FOR_SAVED_FILES}))
 def test_nor_do_they_in_python(saved, tmp_path, keyword):
-    name = keyword.replace("_", ".")
-    with pytest.raises(layertime.InputError, match=f"{name}( 1 has no effect| cannot change)"):
+    with pytest.raises(layertime.InputError, match=rf"{keyword}\S* (has no effect|cannot change)"):
         layertime.compare(tmp_path / "old.json", tmp_path / "new.json", **{keyword: 1})
 
 

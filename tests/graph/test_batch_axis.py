@@ -92,7 +92,7 @@ def test_every_kind_of_result_shows_without_a_batch():
 
 
 def test_batch_needs_its_axis():
-    with pytest.raises(layertime.InputError, match=r"layer y works along axis 0.*-batch-axis"):
+    with pytest.raises(layertime.InputError, match=r"layer y works along axis 0.*`batch_axis`"):
         layertime.inspect(UNKNOWN, batch=2)
     assert layertime.Net(UNKNOWN, batch=2, batch_axis=0).blobs["y"].shape == (2, 4)
 

@@ -57,7 +57,7 @@ def test_a_first_layer_needs_no_gradient_through_its_input_weights():
 
 
 def test_places_that_floats_cannot_tell_apart_are_refused(make_net):
-    with pytest.raises(InputError, match="Use -precision fp64"):
+    with pytest.raises(InputError, match='Use precision="fp64"'):
         make_net(net("ArgMin", "axis: 1", (1, 2**24 + 2)))
 
 

@@ -80,7 +80,7 @@ def test_the_others_take_its_last_run_with_a_note(cli):
 def test_only_the_last_run_must_show_its_batch(load):
     table = LENET[LENET.index("*** Benchmark begins") :]
     assert "-batch" in load(table + LENET).notes[0]
-    with pytest.raises(layertime.InputError, match=r"run 2 .* Pass -batch"):
+    with pytest.raises(layertime.InputError, match=r"run 2 .* Pass `batch`"):
         load(LENET + table)
 
 
@@ -272,7 +272,7 @@ def test_marks_that_touch_each_line_change_nothing(load, form):
 
 
 def test_a_shape_without_its_layer_only_hints_at_the_batch(load):
-    with pytest.raises(layertime.InputError, match=r"Pass -batch\. .* suggests 4"):
+    with pytest.raises(layertime.InputError, match=r"Pass `batch`\. .* suggests 4"):
         load("".join(re.findall(r".*(?:caffe\.cpp|Top shape).*\n", WORK)))
 
 

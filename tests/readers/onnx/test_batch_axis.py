@@ -76,7 +76,7 @@ def test_batch_changes_that_axis(build, shape, given):
     ("build", "shape"), [(attention, ("steps", 2, 6)), (each_token, (1, "steps", 6))]
 )
 def test_only_a_batch_is_one_for_want_of_a_size(build, shape):
-    with pytest.raises(layertime.InputError, match="Pass -shape x="):
+    with pytest.raises(layertime.InputError, match=r'Pass shape=\{"x"'):
         layertime.inspect(saved(build, shape))
 
 

@@ -124,7 +124,7 @@ def test_an_open_batch_reaches_the_state():
 
 def test_open_time_steps_are_no_batch():
     path = built(learned_state, 2).save(dynamic={"in1": 0})
-    with pytest.raises(layertime.InputError, match="Pass -shape in1="):
+    with pytest.raises(layertime.InputError, match=r'Pass shape=\{"in1"'):
         layertime.inspect(path)
     assert layertime.inspect(path, shape={"in1": (9, 2, 3)}).batch == 2
 
