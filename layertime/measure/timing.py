@@ -20,7 +20,7 @@ from layertime.measure.schedule import Iteration, Schedule
 from layertime.measure.setup import set_up
 from layertime.options.engines import OURS
 from layertime.options.records import DeviceOptions
-from layertime.results.result import Energy, Result
+from layertime.results.result import OUT_OF_TIME, SETTLED, Energy, Result
 from layertime.support.progress import Progress, silent
 from layertime.support.units import plural
 from layertime.verify.net import Findings, verify_net
@@ -103,6 +103,10 @@ def time_in_turn(
             result.warnings.append(f"Interrupted after {plural(len(iterations), 'iteration')}.")
         elif schedule.iterations == "auto":
             result.notes += warnings.about_uncertainty(iterations)
+        elif len(iterations) < (schedule.planned or 0):
+            result.settings.iterations_planned = schedule.planned
+            result.settings.stopped_by = SETTLED if schedule.is_settled(taken) else OUT_OF_TIME
+        warnings.remark_on_samples(result, iterations)
     if interrupted:
         raise Interrupted(results)
     return results
@@ -140,5 +144,5 @@ def _result(
     if readings.energy:
         result.energy = Energy(**readings.energy).at_batch(result.net.batch)
     result.processes[0].foreign_load = readings.foreign_load
-    result.warnings += readings.warnings + warnings.about_samples(result, iterations)
+    result.warnings += readings.warnings
     return result
