@@ -1,4 +1,10 @@
-"""Convolution in int8, under both engines, and InnerProduct in int8."""
+"""Convolution in int8, under both engines, and InnerProduct in int8.
+
+cuBLAS wants the summed axis contiguous in both operands, pointers on 4 bytes, and leading
+dimensions, depth and filters in multiples of 4. cuDNN wants channels-last, and each group's
+channels and filters in multiples of 4. The simulator enforces these rules. They come from NVIDIA's
+headers, its manuals as other projects quote them, and how XLA and TVM call the libraries.
+"""
 
 from __future__ import annotations
 
