@@ -9,14 +9,15 @@ import sys
 
 import pytest
 
+import layertime
 from layertime.backends.cpu.device import KERNELS
 from layertime.layers.base import Layer
 from layertime.options.table import OPTIONS
 from tests.helpers import ROOT
 from tests.manual import has_kernel, text_of, tuned_in_docs
-from tests.readers.onnx.graphs import small_cnn
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *DOCS]
 
 
 def python_in(name):
@@ -24,7 +25,8 @@ def python_in(name):
 
 
 def cpu_commands():
-    shown = text_of("README.md") + text_of("docs/convolution-cost.md")
+    """The lesson's. `test_recipes.py` runs the README's."""
+    shown = text_of("docs/convolution-cost.md")
     lines = re.findall(
         r"^(?:\$ )?layertime ((?:time|compare|sweep|explain|inspect) [^#\n]*)", shown, re.M
     )
@@ -35,8 +37,6 @@ def cpu_commands():
 @pytest.mark.parametrize("line", cpu_commands())
 def test_a_shown_command_runs_at_a_small_batch(cli, write, plugins, line):
     write(python_in("docs/convolution-cost.md"), "mine.py")
-    small_cnn().save(path="model.onnx")
-    small_cnn((1, 3, 6, 6)).save(path="changed.onnx")
     line = re.sub(r"batch=\S+", "batch=1,2", line) + " -batch 2"
     line = line.replace("-model caffenet", "-model caffenet -width 0.25")
     done = cli(line if line.startswith("inspect") else f"{line} -iterations 1 -warmup 0")
@@ -73,10 +73,38 @@ def test_every_flag_is_documented():
     } == set()
 
 
+def test_every_public_name_is_documented():
+    manual = "".join(text_of(page) for page in DOCS)
+    names = set(layertime.__all__) - {"__version__"}
+    assert {name for name in names if not re.search(rf"(`|layertime\.){name}\b", manual)} == set()
+
+
+def test_the_readme_and_the_changelog_have_this_version():
+    assert re.search(r"^## (.*)", text_of("CHANGELOG.md"), re.M)[1] == layertime.__version__
+    assert f"layertime-{layertime.__version__}-py3" in text_of("README.md")
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in DOCS if f"](docs/{page.name})" not in text_of("README.md")] == []
+
+
+def test_the_pages_that_the_code_names_exist():
+    code = "".join(text_of(file) for file in (ROOT / "layertime").rglob("*.py"))
+    assert [name for name in re.findall(r"docs/\S+\.md", code) if not (ROOT / name).exists()] == []
+
+
+def anchors_in(page):
+    """As GitHub makes them of the headings."""
+    headings = re.findall(r"^#+ (.*)", text_of(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", text_of(page)):
+        assert anchor in anchors_in(page.parent / (link or page.name)), f"{link}#{anchor}"
 
 
 @pytest.mark.slow
