@@ -95,11 +95,10 @@ def _sort_words(
 def _refuse_lists(typed: dict[str, list[str]]) -> None:
     """With the whole command that takes them, to be pasted."""
     lists = {name: typed[name][-1].split(",") for name in (*RACED, *SWEPT) if name in typed}
-    lists["model"] = list(dict.fromkeys(filter(None, typed.get("model", ()))))
     if not (several := [name for name, values in lists.items() if values[1:]]):
         return
     name, command, words = several[0], "compare", dict(typed)
-    if name != "model" and (swept := [each for each in several if each in SWEPT]):
+    if swept := [each for each in several if each in SWEPT]:
         name, command = swept[0], "sweep"
         words["over"] = [f"{name}={words.pop(name)[-1]}"]
     line = ["layertime", command]

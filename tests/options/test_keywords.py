@@ -91,7 +91,6 @@ def test_a_users_own_names_stay_as_written(write):
         ("-gpu 0 -layout nchw,nhwc", "compare -model lenet -gpu 0 -layout nchw,nhwc"),
         ("-gpu 0 -launch graph,eager", "compare -model lenet -gpu 0 -launch graph,eager"),
         ("-fuse off,on", "compare -model lenet -fuse off,on"),
-        ("-model resnet20", "compare -model lenet -model resnet20"),
         ("-threads 1,2 -top 3", "sweep -model lenet -over threads=1,2"),
         ("-conv im2col,dft -batch 1,2", "sweep -model lenet -conv im2col,dft -over batch=1,2"),
     ],
