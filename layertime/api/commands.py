@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 from layertime.api import lone_convolution as lone
 from layertime.api.listeners import Listener
@@ -29,6 +30,12 @@ from layertime.saved.json_form import Record
 from layertime.spec.netspec import NetSpec
 from layertime.support import arguments
 from layertime.support.units import listing
+
+
+def presentation(request: Request) -> dict[str, Any]:
+    """The attributes that say how a result is shown. Asking early spares a run in vain."""
+    details = arguments.switch("-details", request["details"])
+    return {"top": request.top(), "depth": request.depth(), "details": details}
 
 
 def time(request: Request, listener: Listener) -> Result:

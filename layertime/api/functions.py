@@ -132,10 +132,10 @@ def load_result(path: Path) -> Result:
 
 
 def _run(command: Callable[[Request, Listener], Shown], request: Request) -> Shown:
-    top, depth = request.top(), request.depth()
+    presentation = commands.presentation(request)
 
     def shown(result: Shown) -> Shown:
-        result.top, result.depth = top or None, depth
+        vars(result).update(presentation)
         return result
 
     def work(listener: Listener) -> Shown:

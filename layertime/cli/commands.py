@@ -13,8 +13,6 @@ from layertime.cli.parsing import Line
 from layertime.errors import InputError
 from layertime.options.table import PROTOTXT
 from layertime.readers.files import bundled_files
-from layertime.reports.kinds import rows_of
-from layertime.reports.pages.overviews import inspection_document
 from layertime.saved.overwriting import check_replaceable
 
 
@@ -23,11 +21,7 @@ def time(line: Line) -> None:
 
 
 def inspect(line: Line) -> None:
-    output = Output(line)
-    net = commands.inspect(line.request, output)
-    content = vars(net) | {"layers": [vars(layer) for layer in net.layers]}
-    net.depth = line.request.depth()
-    output.send(overviews.Overview(inspection_document(net), content, rows_of(net)))
+    Output(line).run(commands.inspect)
 
 
 def compare(line: Line) -> None:

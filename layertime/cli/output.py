@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import TypeVar
 
+from layertime.api.commands import presentation
 from layertime.api.listeners import Listener
 from layertime.api.overviews import Overview
 from layertime.api.request import Request
@@ -22,18 +23,16 @@ from layertime.options.table import options_of
 from layertime.reports import figure_names, kinds
 from layertime.reports.document import Document, remarks_of
 from layertime.reports.formats import csv_table, terminal
-from layertime.reports.view import DEEP, EVERY_ROW, View
-from layertime.results.comparison import Comparison
+from layertime.reports.kinds import AnyResult
 from layertime.results.displayable import Displayable
-from layertime.saved.json_form import Record, to_text
+from layertime.saved.json_form import to_text
 from layertime.support import files, interrupts
 from layertime.support.files import write_file
 from layertime.support.streams import STDERR, STDOUT
 
-ROWS_IN_A_COMMENT = 25  # of a pull request, for several runs of a deep net
 _THE_TABLE = Destination(STANDARD_STREAM, "table", STDOUT)
 
-Report = Record | Overview | str  # the last is a prototxt
+Report = AnyResult | Overview | str  # the last is a prototxt
 ReportT = TypeVar("ReportT", bound=Report)
 
 
@@ -49,7 +48,7 @@ class Output(Listener):
         super().__init__()
         self._request = request = line.request
         self._destinations = destinations_from(request, line.formats, line.inputs)
-        self._top, self._depth = request.top(), request.depth()
+        self._presentation = presentation(request)
         self._measures = "iterations" in options_of(request.command) and not request.saved
         self._said: set[str] = set()
         self._failure: LayertimeError | None = None
@@ -108,7 +107,7 @@ class Output(Listener):
     def _write(self, report: Report, last_run: Report) -> None:
         """Files go first, since a stream's reader may stall. One failure costs no other report."""
         if isinstance(report, Displayable):
-            report.depth = self._depth
+            vars(report).update(self._presentation)
         failures: list[Exception] = []
         unsaved: list[bytes] = []
         with ExitStack() as patience:
@@ -121,7 +120,7 @@ class Output(Listener):
                 content = b""
                 try:
                     shown = last_run if destination.format == "caffe" else report
-                    content = render(shown, destination, self._top)
+                    content = render(shown, destination)
                     if not self._measures:
                         interrupts.stop_if_asked()
                     if destination.stream:
@@ -151,9 +150,9 @@ class Output(Listener):
         if unsaved:
             STDOUT.write_bytes(unsaved[0])
         elif all(destination.path != STANDARD_STREAM for destination in self._destinations):
-            STDOUT.write_bytes(render(report, _THE_TABLE, self._top))
+            STDOUT.write_bytes(render(report, _THE_TABLE))
 
-    def _say_remarks(self, report: Record | Overview) -> None:
+    def _say_remarks(self, report: AnyResult | Overview) -> None:
         page = report.document if isinstance(report, Overview) else kinds.document_of(report)
         for line in page.remarks:
             self.say(line)
@@ -162,7 +161,7 @@ class Output(Listener):
                 self.remark([f"the format for {each.path} is {each.format}, in spite of its name."])
 
 
-def render(report: Report, destination: Destination, top: int | None) -> bytes:
+def render(report: Report, destination: Destination) -> bytes:
     """A table on a stream, and anything on a terminal, is in its encoding. The rest is UTF-8."""
     if isinstance(report, str):
         text = report
@@ -171,9 +170,12 @@ def render(report: Report, destination: Destination, top: int | None) -> bytes:
     elif destination.is_figure:
         return _figure(report, destination)
     elif destination.format == "table":
-        text = _table(kinds.document_of(report, _view(report, destination, top)), destination)
+        view = kinds.view_of(report, "table", destination.stream is STDOUT and STDOUT.is_terminal)
+        text = _table(kinds.document_of(report, view), destination)
     else:
-        text = kinds.render(report, destination.format, view=_view(report, destination, top))
+        text = kinds.render(
+            report, destination.format, view=kinds.view_of(report, destination.format)
+        )
     stream = destination.stream
     if stream and (stream.is_terminal or destination.format == "table"):
         return text.encode(stream.encoding, "backslashreplace")
@@ -196,20 +198,7 @@ def _table(document: Document, destination: Destination) -> str:
     return terminal.render_with_remarks(document)
 
 
-def _view(record: Record, destination: Destination, top: int | None) -> View:
-    if top is not None:
-        return View(top or None)
-    if destination.format == "table" and destination.stream is STDOUT and STDOUT.is_terminal:
-        return View(sums_alike=True)
-    runs = (
-        record.runs if destination.format == "markdown" and isinstance(record, Comparison) else []
-    )
-    if len(runs) > 2 and max(len(run.layers) for run in runs) > DEEP:
-        return View(ROWS_IN_A_COMMENT, sums_alike=True)
-    return EVERY_ROW
-
-
-def _figure(record: Record, destination: Destination) -> bytes:
+def _figure(record: AnyResult, destination: Destination) -> bytes:
     if not (names := list(kinds.named_plots(record))):
         raise RunError(f"Nothing was measured, so {destination.path} is not written.")
     name = destination.figure or named_by_file(destination.path, names)

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from layertime.layers.base import Layer
 from layertime.support.units import number_text, shape_text
 
 ABSENT = "–"
+LINE = 120  # characters in files and pipes, and the most that sentences take
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 MOST_MEMBERS = 5
 _ABBREVIATIONS = {"Convolution": "Conv", "BatchNorm": "BN", "Eltwise": "Sum"}
 _BEFORE = re.compile(r"(\d+ (other )?)?")  # a count of rows
 _AFTER = re.compile(r"( \([^()]*\))?$")  # a count or a mark
 _NUMBER = re.compile(r"(?<=[ (])\d[\d.,×xe+%-]*|^\d[\d.,×x]*(?= )")  # one that stands among words
+_WORD_SO_FAR = re.compile(r"[^\W_]{1,4}$")
 
 Tile = tuple[str, str]  # a headline figure of an HTML page, and what it means
 
@@ -31,6 +34,16 @@ class Table:
     # The headers of the columns that a narrow terminal loses first, the least useful first.
     # "" means the columns without a header; a header that the table lacks is passed over.
     drop_order: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        """A column that is empty in every row goes."""
+        columns = list(zip(*self.rows, *self.footer, strict=True))
+        kept = [i for i, cells in enumerate(columns) if i == 0 or set(cells) - {"", ABSENT}]
+        if len(kept) < len(columns):
+            self.headers = [self.headers[i] for i in kept]
+            self.rows = [[row[i] for i in kept] for row in self.rows]
+            self.footer = [[row[i] for i in kept] for row in self.footer]
+            self.left = [place for place, i in enumerate(kept) if i in self.left]
 
 
 @dataclass
@@ -117,6 +130,25 @@ def shortened(text: str, width: int) -> str:
         if number.start() < tail_start < number.end():
             tail_start = number.end()
     return f"{text[:head_end]}…{text[tail_start:]}"
+
+
+def kept_apart(names: Sequence[str], fit: Callable[[str, int], str]) -> list[str]:
+    """What `fit` makes of each name and its place, but never the same of two different names.
+
+    Those start where they differ instead, and if that does not do, they get a number.
+    """
+    short = [fit(name, place) for place, name in enumerate(names)]
+    for is_last_resort in (False, True):
+        meanings: dict[str, set[str]] = {}
+        for name, text in zip(names, short, strict=True):
+            meanings.setdefault(text, set()).add(name)
+        for place, name in enumerate(names):
+            if short[place] != name and len(alike := meanings[short[place]]) > 1:
+                common = os.path.commonprefix(list(alike))  # noqa: RUF071
+                start = len(_WORD_SO_FAR.sub("", common))
+                numbered = f"{name} (#{names.index(name) + 1})"
+                short[place] = fit(numbered if is_last_resort else f"…{name[start:]}", place)
+    return short
 
 
 def _fused_forms(text: str) -> Iterator[str]:

@@ -6,7 +6,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from html import escape
 from pkgutil import resolve_name
@@ -24,7 +24,7 @@ from layertime.reports.pages.overviews import inspection_document
 from layertime.reports.pages.sweep import sweep_document, sweep_tiles
 from layertime.reports.pages.timing import timing_document, timing_tiles
 from layertime.reports.pages.verdicts import wrong_lines
-from layertime.reports.view import EVERY_ROW, View
+from layertime.reports.view import EVERY_ROW, ROWS_ON_A_SCREEN, View
 from layertime.results.comparison import Comparison
 from layertime.results.explanation import Explanation, Inspection, NetExplanation
 from layertime.results.result import Result
@@ -32,6 +32,7 @@ from layertime.results.sweep import Sweep
 from layertime.results.verdicts import why_no_verdict
 from layertime.saved.json_form import Record, to_json, to_text
 from layertime.support import arguments
+from layertime.support.streams import STDOUT
 from layertime.support.units import listing
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 AnyResult = Record | Inspection
 Runs = tuple[Sequence[str], Sequence[Result]]  # with their labels
 R = TypeVar("R")
+SLOWEST_EXPLAINED = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,7 @@ class ResultKind(Generic[R]):
     why_no_figure: Callable[[R, str], str]
     runs: Callable[[R], Runs]  # as a message names them
     tracks: Callable[[R], Runs]  # as a trace names them
+    content: Callable[[Any], dict[str, Any]] = to_json
     is_sweep: bool = False  # for the rule of verdicts
     nothing_to_draw: str = "Nothing was measured"
     names_runs: bool = False  # a run's figures can be asked for, as in roofline:LABEL
@@ -99,7 +102,7 @@ KINDS: dict[type, ResultKind[Any]] = {
         is_sweep=True,
     ),
     Explanation: ResultKind[Explanation](
-        page=lambda facts, _: layer_document(facts),
+        page=layer_document,
         rows=lambda facts: csv_table.layer_rows(facts.runs),
         tiles=layer_tiles,
         figures=_figures("explanation:explanation_plots"),
@@ -108,7 +111,7 @@ KINDS: dict[type, ResultKind[Any]] = {
         tracks=lambda facts: _by_engine(facts.runs),
     ),
     NetExplanation: ResultKind[NetExplanation](
-        page=lambda net, _: net_document(net.runs[0]),
+        page=lambda net, view: net_document(net.runs[0], view),
         rows=lambda net: csv_table.layer_rows(net.runs),
         tiles=lambda net: _RUN.tiles(net.runs[0]),
         figures=lambda net: _RUN.figures(net.runs[0]),
@@ -117,13 +120,14 @@ KINDS: dict[type, ResultKind[Any]] = {
         tracks=lambda net: _by_engine(net.runs),
     ),
     Inspection: ResultKind[Inspection](
-        page=lambda net, _: inspection_document(net),
+        page=inspection_document,
         rows=csv_table.inspection_rows,
         tiles=lambda _: [],
         figures=_figures("timing:inspection_plots"),
         why_no_figure=lambda _, name: "An inspection never has it.",
         runs=lambda _: ([], []),
         tracks=lambda _: ([], []),
+        content=asdict,
         nothing_to_draw="No layer has MACs or parameters",
     ),
 }
@@ -131,6 +135,20 @@ KINDS: dict[type, ResultKind[Any]] = {
 
 def result_kind(record: AnyResult) -> ResultKind[Any]:
     return next(KINDS[base] for base in type(record).__mro__ if base in KINDS)
+
+
+def view_of(record: AnyResult, name: str, on_a_screen: bool = False) -> View:
+    """For the format of that name. Pipes and files get every row, since programs may read them."""
+    view = View(record.top or None, details=record.details or name == "html")
+    # The reader of a pull request's comment has to scroll too.
+    is_a_comment = name == "markdown" and isinstance(record, Comparison) and len(record.runs) > 2
+    if record.top is not None or view.details:
+        return view
+    if isinstance(record, NetExplanation):
+        return replace(view, top=SLOWEST_EXPLAINED)
+    if on_a_screen or is_a_comment:
+        return replace(view, top=ROWS_ON_A_SCREEN, sums_alike=True)
+    return view
 
 
 def document_of(record: AnyResult, view: View = EVERY_ROW) -> Document:
@@ -145,10 +163,10 @@ def plots_of(record: AnyResult) -> list[Plot]:
     return result_kind(record).figures(record)
 
 
-def render(record: Record, name: str, encoding: str = "utf-8", view: View = EVERY_ROW) -> str:
+def render(record: AnyResult, name: str, encoding: str = "utf-8", view: View = EVERY_ROW) -> str:
     """Only tables adapt to `encoding`; the other formats are UTF-8."""
     if name == "json":
-        return to_text(to_json(record))
+        return to_text(result_kind(record).content(record))
     if name == "csv":
         return csv_table.render(rows_of(record))
     if name == "trace":
@@ -249,7 +267,7 @@ def title(result: AnyResult) -> str:
 def table(result: AnyResult) -> str:
     """In characters that `print` can write."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    page = document_of(result, View(result.top))
+    page = document_of(result, view_of(result, "table", STDOUT.is_terminal))
     return terminal.render_with_remarks(page, encoding).rstrip("\n")
 
 
@@ -270,4 +288,4 @@ def html(result: AnyResult) -> str:
     except RunError as missing:
         text = escape(f"{table(result)}\n\n{missing}")
         return f"<pre>{text}</pre>"
-    return html_of(result, View(result.top), in_notebook=True)
+    return html_of(result, view_of(result, "html"), in_notebook=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
@@ -12,8 +14,10 @@ from layertime.results.regrouping import summed_timing
 from layertime.results.result import LayerResult
 from layertime.support.units import plural
 
-DEEP = 60  # more rows than this do not fit on a screen
+DEEP = 40  # more rows than this do not fit on a screen
+ROWS_ON_A_SCREEN = 20
 TOP_LEVEL = "(top level)"
+_SPLIT = re.compile(r"(\S+)_(\d+)_split\b")  # Caffe's name: blob, layer, and which top
 Item = TypeVar("Item")
 
 
@@ -46,9 +50,12 @@ class View:
     top: int | None = None  # only this many of the costliest rows, and one for the rest
     sums_alike: bool = False  # the layers of one shape make one row
     depth: int | None = None  # the layers of one module at this depth make one row
+    details: bool = True  # also what a short report leaves out
+    whole_names: bool = False  # Splits keep the names that Caffe gives them
 
     def rows(self, items: Sequence[Item], traits_of: Callable[[Item], Traits]) -> list[Row[Item]]:
         traits = list(map(traits_of, items))
+        names = {} if self.whole_names else short_names([each.name for each in traits])
         groups: dict[Hashable, list[Item]] = {}
         for key, item in zip(self._keys(traits), items, strict=True):
             groups.setdefault(key, []).append(item)
@@ -58,7 +65,8 @@ class View:
                 count = sum(traits_of(item).layers for item in group) if group[1:] else 0
                 rows.append(Row(str(key), group, modules_layers=count))
             else:
-                rows.append(Row(_name(traits_of(group[0]).name, group), group))
+                name, count_mark = traits_of(group[0]).name, f" (×{len(group)})" * (len(group) > 1)
+                rows.append(Row(names.get(name, name) + count_mark, group))
         if self.top is None:
             return rows
         rows.sort(key=lambda row: -sum(traits_of(item).cost for item in row.items))
@@ -84,12 +92,14 @@ class View:
         return list(map(summed, self.layer_rows(layers)))
 
     def for_net(self, layers: int) -> View:
-        """Only a deep net's layers are summed."""
-        return replace(self, sums_alike=self.sums_alike and layers > DEEP and not self.depth)
+        """Only a deep net's layers are summed and cut short unasked."""
+        if self.sums_alike and (layers <= DEEP or self.depth):
+            return replace(self, sums_alike=False, top=None)
+        return self
 
     @property
     def legend(self) -> list[Text]:
-        line = "×n sums the layers of one shape. For every row, pass -top all."
+        line = "×n sums layers of one shape. -top all shows every row, and -depth 1 the modules."
         return [Text([line])] if self.sums_alike else []
 
 
@@ -107,8 +117,20 @@ def shape_of(layer: LayerResult) -> Hashable:
     return layer.type, layer.engine, *layer.shape, layer.flops, layer.geometry
 
 
-def _name(first: str, group: Sequence[object]) -> str:
-    return f"{first} (×{len(group)})" if len(group) > 1 else first
+def short_names(names: Sequence[str]) -> dict[str, str]:
+    """What each is shown as: a Split is named after the layer whose top it copies."""
+    known = {member for name in names for member in re.split(r"\+| → ", name)}
+
+    def short(split: re.Match[str]) -> str:
+        both, top = split[1], split[2]
+        # Either name may hold underscores. Most layers are named as their blobs are.
+        ends = (both[i + 1 :] for i, character in enumerate(both) if character == "_")
+        layer = next((end for end in ends if end in known or both == f"{end}_{end}"), both)
+        return f"{layer} split" + f" {top}" * (top != "0")
+
+    made = {name: _SPLIT.sub(short, name) for name in names if "_split" in name}
+    uses = Counter([*made.values(), *names])
+    return {name: made[name] if name in made and uses[made[name]] == 1 else name for name in names}
 
 
 def summed(row: Row[LayerResult]) -> LayerResult:
@@ -132,19 +154,19 @@ def planned_layers(layers: Sequence[PlannedLayer], view: View) -> list[PlannedLa
     """An inspection's rows, each as one layer."""
 
     def traits(layer: PlannedLayer) -> Traits:
-        return Traits(layer.name, None, layer.forward_macs, len(layer.members) or 1, layer.module)
+        shape = (layer.type, str(layer.shape), layer.parameters, layer.forward_macs)
+        return Traits(layer.name, shape, layer.forward_macs, len(layer.members) or 1, layer.module)
 
     def whole(row: Row[PlannedLayer]) -> PlannedLayer:
-        first, items = row.items[0], row.items
+        first, items, must_add_up = row.items[0], row.items, bool(view.depth or row.items[1:])
         return replace(
             items[-1],
             name=row.name,
             type=row.type_or(first.type),
             module=row.name if items[1:] else first.module,
             engine="" if items[1:] else first.engine,
-            parameters=sum(
-                x.parameters - (x.shared_parameters if view.depth else 0) for x in items
-            ),
+            shape=None if row.is_rest else items[-1].shape,
+            parameters=sum(x.parameters - x.shared_parameters * must_add_up for x in items),
             forward_macs=sum(layer.forward_macs for layer in items),
             data_gradient=any(layer.data_gradient for layer in items),
             parameter_gradient=any(layer.parameter_gradient for layer in items),

@@ -19,8 +19,9 @@ class Displayable:
     """A dataclass that inherits this needs `repr=False`."""
 
     # How its tables and rows are shown. These are not saved.
-    top: int | None = None  # only so many of the costliest rows
+    top: int | None = None  # only so many of the costliest rows; 0 for all, even of a deep net
     depth: int | None = None  # one row for each module at this depth
+    details: bool = False  # print also what the short report leaves out
 
     def records(self) -> list[dict[str, Any]]:
         """Flat rows with the CSV's columns, as for `pandas.DataFrame(result.records())`."""

@@ -27,13 +27,14 @@ _BINARY = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 # A report may have any name, as in `-output run1`, so it is known by how it begins.
 _DEVICE = "(cpu|gpu|unknown)"
 _COLUMNS = (
-    r"(layer\W+type\W+output\W+parameters|name\W+input\W+layers\W+parameters)\W+\w+ (MACs|an)"
+    r"(layer\W+type\W+output(\W+parameters)?|name\W+input\W+layers\W+parameters)\W+\w+ (MACs|an)"
 )
 _REPORT_STARTS = {
     "table": rf"\S.*\n(  .*\n)*?  device  +{_DEVICE}",
     "markdown": rf"# .+\n\n(- \*\*.*\n)*?- \*\*device\*\*: {_DEVICE}",
     "either, of a device": rf"(# )?{_DEVICE}\S* .*\n(  system  |\n- \*\*system\*\*)",
     "either, of nets": rf"\S.*\n((  |- \*\*).*\n|\n)+(\| )?{_COLUMNS}",
+    "either, of a net without MACs": r"(?s:.*\n(- )?Forward takes 0 MACs )",
     "csv of layers": r"(layer|name),type,engine,(precision,)?shape,parameters,forward_m",
     "csv of rivals": r"baseline,rival,layer,type,scope,|\w+,run,images_per_s,forward_images_per_s,",
     "csv of a device": r"device,system,python,numpy,|type,case,engine,precision,",

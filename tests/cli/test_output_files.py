@@ -79,7 +79,7 @@ def test_every_output_and_plot_is_written(cli, saved, tmp_path):
     done = cli(
         "report old.json -output a.json -output b.csv -plot c.png -plot d.svg -output a.json"
     )
-    assert (done.status, done.err, done.out.count("By layer type")) == (0, "", 1)
+    assert (done.status, done.err, done.out.count("Where the time goes")) == (0, "", 1)
     for name, start in starts.items():
         assert (tmp_path / name).read_bytes().startswith(start)
 

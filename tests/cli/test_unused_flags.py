@@ -5,7 +5,7 @@ import pytest
 import layertime
 from layertime.options.table import options_of
 
-FOR_SAVED_FILES = {"format", "output", "plot", "top", "depth", "fail_if_slower"}
+FOR_SAVED_FILES = {"format", "output", "plot", "top", "depth", "details", "fail_if_slower"}
 PLUGIN = "import layertime\nlayertime.register_layer('Same', lambda x: x)\n"
 
 

@@ -43,9 +43,10 @@ def test_the_table_shows_the_formula_in_the_runs_numbers():
 
 def test_a_backward_that_did_not_run_is_skipped_not_zero():
     result = result_of({"a": [1.0]}, backward=None)
-    assert re.search(r"^a .* 1.00 +skipped", render(result, "table"), re.M) and "Tb" not in render(
-        result, "table"
-    )
+    assert "backward ms" not in render(result, "table") and "Tb" not in render(result, "table")
+    frozen = result_of({"a": [1.0], "b": [1.0]})
+    frozen.layers[0].backward = None
+    assert re.search(r"^a .* 1.00 +skipped", render(frozen, "table"), re.M)
     content = json.loads(render(result, "json"))
     assert (
         content["layers"][0]["backward"]

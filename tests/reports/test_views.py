@@ -38,7 +38,7 @@ def test_top_keeps_the_costliest_and_sums_the_rest(cli, deep):
 
 
 def test_top_also_shortens_the_tables_of_stages_and_engines(cli, small):
-    out = cli("time -model small.prototxt -iterations 1 -conv dft -top 1").out
+    out = cli("time -model small.prototxt -iterations 1 -conv dft -top 1 -details").out
     assert out.count("1 other layer") == 3
 
 
@@ -52,9 +52,9 @@ def test_only_a_terminal_sums_a_deep_nets_layers(cli, deep, monkeypatch, tmp_pat
     monkeypatch.setattr(type(STDOUT), "is_terminal", property(lambda stream: stream is STDOUT))
     out = cli("report a.json -output a.txt").out
     assert [(row[0], row[3]) for row in rows_of(out)] == [
-        ("l0 (×30)", "30.0"),
-        ("l1 (×30)", "60.0"),
         ("l2 (×30)", "90.0"),
+        ("l1 (×30)", "60.0"),
+        ("l0 (×30)", "30.0"),
     ]
     assert out.splitlines()[-1].startswith("Forward + backward:")
     assert len(rows_of((tmp_path / "a.txt").read_text(encoding="utf-8"))) == 90

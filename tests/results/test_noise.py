@@ -167,4 +167,4 @@ def test_percentiles_need_enough_samples(count, cli):
     for percent, least in ((50, 1), (90, 10), (99, 100)):
         wanted = pytest.approx(np.percentile(3 * samples, percent)) if count >= least else None
         assert totals[f"p{percent}_ms"] == wanted
-    assert ("p90" in cli("report run.json").out) == (count >= 10)
+    assert ("p90" in cli("report run.json -details").out) == (count >= 10)

@@ -313,4 +313,4 @@ def test_one_output_does_not_change_another(cli, write, tmp_path):
 
 
 def test_a_tiny_gap_has_no_sign(cli):
-    assert "a gap of 0.000 ms (0.0%)" in cli("report", LOGS / "windows-exponent.log").out
+    assert "a gap of 0.000 ms (0.0%)" in cli("report -details", LOGS / "windows-exponent.log").out

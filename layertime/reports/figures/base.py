@@ -17,7 +17,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from layertime.reports.document import printable, shortened
+from layertime.reports.document import kept_apart, printable, shortened
 from layertime.support.units import ceil_div
 
 STYLE: dict[str, Any] = {
@@ -57,6 +57,7 @@ TITLE_HEIGHT = 0.4
 LEGEND_ROW_HEIGHT = 0.23
 NAME_WIDTH, NARROW_NAME_WIDTH = 3.0, 1.65
 LARGE_TITLE = 85  # characters that fit across a figure
+LONGEST_KEY = 48  # characters of a name in a legend
 MOST_ROWS = 24
 
 
@@ -200,7 +201,7 @@ def name_rows(axes: Any, names: Sequence[str]) -> None:
     width = NARROW_NAME_WIDTH if is_narrow(axes.get_figure()) else NAME_WIDTH
     if is_narrow(axes.get_figure()) and axes.get_xscale() == "linear":
         axes.locator_params(axis="x", nbins=4, steps=[1, 2, 5, 10])
-    axes.set_yticks(range(len(names)), [fitted(name, width) for name in names])
+    axes.set_yticks(range(len(names)), kept_apart(names, lambda name, _: fitted(name, width)))
     axes.set_ylim(len(names) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")
@@ -228,7 +229,7 @@ def legend_below(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -
     key = em * (settings["legend.handlelength"] + settings["legend.handletextpad"])
     gap = em * settings["legend.columnspacing"]
     room = figure.get_figwidth() - 2 * em
-    names = [fitted(name, room - key, len(name)) for name in names]
+    names = kept_apart(names, lambda name, _: fitted(name, room - key, LONGEST_KEY))
     column = key + max(map(text_width, names))
     rows = ceil_div(len(names), max(int((room + gap) / (column + gap)), 1))
     figure.legend(handles, names, loc="outside lower center", ncols=ceil_div(len(names), rows))

@@ -125,7 +125,7 @@ def _draw_speedups(axes: Any, rows: Rows, rivals: list[str]) -> dict[str, Line2D
             axes.plot(value, y, marker, color=own or colour, markersize=7)
             written.append((f"{factor_text(value)}×", y))
             key = Line2D([], [], marker=marker, color=f.INK if own else colour, linestyle="")
-            handles |= {f.label(name): bar} if own else {}
+            handles |= {name: bar} if own else {}
             handles[speedup.verdict_text] = key
             values.append(value)
     axes.axvline(1, color=f.INK, linewidth=1)

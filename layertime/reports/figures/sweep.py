@@ -139,7 +139,7 @@ def _draw_stages(sweep: Sweep, layers: list[LayerResult], figure: Figure) -> Non
 
 
 def _stage_panel(sweep: Sweep, layers: list[LayerResult], label: str) -> StagePanel:
-    panel = StagePanel(_name(sweep, label), [], [])
+    panel = StagePanel(f.label(_name(sweep, label), f.LONGEST_KEY), [], [])
     for (point, _), layer in zip(sweep.measured(), layers, strict=True):
         if point.label == label:
             panel.bars.append([stage_parts(timing) for timing in layer.timings])
@@ -178,4 +178,4 @@ def _draw_lying(
 
 def _name(sweep: Sweep, label: str) -> str:
     own = [run for point, run in sweep.measured() if point.label == label]
-    return f.label(label) + wrong_mark(*own)
+    return label + wrong_mark(*own)

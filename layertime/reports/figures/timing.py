@@ -95,8 +95,7 @@ def _rows(result: Result) -> tuple[list[tuple[str, list[LayerResult]]], bool]:
         (f"{len(group)} other {name}" if name in repeated else f"{len(group)} {name}", group)
         for name, group in rest
     ]
-    names = [f.label(g[0].name, 24) + (f" (×{len(g)})" if len(g) > 1 else "") for g in slowest]
-    return [*zip(names, slowest, strict=True), *others], True
+    return [*((row.name, row.items) for row in alike if not row.is_rest), *others], True
 
 
 def _draw_layers(rows: list[tuple[str, list[LayerResult]]], figure: Figure) -> None:
@@ -174,9 +173,7 @@ def samples_plot(labels: Sequence[str], runs: Sequence[Result]) -> Plot:
         axes.xaxis.set_major_locator(MaxNLocator(intervals, integer=True, min_n_ticks=1))
         axes.grid(axis="y")
         if len(runs) > 1:
-            names = [
-                f.label(name) + wrong_mark(run) for name, run in zip(labels, runs, strict=True)
-            ]
+            names = [name + wrong_mark(run) for name, run in zip(labels, runs, strict=True)]
             f.legend_below(figure, handles, names)
 
     caption = (

@@ -52,7 +52,7 @@ def _cell(value: Any) -> Any:
 
 
 def inspection_rows(net: Inspection) -> Iterator[Row]:
-    for layer in planned_layers(net.layers, View(depth=net.depth)):
+    for layer in planned_layers(net.layers, View(depth=net.depth, whole_names=True)):
         row = asdict(layer)
         del row["members"], row["shared_parameters"]  # its name lists the former
         yield row | {"fuse": True} if net.fuse else row
@@ -65,7 +65,7 @@ def layer_rows(runs: Sequence[Result]) -> Iterator[Row]:
 
 def _layer_rows(result: Result, any_is_wrong: bool) -> Iterator[Row]:
     wrong = {(each.layer, each.engine) for each in result.wrong_layers}
-    for shown in View(depth=result.depth).layer_rows(result.layers):
+    for shown in View(depth=result.depth, whole_names=True).layer_rows(result.layers):
         layer = summed(shown)
         row: dict[str, Any] = {"layer": layer.name, "type": layer.type, "engine": layer.engine}
         # So that the modules' add up, a shared parameter counts for the first.
@@ -104,7 +104,7 @@ def comparison_rows(comparison: Comparison) -> Iterator[Row]:
             fusion = {"baseline_fuse": first.settings.fuse, "fuse": run.settings.fuse}
         else:
             fusion = {}
-        for shown in View(depth=comparison.depth).rows(pair.layers, pair_traits):
+        for shown in View(depth=comparison.depth, whole_names=True).rows(pair.layers, pair_traits):
             layer = pair.summed(shown.items, shown.name) if comparison.depth else shown.items[0]
             row = {"layer": layer.name, "type": shown.type_or(layer.type), "scope": layer.scope}
             times = {"baseline_ms": layer.baseline_ms, "ms": layer.ms}

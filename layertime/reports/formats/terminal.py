@@ -9,7 +9,15 @@ from functools import cache
 
 from tabulate import tabulate
 
-from layertime.reports.document import ABSENT, Document, Table, is_bar, printable, shortened
+from layertime.reports.document import (
+    LINE,
+    Document,
+    Table,
+    is_bar,
+    kept_apart,
+    printable,
+    shortened,
+)
 from layertime.support.units import listing
 
 try:
@@ -18,12 +26,10 @@ except ImportError:  # then tabulate counts characters too
     wcswidth = len  # type: ignore[assignment]
 
 
-WIDTH = 120  # for files and pipes, and the most that sentences take
 GAP = 2
 READABLE = 20  # longer words are shortened before any column goes
 RECOGNISABLE = 12  # and to this before a column goes that the table did not offer
 MOST_NAMING_COLUMNS = 3
-_NOTHING = {"", ABSENT, "-"}  # the last stands for ABSENT in ASCII
 _SHAPE = re.compile(r"\d+([×x]\d+)+")
 _LOOKALIKES = {"×": "x", "–": "-", "…": "~", "±": "+/-", "→": "->", "·": "*", "µ": "u", "█": "#"}
 _LOOKALIKES |= {"∞": "inf"} | dict.fromkeys("▏▎▍", "") | dict.fromkeys("▌▋▊▉", "#")
@@ -70,7 +76,7 @@ def _encodable(character: str, encoding: str) -> str:
 
 
 def _wrapped(line: str, indent: int, window: int | None) -> str:
-    length = min(window or WIDTH, WIDTH)
+    length = min(window or LINE, LINE)
     while True:
         margin = " " * min(indent, length // 3)
         lines = textwrap.wrap(line, length, subsequent_indent=margin, break_on_hyphens=False)
@@ -84,10 +90,15 @@ def _table(table: Table, encoding: str, window: int | None) -> list[str]:
     rows = [table.headers, *table.rows, *table.footer]
     cells = [[for_terminal(cell, encoding) for cell in row] for row in rows]
     if window is None:
-        limits = fit_every_column(table, cells, WIDTH)
+        limits = fit_every_column(table, cells, LINE)
     else:
         limits = fit_columns(table, cells, window)
-    cells = [[_fitted(row[i], limit, encoding) for i, limit in limits.items()] for row in cells]
+    widths = list(limits.values())
+    headers = kept_apart(
+        [cells[0][i] for i in limits], lambda cell, i: _fitted(cell, widths[i], encoding)
+    )
+    columns = [_column([row[i] for row in cells[1:]], limits[i], encoding) for i in limits]
+    cells = [headers, *map(list, zip(*columns, strict=True))]
     align = ["left" if index in table.left else "right" for index in limits]
     text = tabulate(cells, tablefmt="plain", colalign=align, disable_numparse=True)
     header, *lines = (line.rstrip() for line in text.split("\n"))
@@ -100,9 +111,13 @@ def _table(table: Table, encoding: str, window: int | None) -> list[str]:
     return lines
 
 
+def _column(cells: Sequence[str], width: int, encoding: str) -> list[str]:
+    return kept_apart(cells, lambda cell, _: _fitted(cell, width, encoding))
+
+
 def _fitted(cell: str, width: int, encoding: str) -> str:
     if wcswidth(cell) <= width:
-        return cell
+        return for_terminal(cell, encoding)
     for length in range(width, 2, -1):  # some scripts take two columns for a character
         if wcswidth(short := shortened(cell, length)) <= width:
             return for_terminal(short, encoding)
@@ -123,9 +138,8 @@ def fit_columns(table: Table, cells: Sequence[Sequence[str]], window: int) -> di
         return sum(widths(word_limit).values()) + GAP * (len(kept) - 1) <= window
 
     offered = [i for name in table.drop_order for i in kept[1:] if table.headers[i] == name]
-    empty = [i for i in kept[1:] if columns[i][1:] and set(columns[i][1:]) <= _NOTHING]
-    for index in dict.fromkeys(empty + offered + _general_drop_order(table)):
-        is_last_resort = bool(offered) and index not in empty + offered
+    for index in dict.fromkeys(offered + _general_drop_order(table)):
+        is_last_resort = bool(offered) and index not in offered
         if fits(RECOGNISABLE if is_last_resort else READABLE):
             break
         if len(kept) > 2 or not fits(3):  # a name and one value are worth cutting short

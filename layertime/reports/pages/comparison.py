@@ -9,7 +9,7 @@ from layertime.reports.pages.comparison_tables import difference_text
 from layertime.reports.pages.header import partial_mark, remarks_of_runs, shared_facts
 from layertime.reports.pages.timing import speed_tile
 from layertime.reports.pages.verdicts import no_verdict_lines, speedup_cells
-from layertime.reports.view import View
+from layertime.reports.view import View, short_names
 from layertime.results.comparison import Comparison, RivalComparison
 from layertime.results.noise import ALLOWANCE, other_hardware
 from layertime.results.statistics import SAME_WITHIN, Speedup
@@ -36,7 +36,7 @@ def comparison_document(comparison: Comparison, view: View) -> Document:
     blocks += [Text(lines, headline=True) for pair in pairs if (lines := _conclusion(pair))]
     return Document(
         f"{names}: {listing(comparison.labels)}",
-        shared_facts(comparison.labels, runs) + _sampling_facts(comparison),
+        shared_facts(comparison.labels, runs) + _sampling_facts(comparison, view.details),
         blocks,
         remarks_of([], comparison.notes)
         + remarks_of_runs(comparison.labels, runs, comparison.warnings),
@@ -53,11 +53,11 @@ def comparison_tiles(comparison: Comparison) -> list[Tile]:
     return tiles[:MOST_TILES]
 
 
-def _sampling_facts(comparison: Comparison) -> list[tuple[str, str]]:
+def _sampling_facts(comparison: Comparison, details: bool) -> list[tuple[str, str]]:
     runs = dict(zip(comparison.labels, comparison.runs, strict=True))
     if comparison.interleaved:
         date = comparison.runs[0].date
-        return [("samples", "interleaved"), *[("date", date)] * bool(date)]
+        return [("samples", "interleaved"), *[("date", date)] * bool(date and details)]
     dates = "; ".join(f"{label} {run.date}" for label, run in runs.items() if run.date)
     return [("samples", "not interleaved"), *[("dates", dates)] * bool(dates)]
 
@@ -185,7 +185,8 @@ def _where(pair: RivalComparison, batch: int | None) -> list[str]:
     main, total = pair.main_layers()
     if not main:
         return []
-    named = listing([f"{layer.name} ({ms_text(abs(layer.saved_ms))} ms)" for layer in main])
+    names = short_names([layer.name for layer in pair.layers])
+    named = listing([f"{names[layer.name]} ({ms_text(abs(layer.saved_ms))} ms)" for layer in main])
     part, whole = abs(sum(layer.saved_ms for layer in main)), abs(total)
     verb, opposite = ("save", "lose") if total > 0 else ("lose", "save")
     start = f"The layers {verb} {ms_text(whole)} ms in all" + (

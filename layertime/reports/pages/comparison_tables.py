@@ -56,6 +56,11 @@ def _unit(comparison: Comparison) -> tuple[float, str]:
     return 1, "ms"
 
 
+def _has_backward(comparison: Comparison) -> bool:
+    """Without it, forward is the total."""
+    return any(run.backward_s is not None for run in comparison.runs)
+
+
 def in_net_order(pair: RivalComparison) -> list[LayerComparison]:
     """Without the inputs. A removed layer stands after the one that it followed."""
     removed = {id(layer.old): layer for layer in pair.layers if layer.new is None}
@@ -124,6 +129,7 @@ def pair_table(comparison: Comparison, view: View) -> Table:
             ("forward", "forward", pair.forward, None),
             ("total", "both", pair.total, pair.largest_error),
         )
+        if scope == "both" or _has_backward(comparison)
     ]
     title = f"{pair.rival} against {pair.baseline}, in {unit}"
     drop_order = ("type", "difference", "95% interval")
@@ -183,7 +189,7 @@ def many_runs_table(comparison: Comparison, view: View) -> Table:
         rows.append([row.name, row.type_or(layer_of(row.items[0]).type), own, *rivals])
     mark = "".join({partial_mark(run) for run in comparison.runs})
     footer = []
-    for name, scope in (("forward", "forward"), ("total", "both")):
+    for name, scope in [("forward", "forward")] * _has_backward(comparison) + [("total", "both")]:
         rivals = [
             cell(pair.whole_ms(scope)[1], pair.total if scope == "both" else pair.forward)
             for pair in pairs

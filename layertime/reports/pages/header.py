@@ -42,17 +42,18 @@ def fused_layers(run: Result) -> int:
     return sum(len(layer.members) for layer in run.layers) if run.settings.fuse else 0
 
 
-def facts_of(result: Result) -> list[tuple[str, str]]:
+def facts_of(result: Result, details: bool) -> list[tuple[str, str]]:
+    last = {"label": result.label, "date": result.date if details else ""}
     return [
         *left_out_facts(result.net.skipped),
         *model_facts(result.net),
-        *device_facts(result),
+        *device_facts(result, details),
         *_kernel_facts([result]),
         ("engine", _engine_text(result)),
         *gpu_facts([result]),
         *fusion_facts(result.settings.fuse, [layer.members for layer in result.layers]),
         *_backward_facts([result]),
-        *((name, text) for name, text in (("label", result.label), ("date", result.date)) if text),
+        *((name, text) for name, text in last.items() if text),
     ]
 
 
@@ -99,8 +100,8 @@ def _shared_model_facts(labels: list[str], runs: list[Result]) -> list[tuple[str
     ]
 
 
-def device_facts(result: Result) -> list[tuple[str, str]]:
-    facts = [("device", device_text(result.machine))]
+def device_facts(result: Result, details: bool = True) -> list[tuple[str, str]]:
+    facts = [("device", device_text(result.machine | ({} if details else {"numpy": None})))]
     if result.ceilings:
         facts.append(("ceilings", _ceilings_text(result.ceilings, result.ceiling_drift)))
     return facts

@@ -31,12 +31,13 @@ from layertime.reports.pages.limits import (
 from layertime.reports.pages.stages import is_worth_a_row
 from layertime.reports.pages.timing import ERROR_DEFINITION, STAGE_NAMES, error_cell
 from layertime.reports.pages.verdicts import speedup_cells, wrong_lines, wrong_mark
+from layertime.reports.view import View
 from layertime.results.explanation import Explanation
 from layertime.results.limits import IN_CACHE, Stage, judge, stages_of
 from layertime.results.result import Ceilings, LayerResult, Result, Timing
 from layertime.results.statistics import Speedup, speedup
 from layertime.results.verdicts import why_no_verdict
-from layertime.support.units import bytes_text, count_text, listing, number_text, shape_text
+from layertime.support.units import bytes_text, count_text, listing, number_text, plural, shape_text
 
 MUCH_MORE = 1.5
 _GRADIENT_NAMES = {"data": "input", "parameters": "parameters"}
@@ -49,7 +50,7 @@ _GEMM_NOTES = {
 }
 
 
-def layer_document(facts: Explanation) -> Document:
+def layer_document(facts: Explanation, view: View) -> Document:
     run, layer = facts.runs[0], facts.layer
     assert run.ceilings is not None
     ceilings = run.ceilings.for_layer(layer)
@@ -57,7 +58,7 @@ def layer_document(facts: Explanation) -> Document:
     work += [*_forward(facts), *_with_scratch(facts.layer.forward)]
     work += [*_backward(facts), *_columns(facts), *_error(layer)]
     blocks: list[Table | Text] = [Text(work), *_gemm_table(layer)]
-    blocks += [_stage_table(facts, ceilings), *_engine_table(facts)]
+    blocks += [_stage_table(facts, ceilings, view), *_engine_table(facts)]
     blocks.append(Text(_limit(facts, ceilings) + _best_engine(facts), headline=True))
     inputs, outputs = (", ".join(map(shape_text, each)) for each in (facts.inputs, facts.outputs))
     shapes = f"{inputs or 'nothing'} → {outputs or 'nothing'}"
@@ -219,20 +220,32 @@ def _gemm_table(layer: LayerResult) -> list[Table | Text]:
     return [table, *(Text([note]) for trait, note in _GEMM_NOTES.items() if trait in layer.traits)]
 
 
-def _stage_table(facts: Explanation, ceilings: Ceilings) -> Table:
-    layer, rows = facts.layer, []
+def _stage_table(facts: Explanation, ceilings: Ceilings, view: View) -> Table:
+    layer = facts.layer
     judgement = judge([layer], facts.runs[0])
+    parts: list[tuple[float, str, str, Stage | None]] = []
     for direction, timing in layer.passes:
         stages = {stage.name: stage for stage in stages_of(timing, ceilings)}
         times = timing.stages_ms | {name: stage.ms for name, stage in stages.items()}
         for name, ms in times.items():
             if is_worth_a_row(name, ms, timing):
-                share = share_text(ratio(ms, judgement.ms))
-                rate = _against_ceiling(stages.get(name))
-                rows.append([direction, STAGE_NAMES.get(name, name), ms_text(ms), share, *rate])
+                parts.append((ms, direction, STAGE_NAMES.get(name, name), stages.get(name)))
     if waiting := judgement.shares["launch"]:
-        ms = waiting * judgement.ms
-        rows.append(["", "waiting for Python", ms_text(ms), share_text(waiting), ABSENT, ""])
+        parts.append((waiting * judgement.ms, "", "waiting for Python", None))
+    if view.top and len(parts) > view.top:
+        parts.sort(key=lambda part: -part[0])
+        rest = [ms for ms, *_ in parts[view.top :]]
+        parts[view.top :] = [(sum(rest), "", plural(len(rest), "other stage"), None)]
+    rows = [
+        [
+            direction,
+            name,
+            ms_text(ms),
+            share_text(ratio(ms, judgement.ms)),
+            *_against_ceiling(stage),
+        ]
+        for ms, direction, name, stage in parts
+    ]
     headers = ["pass", f"stage ({layer.engine})", "ms", "share", "rate", ""]
     return Table("", headers, rows, (0, 1, 5), drop_order=("", "rate"))
 

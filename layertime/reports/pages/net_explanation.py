@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from layertime.layers.inputs import Constant, Input
 from layertime.reports.document import (
@@ -22,12 +22,12 @@ from layertime.reports.pages.header import facts_of, title_of
 from layertime.reports.pages.limits import LIMIT_NAMES, break_even, percent
 from layertime.reports.pages.timing import by_type, error_text
 from layertime.reports.pages.verdicts import wrong_lines
+from layertime.reports.view import View
 from layertime.results.limits import judge
 from layertime.results.matching import distinct
 from layertime.results.result import LayerResult, Result
 from layertime.support.units import listing, number_text
 
-SLOWEST_SHOWN = 5
 PLAIN_WORTH_SAYING = 0.1  # of the net's time
 _INPUTS = (*Input.types, *Constant.types)
 _COLUMNS = "compute and memory: the shares of a row's time that those two ceilings account for."
@@ -66,14 +66,16 @@ def type_groups(result: Result) -> list[Group]:
     return [group for group in groups if any(layer.engine != "none" for layer in group.layers)]
 
 
-def net_document(result: Result) -> Document:
+def net_document(result: Result, view: View) -> Document:
     assert result.ceilings is not None
-    working = [(name, layer) for name, layer in _labelled(result) if layer.engine != "none"]
-    slowest = sorted(working, key=lambda pair: -pair[1].mean_ms)[:SLOWEST_SHOWN]
+    # These names are for -layer, so a Split's stays whole.
+    view = replace(view, depth=None, whole_names=True)
+    working = [replace(x, name=name) for name, x in _labelled(result) if x.engine != "none"]
+    slowest = replace(view, top=view.top or len(working)).layer_rows(working)
     groups = type_groups(result)
     blocks: list[Table | Text] = [
         _table("type", groups, result),
-        _table("slowest layers", [group_of(name, [x], result) for name, x in slowest], result),
+        _table("slowest layers", [group_of(x.name, x.items, result) for x in slowest], result),
         Text([_COLUMNS]),
         *error_text(result),
         Text(
@@ -81,7 +83,7 @@ def net_document(result: Result) -> Document:
         ),
     ]
     remarks = remarks_of(result.warnings, result.notes)
-    return Document(title_of(result), facts_of(result), blocks, remarks)
+    return Document(title_of(result), facts_of(result, view.details), blocks, remarks)
 
 
 def _labelled(result: Result) -> list[tuple[str, LayerResult]]:

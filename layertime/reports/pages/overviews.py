@@ -16,7 +16,7 @@ from layertime.reports.pages.header import (
     model_facts,
 )
 from layertime.reports.view import View, planned_layers
-from layertime.results.explanation import Inspection
+from layertime.results.explanation import Inspection, PlannedLayer
 from layertime.support.units import (
     batch_text,
     bytes_text,
@@ -28,23 +28,22 @@ from layertime.support.units import (
 )
 
 
-def inspection_document(net: Inspection) -> Document:
-    rows = []
-    for layer in planned_layers(net.layers, View(depth=net.depth)):
+def inspection_document(net: Inspection, view: View) -> Document:
+    view, rows = view.for_net(len(net.layers)), []
+    for layer in planned_layers(net.layers, view):
         computed = {"data": layer.data_gradient, "parameters": layer.parameter_gradient}
         gradients = [name for name, is_computed in computed.items() if is_computed]
-        counts = (f"{n:,}" if n else ABSENT for n in (layer.parameters, layer.forward_macs))
         rows.append(
             [
                 layer.name,
                 layer.type,
                 output_text(layer.shape),
-                *counts,
+                *_counts(layer),
                 ", ".join(gradients) or ABSENT,
             ]
         )
     mark = " (partial net)" if net.skipped else ""
-    footer = [[f"total{mark}", "", "", f"{net.parameters:,}", f"{net.forward_macs:,}", ""]]
+    footer = [[f"total{mark}", "", "", *_counts(net), ""]]
     headers = ["layer", "type", "output", "parameters", "forward MACs", "gradients"]
     parts = listing([f"{bytes_text(size)} of {purpose}" for purpose, size in net.memory.items()])
     macs = net.forward_macs // (net.batch or 1)
@@ -69,9 +68,13 @@ def inspection_document(net: Inspection) -> Document:
     return Document(
         title,
         facts + fusion_facts(net.fuse, [x.members for x in net.layers]),
-        [table, Text(summary)],
+        [table, *view.legend, Text(summary)],
         remarks_of(net.warnings, net.notes),
     )
+
+
+def _counts(of: Inspection | PlannedLayer) -> list[str]:
+    return [f"{count:,}" if count else ABSENT for count in (of.parameters, of.forward_macs)]
 
 
 def models_document(nets: Mapping[str, Inspection]) -> Document:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from statistics import fmean, median
 
 from layertime.options.engines import DEFAULT_ENGINE, INT8, OURS, RUNTIMES
 from layertime.reports.document import (
     ABSENT,
+    LINE,
     Document,
     Table,
     Text,
@@ -25,7 +27,7 @@ from layertime.reports.view import Row, View, summed
 from layertime.results.result import LayerResult, Result
 from layertime.results.statistics import estimate, spread, student_t
 from layertime.results.sweep import throughput
-from layertime.support.units import listing, number_text
+from layertime.support.units import listing, number_text, plural
 
 # In the order in which they are shown.
 STAGE_NAMES = {
@@ -49,6 +51,9 @@ STAGE_NAMES = {
     "epilogue": "epilogue",
     "wait": "wait",
 }
+_FAMILIES = {"gemm": "GEMM", "transform": "transforms"}  # of stages, by their last word
+MOST_NAMED = 4  # types on one line, and stages of each
+GAP_WORTH_SAYING = 0.1  # of the whole net's time
 _NOT_ENGINES = ("", "none", "tuned", "plain", "plugin", *RUNTIMES)
 ERROR_DEFINITION = "the largest difference over the largest value, in a sample"
 
@@ -56,11 +61,14 @@ ERROR_DEFINITION = "the largest difference over the largest value, in a sample"
 def timing_document(result: Result, view: View) -> Document:
     view = view.for_net(len(result.layers))
     blocks: list[Table | Text] = [_layer_table(result, view), *view.legend]
-    blocks += [*_stage_tables(result, view), *_engine_table(result, view)]
-    blocks += [*_int8_table(result, view), _type_table(result)]
-    blocks += [_accounting(result), *error_text(result), _throughputs(result)]
-    remarks = remarks_of(result.warnings, result.notes)
-    return Document(title_of(result), facts_of(result), blocks, remarks)
+    facts = facts_of(result, view.details)
+    if view.details:
+        blocks += [*_stage_tables(result, view), *_engine_table(result, view)]
+        blocks += [*_int8_table(result, view), _type_table(result)]
+    else:
+        facts = [fact for fact in facts if fact[0] != "ceilings"] + _engine_facts(result)
+    blocks += [*_accounting(result, view.details), *error_text(result), _answer(result, view)]
+    return Document(title_of(result), facts, blocks, remarks_of(result.warnings, result.notes))
 
 
 def timing_tiles(result: Result) -> list[Tile]:
@@ -81,10 +89,12 @@ def speed_tile(label: str, run: Result) -> Tile:
     return ms_text(run.mean_ms), f"ms an iteration: {name}"
 
 
-def _times(layers: list[LayerResult]) -> list[str]:
+def _times(layers: list[LayerResult], result: Result) -> list[str]:
     backward = [layer.backward.mean_ms for layer in layers if layer.backward]
     forward = ms_text(sum(layer.forward.mean_ms for layer in layers))
-    return [forward, ms_text(sum(backward)) if backward else "skipped"]
+    if backward:
+        return [forward, ms_text(sum(backward))]
+    return [forward, ABSENT if result.backward_s is None else "skipped"]
 
 
 def _layer_table(result: Result, view: View) -> Table:
@@ -105,7 +115,7 @@ def _layer_table(result: Result, view: View) -> Table:
             layer.name,
             layer.type,
             output_text(layer.shape),
-            *_times([layer]),
+            *_times([layer], result),
             share_text(spread(layer.samples_ms) if layer.bytes else None),
             share_text(ratio(layer.mean_ms, total), 1),
             bar(ratio(layer.mean_ms, largest) or 0),
@@ -115,7 +125,7 @@ def _layer_table(result: Result, view: View) -> Table:
         for row, layer in zip(shown, layers, strict=True)
     ]
     flops = sum(layer.flops for layer in result.layers)
-    footer = [f"sum{partial_mark(result)}", "", "", *_times(result.layers), "", "", ""]
+    footer = [f"sum{partial_mark(result)}", "", "", *_times(result.layers, result), "", "", ""]
     headers = ["layer", "type", "output", "forward ms", "backward ms", "spread", "share", ""]
     return Table(
         "",
@@ -157,6 +167,20 @@ def _stage_tables(result: Result, view: View) -> list[Table]:
         footer, drop_order = [["share", "", *shares]], ("covered", "wait", "bias", "pad", "reorder")
         tables.append(Table(title, headers, rows, (0, 1), footer, drop_order=drop_order))
     return tables
+
+
+def _engine_facts(result: Result) -> list[tuple[str, str]]:
+    """In place of their table, since no engine may stand in for another unsaid."""
+    names: dict[str, list[str]] = {}
+    for layer in _convolutions(result):
+        names.setdefault(layer.engine, []).append(layer.name)
+    if names.keys() <= {result.settings.conv}:
+        return []
+    each = [
+        f"{engine} in {listing(own) if len(own) <= 2 else plural(len(own), 'layer')}"
+        for engine, own in names.items()
+    ]
+    return [("ran", "; ".join(each))]
 
 
 def _engine_table(result: Result, view: View) -> list[Table]:
@@ -223,7 +247,7 @@ def _type_table(result: Result) -> Table:
             name,
             ", ".join(dict.fromkeys(layer.engine for layer in layers)),
             str(len(layers)),
-            *_times(layers),
+            *_times(layers, result),
             share_text(ratio(sum(layer.mean_ms for layer in layers), total), 1),
         ]
         for name, layers in by_type(result).items()
@@ -235,7 +259,8 @@ def _type_table(result: Result) -> Table:
     return Table(title, headers, rows, (0, 1), drop_order=(counted, "kernels"))
 
 
-def _accounting(result: Result) -> Text:
+def _accounting(result: Result, details: bool) -> list[Text]:
+    """A short report says only what would mislead if left out, and what -repeats is for."""
     layers, samples = sum(layer.mean_ms for layer in result.layers), result.samples_ms
     whole = fmean(samples)
     # Adding 0.0 turns a rounded -0.0 into 0.0.
@@ -246,7 +271,9 @@ def _accounting(result: Result) -> Text:
     ]
     if result.settings.runtime != OURS and result.ceilings:
         lines.append("The layers were timed under a profiler, and the whole net without one.")
-    if len(samples) > 1 and result.totals.resolution_ms:
+    if not details:
+        lines = lines if abs(gap_share) >= GAP_WORTH_SAYING else []
+    elif len(samples) > 1 and result.totals.resolution_ms:
         lines.append(
             f"Times are means. Iterations took {ms_text(min(samples))} to {ms_text(max(samples))} "
             "ms, give or take 1 ms: Caffe cut each to whole milliseconds."
@@ -265,7 +292,39 @@ def _accounting(result: Result) -> Text:
             f"The processes' means were {ms_text(min(means))} to {ms_text(max(means))} ms, so the "
             f"total is {known}."
         )
-    return Text(lines)
+    return [Text(lines)] if lines else []
+
+
+def _where(result: Result, view: View) -> str:
+    """The slowest types, as many as fit on one line. Every share is of all the layers' time."""
+    total = sum(layer.mean_ms for layer in result.layers)
+
+    def share(name: str, ms: float) -> str:
+        return f"{name} {share_text(ratio(ms, total))}"
+
+    times: Counter[str] = Counter()
+    stages: dict[str, Counter[str]] = defaultdict(Counter)
+    fused = {layer.type.partition("+")[0] for layer in result.layers if layer.members}
+    for layer in result.layers:
+        name = layer.type.partition("+")[0] or "unknown"
+        name += "+…" * (name in fused)
+        times.update({name: layer.mean_ms})
+        for timing in layer.timings if layer.engine not in _NOT_ENGINES else ():
+            for stage, ms in timing.stages_ms.items():
+                family = _FAMILIES.get(stage.rpartition("_")[2], STAGE_NAMES.get(stage, stage))
+                stages[name].update({} if stage in ("wait", "bias") else {family: ms})
+    hint = "" if view.details else "; see -details"
+    for count in range(MOST_NAMED, 0, -1):
+        parts = []
+        for name, ms in times.most_common(count):
+            own = ", ".join(share(*stage) for stage in stages[name].most_common(MOST_NAMED))
+            parts.append(share(name, ms) + f" ({own})" * bool(own))
+        if rest := [ms for _, ms in times.most_common()[count:]]:
+            parts.append(share("other", sum(rest)))
+        line = f"Where the time goes: {', '.join(parts)}{partial_mark(result)}{hint}"
+        if len(line) <= LINE:
+            break
+    return line
 
 
 def _percentiles_text(result: Result) -> str:
@@ -297,10 +356,10 @@ def _rate_lines(result: Result) -> list[str]:
     return lines if backward is None else [*lines, f"Forward + backward:  {both}"]
 
 
-def _throughputs(result: Result) -> Text:
+def _answer(result: Result, view: View) -> Text:
     mark = partial_mark(result)
-    lines = [line + mark for line in _rate_lines(result)]
-    if percentiles := _percentiles_text(result):
+    lines = [_where(result, view), *(line + mark for line in _rate_lines(result))]
+    if (percentiles := _percentiles_text(result)) and (view.details or result.backward_s is None):
         what = "Latency of a batch:" if result.backward_s is None else "One iteration:"
         lines.append(f"{what:21}{percentiles}{mark}")
     if result.epoch_s is not None:
