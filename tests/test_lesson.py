@@ -49,7 +49,7 @@ def test_it_is_valid_and_its_pictures_and_links_exist():
             "sweep -model lenet -over batch=1,8 -conv a,b -plot a.png",
             'layertime.sweep("lenet", over={"batch": [1, 8]}, conv=["a", "b"])',
         ),
-        ("explain -model lenet -batch 1", 'layertime.explain("lenet", batch=1)'),
+        ("explain -model lenet -details -batch 1", 'layertime.explain("lenet", batch=1)'),
     ],
 )
 def test_a_command_becomes_a_call(command, code):

@@ -86,6 +86,7 @@ def python_for(command: str) -> str:
             flags[word[1:]] = "" if following.startswith("-") else following
     _, _, figure = flags.pop("plot", "").partition(":")  # a result shows its main one anyway
     flags.pop("output", None)
+    flags.pop("details", None)  # a notebook shows them anyway
     flags.pop("plugin", None)  # an earlier cell has registered it
     model = [json.dumps(flags.pop("model"))] if "model" in flags else []
     keywords = [f"{flag}={_value(flag, written)}" for flag, written in flags.items()]

@@ -23,9 +23,11 @@ from layertime.options.table import flag_of, options_of
 from layertime.results.comparison import Comparison
 from layertime.results.explanation import Explanation, Inspection, NetExplanation
 from layertime.results.gate import Gate
+from layertime.results.grid import AXES as GRID_AXES
+from layertime.results.grid import Grid
 from layertime.results.result import Result
 from layertime.results.sweep import Sweep
-from layertime.saved.files import load_comparison, load_every_and_last
+from layertime.saved.files import load_comparison, load_every_and_last, load_grid
 from layertime.saved.json_form import Record
 from layertime.spec.netspec import NetSpec
 from layertime.support import arguments
@@ -70,13 +72,35 @@ def explain(request: Request, listener: Listener) -> Explanation | NetExplanatio
     return explain_layer(plan, find_step(plan, name), device, schedule, listener.progress)
 
 
-def report(request: Request) -> tuple[Record, Record]:
+def report(request: Request) -> tuple[Record | Grid, Record | Grid]:
     """What the files hold, twice. But of a log of several runs, the second is only its last."""
     files, batch, axis = request.saved, request["batch"], request["batch_axis"]
+    if request["by"] is not None:
+        grid = load_grid(files, _axes(request), batch, axis)
+        return grid, grid
     if len(files) == 1:
         return load_every_and_last(files[0], batch, axis)
     comparison = load_comparison(files, batch, every_run=True, batch_axis=axis)
     return comparison, comparison
+
+
+def _axes(request: Request) -> tuple[str, str]:
+    names = [str(name).strip() for name in arguments.listed(request["by"])]
+    choices = f"The axes are {listing(GRID_AXES, most=len(GRID_AXES))}."
+    for name in filter(None, names):
+        if name not in GRID_AXES:
+            remedy = f"{did_you_mean(name, GRID_AXES)} {choices}".lstrip()
+            raise InputError(f"-by has no axis named {name}.", remedy=remedy)
+    if len(names) != 2 or len({*names} - {""}) != 2:
+        cause = f"-by needs two different axes, not {arguments.described(request['by'])}."
+        raise InputError(
+            cause, remedy=f"Give the rows' and the columns', as in device,engine. {choices}"
+        )
+    for name in ("top", "depth"):
+        if request[name] is not None:
+            cause = f"-{name} has no effect with -by, since a grid shows no layers."
+            raise InputError(cause, remedy="Leave it out.")
+    return names[0], names[1]
 
 
 def compare(request: Request, listener: Listener) -> Comparison:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from layertime.readers.pytorch import open_module
 from layertime.results.comparison import Comparison
 from layertime.results.displayable import Displayable
 from layertime.results.explanation import Explanation, Inspection, NetExplanation
+from layertime.results.grid import Grid
 from layertime.results.result import Result
 from layertime.results.sweep import Sweep
 from layertime.saved import files
@@ -24,6 +25,8 @@ from layertime.support import arguments
 from layertime.support.files import extension_of
 
 Model = Path | Net | Callable[..., Any]  # the last is a PyTorch module
+Saved = Path | Record
+_MANY = (list, tuple, set, Iterator)
 Shown = TypeVar("Shown", bound=Displayable)
 
 
@@ -114,15 +117,27 @@ def compare(*models: Model | Result | Sequence[Model | Result], **flags: Any) ->
 
 
 def report(
-    file: Path, *, batch: int | None = None, batch_axis: int | str | None = None, **flags: Any
-) -> Record:
+    file: Saved | Iterable[Saved],
+    *more: Saved | Iterable[Saved],
+    batch: int | None = None,
+    batch_axis: int | str | None = None,
+    **flags: Any,
+) -> Record | Grid:
     """Open whatever a saved file holds: a run, a comparison, a sweep or an explanation.
 
-    A log of `caffe time` that has several runs gives a comparison of them. `batch` and
-    `batch_axis` are for a log that does not show its own.
+    Several files, or a log of `caffe time` that has several runs, give a comparison, or with `by`
+    a grid of images/s. A result serves in place of its file. `batch` and `batch_axis` are for a log
+    that does not show its own.
+
+        report("run.json", details=True)
+        report(Path().glob("*.json"), "k40.log", by=("device", "engine"))
     """
     request = request_from("report", flags | {"batch": batch, "batch_axis": batch_axis})
-    request = replace(request, saved=(arguments.path("file", file),))
+    given = [x for each in (file, *more) for x in (each if isinstance(each, _MANY) else [each])]
+    if not given:
+        raise InputError("There is nothing to report.", remedy="Give at least one file.")
+    saved = [each if isinstance(each, Record) else arguments.path("file", each) for each in given]
+    request = replace(request, saved=tuple(saved))
     return _run(lambda request, _: commands.report(request)[0], request)
 
 

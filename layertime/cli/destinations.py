@@ -153,6 +153,8 @@ def _figures_of(request: Request) -> tuple[str, Sequence[str], Sequence[str]]:
         return command, figure_names.OF_A_SWEEP, ()
     if command == "compare":
         return command, figure_names.OF_A_COMPARISON, figure_names.OF_A_RUN
+    if request["by"] is not None:
+        return "report -by", figure_names.OF_A_GRID, ()
     if command != "explain":  # a saved result may be of any kind
         return command, figure_names.EVERY_NAME, figure_names.OF_A_RUN
     if request["layer"] is None and not request["input"]:

@@ -106,12 +106,13 @@ _COMMANDS = [
     ),
     Command(
         "report",
-        """Render saved results or `caffe time` logs; several are compared.""",
+        """Render saved results or `caffe time` logs; several are compared, or make a grid.""",
         FORMATS,
         [
             "run.json -output run.html",
             "old.json new.json -format markdown",
             "run.json -plot slide.png",
+            "*.json *.log -by device,engine",
         ],
         "FILES...",
     ),

@@ -184,6 +184,9 @@ OPTIONS = [
            differs={"convert": {"help": "Write the prototxt here instead; repeatable."}}),
     Option("top", "N|all", "time inspect explain compare report",
            "Only the N costliest rows, and one for the rest.", count_or_word),
+    Option("by", "ROW,COLUMN", "report",
+           "A grid of images/s, over two of device, engine, runtime, precision, model, batch and "
+           "label."),
     Option("details", "", _REPORTING,
            "Also print what the short report leaves out.", switch, False),
     Option("depth", "N", "time inspect compare report",

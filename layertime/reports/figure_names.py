@@ -15,7 +15,8 @@ OF_A_RUN = ("layers", "shares", "roofline", "samples")
 OF_A_COMPARISON = ("speedup", "samples")  # and those of each run, as in roofline:LABEL
 OF_A_SWEEP = ("stages", "throughput", "latency", "samples")
 OF_A_LAYER = ("im2col", "stages", "roofline", "samples")
-EVERY_NAME = tuple(dict.fromkeys(OF_A_RUN + OF_A_COMPARISON + OF_A_SWEEP + OF_A_LAYER))
+OF_A_GRID = ("grid",)
+EVERY_NAME = tuple(dict.fromkeys(OF_A_RUN + OF_A_COMPARISON + OF_A_SWEEP + OF_A_LAYER + OF_A_GRID))
 
 
 def kind_of(name: str) -> str:

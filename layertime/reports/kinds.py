@@ -18,6 +18,7 @@ from layertime.reports import figure_names
 from layertime.reports.document import Document, Tile, printable
 from layertime.reports.formats import caffe_log, csv_table, markdown, terminal, trace
 from layertime.reports.pages.comparison import comparison_document, comparison_tiles
+from layertime.reports.pages.grid import grid_document
 from layertime.reports.pages.layer_explanation import layer_document, layer_tiles
 from layertime.reports.pages.net_explanation import net_document
 from layertime.reports.pages.overviews import inspection_document
@@ -27,10 +28,11 @@ from layertime.reports.pages.verdicts import wrong_lines
 from layertime.reports.view import EVERY_ROW, ROWS_ON_A_SCREEN, View
 from layertime.results.comparison import Comparison
 from layertime.results.explanation import Explanation, Inspection, NetExplanation
+from layertime.results.grid import GRID_FORMAT, Grid
 from layertime.results.result import Result
 from layertime.results.sweep import Sweep
 from layertime.results.verdicts import why_no_verdict
-from layertime.saved.json_form import Record, to_json, to_text
+from layertime.saved.json_form import VERSION, Record, to_json, to_text
 from layertime.support import arguments
 from layertime.support.streams import STDOUT
 from layertime.support.units import listing
@@ -40,7 +42,7 @@ if TYPE_CHECKING:
 
     from layertime.reports.figures.base import Plot
 
-AnyResult = Record | Inspection
+AnyResult = Record | Inspection | Grid
 Runs = tuple[Sequence[str], Sequence[Result]]  # with their labels
 R = TypeVar("R")
 SLOWEST_EXPLAINED = 5
@@ -68,6 +70,21 @@ def _figures(function: str) -> Callable[[Any], list[Plot]]:
 
 def _by_engine(runs: Sequence[Result]) -> Runs:
     return [f"{run.net.name}, {run.settings.conv}" for run in runs], runs
+
+
+def _grid_content(grid: Grid) -> dict[str, Any]:
+    panels = [
+        {"measure": panel.measure, "work": panel.work}
+        | {
+            "cells": [
+                {"row": row, "column": column, "run": entry.name, "value": panel.value(entry)}
+                for (row, column), entry in panel.cells.items()
+            ]
+        }
+        for panel in grid.panels
+    ]
+    head = {"format": GRID_FORMAT, "version": VERSION, "by": grid.by}
+    return head | {"grids": panels, "runs": rows_of(grid), "notes": grid.notes}
 
 
 _RUN = ResultKind[Result](
@@ -118,6 +135,16 @@ KINDS: dict[type, ResultKind[Any]] = {
         why_no_figure=lambda net, name: _RUN.why_no_figure(net.runs[0], name),
         runs=lambda net: _RUN.runs(net.runs[0]),
         tracks=lambda net: _by_engine(net.runs),
+    ),
+    Grid: ResultKind[Grid](
+        page=grid_document,
+        rows=csv_table.grid_rows,
+        tiles=lambda _: [],
+        figures=_figures("grid:grid_plots"),
+        why_no_figure=lambda _, name: "A grid never has it.",
+        runs=lambda grid: (grid.labels, grid.runs),
+        tracks=lambda grid: (grid.labels, grid.runs),
+        content=_grid_content,
     ),
     Inspection: ResultKind[Inspection](
         page=inspection_document,

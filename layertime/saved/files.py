@@ -7,6 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 from layertime.errors import InputError, Place
@@ -14,8 +15,11 @@ from layertime.errors.places import shown_name
 from layertime.options.records import batch_axis_of
 from layertime.readers.files import check_nothing_lost, read_bytes
 from layertime.results.comparison import Comparison
+from layertime.results.explanation import Explanation
+from layertime.results.grid import GRID_FORMAT, Entry, Grid
 from layertime.results.matching import distinct
 from layertime.results.result import Result
+from layertime.results.sweep import Sweep
 from layertime.saved.caffe_log import SIGNS, Log, read_log
 from layertime.saved.caffe_log.facts import Stated
 from layertime.saved.json_form import (
@@ -32,6 +36,7 @@ from layertime.saved.overwriting import check_replaceable
 from layertime.support import arguments
 from layertime.support.files import misleads, write_file
 from layertime.support.text import text_of
+from layertime.support.units import listing
 
 MAX_FILE_BYTES = 2**29
 _JSON_START = re.compile(r'\s*\{(?!"log":)')  # but not Docker's records of a log's lines
@@ -74,7 +79,7 @@ def load_result(path: str | os.PathLike[str]) -> Result:
 
 
 def load_comparison(
-    saved: Sequence[str | Result],
+    saved: Sequence[str | Record],
     batch: int | None = None,
     every_run: bool = False,
     for_gate: bool = False,
@@ -92,6 +97,9 @@ def load_comparison(
             labels.append(file.label or file.net.name)
             runs.append(file)
             continue
+        if not isinstance(file, str):
+            cause = f"A {FORMATS[type(file)]} cannot be one of several runs."
+            raise InputError(cause, remedy="Give its runs, or ask for a grid.")
         label, content = shown_name(file, among=files), contents[file]
         if isinstance(content, Log) and len(content.finished) > 1 and len(saved) == 1:
             raise InputError(
@@ -115,7 +123,8 @@ def load_comparison(
             runs.append(record)
         else:
             raise InputError(
-                f"{file} holds a {FORMATS[type(record)]}.", remedy="Open it alone with `report`."
+                f"{file} holds a {FORMATS[type(record)]}.",
+                remedy="Open it alone with `report`, or add -by to that for a grid.",
             )
     if len(runs) < 2 and not files:
         raise InputError("There is only one result.", remedy="Give a second to compare it with.")
@@ -124,6 +133,39 @@ def load_comparison(
             f"{files[0]} holds one run.", remedy="Give a second file to compare it with."
         )
     return Comparison(labels=distinct(labels), runs=runs, notes=notes)
+
+
+def load_grid(
+    saved: Sequence[str | Record], by: tuple[str, str], batch: int | None, batch_axis: object
+) -> Grid:
+    """Every run of every file. A file that is named twice counts once."""
+    files = list({os.path.realpath(file): file for file in saved if isinstance(file, str)}.values())
+    contents = _read_all(files, batch, batch_axis)
+    sources = [(shown_name(file, files), _record_of(contents[file], True)) for file in files]
+    sources += [("", record) for record in saved if not isinstance(record, str)]
+    entries, notes = [], []
+    for file, record in sources:
+        if isinstance(record, Explanation):
+            cause = f"{file or 'An explanation'} times one layer, so it has no images/s."
+            raise InputError(cause, remedy="Leave it out, or time the whole net.")
+        if isinstance(record, Comparison):
+            names = record.labels
+            notes += [": ".join(filter(None, [file, note])) for note in record.notes]
+        else:
+            names = record.run_labels() if isinstance(record, Sweep) else [""]
+        for name, run in zip(
+            names, [record] if isinstance(record, Result) else record.runs, strict=False
+        ):
+            name = ": ".join(filter(None, [file, name])) or run.label or run.net.name
+            entries.append(Entry(name, file, run))
+    for entry, name in zip(entries, distinct([x.name for x in entries]), strict=True):
+        entry.name = name
+    if not (grid := Grid(by=by, entries=entries, notes=notes)).panels:
+        raise InputError(
+            f"No run in {listing([file or 'the result' for file, _ in sources])} has an images/s.",
+            remedy="Time the net again, with -batch-axis if its batch can't be told.",
+        )
+    return grid
 
 
 def load_record(file: str, batch: int | None = None) -> Record:
@@ -135,10 +177,11 @@ def load_record(file: str, batch: int | None = None) -> Record:
 
 
 def load_every_and_last(
-    file: str, batch: int | None, batch_axis: int | str | None
+    file: str | Record, batch: int | None, batch_axis: int | str | None
 ) -> tuple[Record, Record]:
     """A log of several runs as a comparison, and its last run. Any other file's record, twice."""
-    content = _read_all([file], batch, batch_axis)[file]
+    contents = _read_all([file] if isinstance(file, str) else [], batch, batch_axis)
+    content = contents[file] if isinstance(file, str) else copy(file)
     return _record_of(content, every_run=True), _record_of(content, every_run=False)
 
 
@@ -188,6 +231,10 @@ def _read(file: str, stated: Stated) -> Record | Log:
         raise InputError(f"{file} {_NEITHER if text.strip() else 'is empty'}.", remedy=_REMEDY)
     content = _parse(text, file)
     kind = next((kind for kind, name in FORMATS.items() if name == content.get("format")), None)
+    if content.get("format") == GRID_FORMAT:
+        raise InputError(
+            f"{file} holds a grid, but not its runs.", remedy="Give their files instead."
+        )
     if kind is None:
         raise InputError(f"{file} is JSON, but not a layertime result.", remedy=_REMEDY)
     try:

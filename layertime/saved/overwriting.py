@@ -35,6 +35,8 @@ _REPORT_STARTS = {
     "either, of a device": rf"(# )?{_DEVICE}\S* .*\n(  system  |\n- \*\*system\*\*)",
     "either, of nets": rf"\S.*\n((  |- \*\*).*\n|\n)+(\| )?{_COLUMNS}",
     "either, of a net without MACs": r"(?s:.*\n(- )?Forward takes 0 MACs )",
+    "either, of a grid": r"(# )?Images/s by \w+ and \w+\n+(  runs  |- \*\*runs\*\*)",
+    "csv of a grid": r"run,device,engine,runtime,precision,model,batch,label,phase,",
     "csv of layers": r"(layer|name),type,engine,(precision,)?shape,parameters,forward_m",
     "csv of rivals": r"baseline,rival,layer,type,scope,|\w+,run,images_per_s,forward_images_per_s,",
     "csv of a device": r"device,system,python,numpy,|type,case,engine,precision,",

@@ -197,17 +197,19 @@ def rows_height(count: int, each: float = 0.27) -> float:
     return 1.5 + each * count
 
 
-def name_rows(axes: Any, names: Sequence[str]) -> None:
+def name_rows(axes: Any, names: Sequence[str], places: Sequence[float] = ()) -> None:
     width = NARROW_NAME_WIDTH if is_narrow(axes.get_figure()) else NAME_WIDTH
     if is_narrow(axes.get_figure()) and axes.get_xscale() == "linear":
         axes.locator_params(axis="x", nbins=4, steps=[1, 2, 5, 10])
-    axes.set_yticks(range(len(names)), kept_apart(names, lambda name, _: fitted(name, width)))
+    axes.set_yticks(
+        places or range(len(names)), kept_apart(names, lambda name, _: fitted(name, width))
+    )
     axes.set_ylim(len(names) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")
 
 
-def write_after_bar(axes: Any, text: str, end: float, row: int) -> None:
+def write_after_bar(axes: Any, text: str, end: float, row: float) -> None:
     axes.annotate(
         text, (end, row), (3, 0), textcoords="offset points", va="center", size=SMALL_TEXT
     )

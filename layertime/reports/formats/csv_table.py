@@ -14,9 +14,11 @@ from layertime.reports.pages.comparison_tables import pair_traits
 from layertime.reports.view import View, planned_layers, summed
 from layertime.results.comparison import Comparison
 from layertime.results.explanation import Inspection
+from layertime.results.grid import AXES, Grid, rates_of
 from layertime.results.matching import batch_ratio
 from layertime.results.result import Result
 from layertime.results.sweep import Sweep
+from layertime.results.verdicts import why_no_verdict
 
 Row = Mapping[str, Any]
 
@@ -91,7 +93,7 @@ def _layer_rows(result: Result, any_is_wrong: bool) -> Iterator[Row]:
             row["fuse"] = True
         if any_is_wrong:
             row["wrong_results"] = any((x.name, x.engine) in wrong for x in shown.items)
-        yield row | stages
+        yield row | rates_of(result) | stages
 
 
 def comparison_rows(comparison: Comparison) -> Iterator[Row]:
@@ -129,6 +131,8 @@ def comparison_rows(comparison: Comparison) -> Iterator[Row]:
             **partial,
             "agrees": pair.agrees,
             **fusion,
+            **{f"baseline_{name}": rate for name, rate in rates_of(first).items()},
+            **rates_of(run),
         }
 
 
@@ -153,4 +157,22 @@ def sweep_rows(sweep: Sweep) -> Iterator[Row]:
             "problem": point.problem,
             **fusion,
             **wrong,
+            "watts": run and run.energy and run.energy.watts,
+            "images_per_s_per_watt": run and run.energy and run.energy.images_per_s_per_watt,
+        }
+
+
+def grid_rows(grid: Grid) -> Iterator[Row]:
+    """One for each run, from which a spreadsheet can make any grid."""
+    for entry in grid.entries:
+        run = entry.run
+        yield {
+            "run": entry.name,
+            **{name: entry.facts[name] for name in (*AXES, "phase", "gradients")},
+            "batch": run.net.batch,
+            **rates_of(run),
+            "threads": run.machine.get("threads"),
+            **{name: getattr(run.settings, name) for name in ("layout", "launch", "fuse")},
+            "partial_net": bool(run.net.skipped),
+            "problem": why_no_verdict(run, grid.runs),
         }
