@@ -131,7 +131,8 @@ class Grid(Displayable):
 
         def place(entry: Entry, axis: str, names: Sequence[str]) -> str:
             own = entry.facts[axis]
-            more = [text for name in names if (text := entry.facts[name]) not in ("", UNFUSED, own)]
+            texts = (entry.facts[name] for name in names)
+            more = [x for x in texts if x not in ("", UNFUSED) and not f" {own}".endswith(f" {x}")]
             return f"{own} ({', '.join(more)})" if more else own
 
         rows, columns = (

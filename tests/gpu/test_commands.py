@@ -120,7 +120,7 @@ def test_im2col_has_no_loop_over_images(card):
     ],
 )
 def test_the_search_keeps_to_the_workspace(card, cli, small, workspace, forward):
-    done = cli(f"time {QUICK} -gpu 0 -conv cudnn -workspace {workspace}")
+    done = cli(f"time {QUICK} -gpu 0 -conv cudnn -workspace {workspace} -details")
     assert f"forward: {forward} workspace" in done.out and "cuDNN workspace up to" in done.out
 
 

@@ -39,7 +39,7 @@ def prose(done):
 
 @pytest.mark.parametrize(("engine", "product"), [("im2col", "gemm"), ("cudnn", "convolution")])
 def test_time_shows_stages_and_errors_and_reads_back(gpu, cli, small, engine, product):
-    done = cli(f"time {QUICK} -gpu {gpu} -conv {engine} -output r.json -output r.csv")
+    done = cli(f"time {QUICK} -gpu {gpu} -conv {engine} -details -output r.json -output r.csv")
     with open("r.json", encoding="utf-8") as file:
         result = json.load(file)
     quantized = {x["name"]: x for x in result["layers"] if x["precision"] == "int8"}
@@ -116,7 +116,7 @@ def test_a_wrong_int8_convolution_is_caught_before_timing(card, cli, small, monk
 
 
 def test_each_layer_is_held_to_the_ceiling_of_its_own_precision(mixed, cli):
-    done = cli(f"time {mixed} -iterations 1 -output r.json -output r.html")
+    done = cli(f"time {mixed} -iterations 1 -details -output r.json -output r.html")
     assert "int8 GEMM 0.800 GFLOP/s" in prose(done) and "fp32 GEMM 0.200 GFLOP/s" in prose(done)
     with open("r.json", encoding="utf-8") as file:
         layers = json.load(file)["layers"][1:]

@@ -48,7 +48,7 @@ def test_the_threads_gemm_rates_add_up(monkeypatch):
 
 def test_a_result_keeps_both_measurements_and_uses_the_better(cli, small, monkeypatch):
     fix_ceilings(monkeypatch, (2e12, 4e10), (1.5e12, 4.2e10))
-    done = cli(f"time {QUICK} -output run.json")
+    done = cli(f"time {QUICK} -details -output run.json")
     assert "GEMM 2000 GFLOP/s and memory 42.0 GB/s" in done.out and "-25% and +5%" in done.out
     assert "During the run the GEMM ceiling fell by 25%, so" in done.err
     result = layertime.load_result("run.json")
@@ -70,7 +70,7 @@ def test_ctrl_c_during_the_second_measurement_keeps_the_run(cli, small, monkeypa
         return real(self, borrowed)
 
     monkeypatch.setattr(Cpu, "ceilings", interrupted)
-    done = cli(f"time {QUICK}")
+    done = cli(f"time {QUICK} -details")
     assert done.status == 130 and "measured before the run" in done.out
 
 

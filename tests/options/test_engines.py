@@ -65,7 +65,7 @@ def test_no_other_file_holds_an_engines_name_as_a_value():
         if isinstance(node, ast.Constant) and name.fullmatch(str(node.value))
     }
     # "cudnn" is also the key under which a result records that library's version.
-    versions = {"reports/pages/header.py", "results/matching.py"}
+    versions = {"reports/pages/header.py", "results/grid.py", "results/matching.py"}
     assert {name for name in holders - versions if "cuda/" not in name} == {"options/engines.py"}
 
 

@@ -14,6 +14,7 @@ from tests.helpers import DATA
 @cache
 def examples():
     records = [layertime.inspect("lenet"), *map(load_record, map(str, DATA.glob("*-v1.json")))]
+    records.append(layertime.report(DATA / "sweep-v1.json", by="batch,engine"))
     return {type(record): record for record in records}
 
 

@@ -4,12 +4,14 @@ import re
 
 import pytest
 
+import layertime
 from layertime.reports.formats import html
 from layertime.reports.kinds import document_of, plots_of
 from layertime.results.comparison import Comparison
 from layertime.results.sweep import Point, Sweep
 from tests.helpers import result_of
 from tests.reports.chart_text import MEASURE, problems_in
+from tests.reports.test_grid import run_on
 
 NAMES = ["/backbone/stage4/block.12/WIDE_MAMMOTH/Conv_output_0", "$\\bad{$", "fc"]
 
@@ -70,6 +72,20 @@ def test_charts_are_legible_in_a_cell_of_any_width(browser, notebook):
         assert max(text["px"] for each in drawings for text in each["texts"]) < 24, width
         assert page.evaluate("document.querySelector('main').scrollWidth") == width
     assert page.evaluate("getComputedStyle(host).strokeLinejoin") == "miter"
+
+
+def test_a_grid_is_legible_at_any_width(browser):
+    cards = [f"NVIDIA GeForce RTX {number} Ti Laptop GPU" for number in (3080, 4080)]
+    runs = [run_on(card, ms, f"9.{ms}", watts=300) for card in cards for ms in (0.01, 0.02, 9)]
+    runs[0].layers[0].engine = "im2col"  # its bar, the longest, gets a remark
+    runs.append(run_on())
+    for run in runs:
+        run.net.name = NAMES[0]
+    page = browser.new_page()
+    page.set_content(html_of(layertime.report(runs, by="device,engine"), in_notebook=False))
+    for width in (320, 760, 1140):
+        page.set_viewport_size({"width": width, "height": 640})
+        assert problems_in(page.evaluate(MEASURE)) == [], width
 
 
 def test_no_drawing_leans_on_another(notebook):

@@ -76,7 +76,7 @@ def net_document(result: Result, view: View) -> Document:
     blocks: list[Table | Text] = [
         _table("type", groups, result),
         _table("slowest layers", [group_of(x.name, x.items, result) for x in slowest], result),
-        Text([_COLUMNS]),
+        Text([_COLUMNS + " -top all lists every layer." * any(row.is_rest for row in slowest)]),
         *error_text(result),
         Text(
             wrong_lines([result.settings.conv], [result]) + _findings(groups, result), headline=True

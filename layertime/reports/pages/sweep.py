@@ -27,7 +27,7 @@ def sweep_document(sweep: Sweep) -> Document:
     for point in sweep.points:
         start = [f"{point.value:.10g}", point.label]
         if point.run is None:
-            rows.append([*start, ABSENT, ABSENT, "does not fit in memory", ABSENT, ABSENT])
+            rows.append([*start, *[ABSENT] * 4, "does not fit in memory"])
             problems.append(f"{sweep.over} {point.value:.10g}, {point.label}: {point.problem}")
             continue
         run = sweep.runs[point.run]
