@@ -53,7 +53,7 @@ def test_time_shows_stages_and_errors_and_reads_back(gpu, cli, small, engine, pr
     assert f"the error is {result['output_errors']['prob']:.1e} in prob" in prose(done)
     assert "-layout nhwc" in done.err and "is wrong in" not in done.err
     assert load_result("r.json").output_errors == result["output_errors"]
-    assert cli("report r.json").out == done.out
+    assert cli("report r.json -details").out == done.out
     with open("r.csv", encoding="utf-8") as file:
         assert str(quantized["fc4"]["error_against_fp32"]) in file.read()
 

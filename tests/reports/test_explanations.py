@@ -201,7 +201,7 @@ def test_a_type_gets_a_limit_only_for_about_half_of_its_time():
     run.layers.append(slow)
     text = render(NetExplanation(runs=[run]), "table")
     assert re.search(r"^ReLU .* 25% +none shown$", text, re.M)
-    assert re.search(r"^y .* 90% +– +compute$", text, re.M)
+    assert re.search(r"^y .* 90% +compute$", text, re.M)
     assert "the largest accounts for 25%." in " ".join(text.split())
     assert "Plain versions, which are not tuned, take 75% of the time" in text
 

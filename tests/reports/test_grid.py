@@ -282,9 +282,14 @@ def test_bad_input(cli, classic, flags, message):
 
 def test_bad_input_in_python():
     race = Comparison(labels=["a", "b"], runs=[run_on(), run_on()])
-    for given, flags in (([], {}), ([3], {}), ([race, race], {}), ([race], {"by": 3})):
-        with pytest.raises(layertime.InputError):
-            layertime.report(given, **flags)
+    for given, axes, message in (
+        ([], None, "nothing to report"),
+        ([3], None, "a file's name"),
+        ([race, race], None, "ask for a grid"),
+        ([race], 3, "no axis named 3"),
+    ):
+        with pytest.raises(layertime.InputError, match=message):
+            layertime.report(given, by=axes)
 
 
 def test_any_csv_of_runs_has_images_per_s_and_watts(cli, classic):

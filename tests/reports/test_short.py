@@ -92,7 +92,7 @@ def test_an_empty_column_goes_and_the_others_keep_their_sides():
     assert lines[2::2] == ["name  sum   n  word", "a           1  x", "-" * 19]
 
 
-@pytest.mark.parametrize("text", [conv("x", "y"), layer("ReLU", "x", "y")])
+@pytest.mark.parametrize("text", [layer("MatMul", "x x", "y"), layer("ReLU", "x", "y")])
 def test_an_inspection_that_has_lost_columns_may_still_be_replaced(cli, write, text):
     write(inputs(x=(1, 3, 4, 4)) + text)
     for name in ("a.txt", "a.md"):
