@@ -6,7 +6,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from html import escape
 from pkgutil import resolve_name
@@ -18,20 +18,23 @@ from layertime.reports import figure_names
 from layertime.reports.document import Document, Tile, printable
 from layertime.reports.formats import caffe_log, csv_table, markdown, terminal, trace
 from layertime.reports.pages.comparison import comparison_document, comparison_tiles
+from layertime.reports.pages.grid import grid_document
 from layertime.reports.pages.layer_explanation import layer_document, layer_tiles
 from layertime.reports.pages.net_explanation import net_document
 from layertime.reports.pages.overviews import inspection_document
 from layertime.reports.pages.sweep import sweep_document, sweep_tiles
 from layertime.reports.pages.timing import timing_document, timing_tiles
 from layertime.reports.pages.verdicts import wrong_lines
-from layertime.reports.view import EVERY_ROW, View
+from layertime.reports.view import EVERY_ROW, ROWS_ON_A_SCREEN, View
 from layertime.results.comparison import Comparison
 from layertime.results.explanation import Explanation, Inspection, NetExplanation
+from layertime.results.grid import GRID_FORMAT, Grid
 from layertime.results.result import Result
 from layertime.results.sweep import Sweep
 from layertime.results.verdicts import why_no_verdict
-from layertime.saved.json_form import Record, to_json, to_text
+from layertime.saved.json_form import VERSION, Record, to_json, to_text
 from layertime.support import arguments
+from layertime.support.streams import STDOUT
 from layertime.support.units import listing
 
 if TYPE_CHECKING:
@@ -39,9 +42,10 @@ if TYPE_CHECKING:
 
     from layertime.reports.figures.base import Plot
 
-AnyResult = Record | Inspection
+AnyResult = Record | Inspection | Grid
 Runs = tuple[Sequence[str], Sequence[Result]]  # with their labels
 R = TypeVar("R")
+SLOWEST_EXPLAINED = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +57,7 @@ class ResultKind(Generic[R]):
     why_no_figure: Callable[[R, str], str]
     runs: Callable[[R], Runs]  # as a message names them
     tracks: Callable[[R], Runs]  # as a trace names them
+    content: Callable[[Any], dict[str, Any]] = to_json
     is_sweep: bool = False  # for the rule of verdicts
     nothing_to_draw: str = "Nothing was measured"
     names_runs: bool = False  # a run's figures can be asked for, as in roofline:LABEL
@@ -65,6 +70,21 @@ def _figures(function: str) -> Callable[[Any], list[Plot]]:
 
 def _by_engine(runs: Sequence[Result]) -> Runs:
     return [f"{run.net.name}, {run.settings.conv}" for run in runs], runs
+
+
+def _grid_content(grid: Grid) -> dict[str, Any]:
+    panels = [
+        {"measure": panel.measure, "work": panel.work}
+        | {
+            "cells": [
+                {"row": row, "column": column, "run": entry.name, "value": panel.value(entry)}
+                for (row, column), entry in panel.cells.items()
+            ]
+        }
+        for panel in grid.panels
+    ]
+    head = {"format": GRID_FORMAT, "version": VERSION, "by": grid.by}
+    return head | {"grids": panels, "runs": rows_of(grid), "notes": grid.notes}
 
 
 _RUN = ResultKind[Result](
@@ -99,7 +119,7 @@ KINDS: dict[type, ResultKind[Any]] = {
         is_sweep=True,
     ),
     Explanation: ResultKind[Explanation](
-        page=lambda facts, _: layer_document(facts),
+        page=layer_document,
         rows=lambda facts: csv_table.layer_rows(facts.runs),
         tiles=layer_tiles,
         figures=_figures("explanation:explanation_plots"),
@@ -108,7 +128,7 @@ KINDS: dict[type, ResultKind[Any]] = {
         tracks=lambda facts: _by_engine(facts.runs),
     ),
     NetExplanation: ResultKind[NetExplanation](
-        page=lambda net, _: net_document(net.runs[0]),
+        page=lambda net, view: net_document(net.runs[0], view),
         rows=lambda net: csv_table.layer_rows(net.runs),
         tiles=lambda net: _RUN.tiles(net.runs[0]),
         figures=lambda net: _RUN.figures(net.runs[0]),
@@ -116,14 +136,25 @@ KINDS: dict[type, ResultKind[Any]] = {
         runs=lambda net: _RUN.runs(net.runs[0]),
         tracks=lambda net: _by_engine(net.runs),
     ),
+    Grid: ResultKind[Grid](
+        page=grid_document,
+        rows=csv_table.grid_rows,
+        tiles=lambda _: [],
+        figures=_figures("grid:grid_plots"),
+        why_no_figure=lambda _, name: "A grid never has it.",
+        runs=lambda grid: (grid.labels, grid.runs),
+        tracks=lambda grid: (grid.labels, grid.runs),
+        content=_grid_content,
+    ),
     Inspection: ResultKind[Inspection](
-        page=lambda net, _: inspection_document(net),
+        page=inspection_document,
         rows=csv_table.inspection_rows,
         tiles=lambda _: [],
         figures=_figures("timing:inspection_plots"),
         why_no_figure=lambda _, name: "An inspection never has it.",
         runs=lambda _: ([], []),
         tracks=lambda _: ([], []),
+        content=asdict,
         nothing_to_draw="No layer has MACs or parameters",
     ),
 }
@@ -131,6 +162,20 @@ KINDS: dict[type, ResultKind[Any]] = {
 
 def result_kind(record: AnyResult) -> ResultKind[Any]:
     return next(KINDS[base] for base in type(record).__mro__ if base in KINDS)
+
+
+def view_of(record: AnyResult, name: str, on_a_screen: bool = False) -> View:
+    """For the format of that name. Pipes and files get every row, since programs may read them."""
+    view = View(record.top or None, details=record.details or name == "html")
+    # The reader of a pull request's comment has to scroll too.
+    is_a_comment = name == "markdown" and isinstance(record, Comparison) and len(record.runs) > 2
+    if record.top is not None or view.details:
+        return view
+    if isinstance(record, NetExplanation):
+        return replace(view, top=SLOWEST_EXPLAINED)
+    if on_a_screen or is_a_comment:
+        return replace(view, top=ROWS_ON_A_SCREEN, sums_alike=True)
+    return view
 
 
 def document_of(record: AnyResult, view: View = EVERY_ROW) -> Document:
@@ -145,10 +190,10 @@ def plots_of(record: AnyResult) -> list[Plot]:
     return result_kind(record).figures(record)
 
 
-def render(record: Record, name: str, encoding: str = "utf-8", view: View = EVERY_ROW) -> str:
+def render(record: AnyResult, name: str, encoding: str = "utf-8", view: View = EVERY_ROW) -> str:
     """Only tables adapt to `encoding`; the other formats are UTF-8."""
     if name == "json":
-        return to_text(to_json(record))
+        return to_text(result_kind(record).content(record))
     if name == "csv":
         return csv_table.render(rows_of(record))
     if name == "trace":
@@ -249,7 +294,7 @@ def title(result: AnyResult) -> str:
 def table(result: AnyResult) -> str:
     """In characters that `print` can write."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    page = document_of(result, View(result.top))
+    page = document_of(result, view_of(result, "table", STDOUT.is_terminal))
     return terminal.render_with_remarks(page, encoding).rstrip("\n")
 
 
@@ -270,4 +315,4 @@ def html(result: AnyResult) -> str:
     except RunError as missing:
         text = escape(f"{table(result)}\n\n{missing}")
         return f"<pre>{text}</pre>"
-    return html_of(result, View(result.top), in_notebook=True)
+    return html_of(result, view_of(result, "html"), in_notebook=True)

@@ -17,7 +17,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from layertime.reports.document import printable, shortened
+from layertime.reports.document import kept_apart, printable, shortened
 from layertime.support.units import ceil_div
 
 STYLE: dict[str, Any] = {
@@ -57,6 +57,7 @@ TITLE_HEIGHT = 0.4
 LEGEND_ROW_HEIGHT = 0.23
 NAME_WIDTH, NARROW_NAME_WIDTH = 3.0, 1.65
 LARGE_TITLE = 85  # characters that fit across a figure
+LONGEST_KEY = 48  # characters of a name in a legend
 MOST_ROWS = 24
 
 
@@ -196,17 +197,19 @@ def rows_height(count: int, each: float = 0.27) -> float:
     return 1.5 + each * count
 
 
-def name_rows(axes: Any, names: Sequence[str]) -> None:
+def name_rows(axes: Any, names: Sequence[str], places: Sequence[float] = ()) -> None:
     width = NARROW_NAME_WIDTH if is_narrow(axes.get_figure()) else NAME_WIDTH
     if is_narrow(axes.get_figure()) and axes.get_xscale() == "linear":
         axes.locator_params(axis="x", nbins=4, steps=[1, 2, 5, 10])
-    axes.set_yticks(range(len(names)), [fitted(name, width) for name in names])
+    axes.set_yticks(
+        places or range(len(names)), kept_apart(names, lambda name, _: fitted(name, width))
+    )
     axes.set_ylim(len(names) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")
 
 
-def write_after_bar(axes: Any, text: str, end: float, row: int) -> None:
+def write_after_bar(axes: Any, text: str, end: float, row: float) -> None:
     axes.annotate(
         text, (end, row), (3, 0), textcoords="offset points", va="center", size=SMALL_TEXT
     )
@@ -228,7 +231,7 @@ def legend_below(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -
     key = em * (settings["legend.handlelength"] + settings["legend.handletextpad"])
     gap = em * settings["legend.columnspacing"]
     room = figure.get_figwidth() - 2 * em
-    names = [fitted(name, room - key, len(name)) for name in names]
+    names = kept_apart(names, lambda name, _: fitted(name, room - key, LONGEST_KEY))
     column = key + max(map(text_width, names))
     rows = ceil_div(len(names), max(int((room + gap) / (column + gap)), 1))
     figure.legend(handles, names, loc="outside lower center", ncols=ceil_div(len(names), rows))

@@ -14,9 +14,11 @@ from layertime.reports.pages.comparison_tables import pair_traits
 from layertime.reports.view import View, planned_layers, summed
 from layertime.results.comparison import Comparison
 from layertime.results.explanation import Inspection
+from layertime.results.grid import AXES, Grid, rates_of
 from layertime.results.matching import batch_ratio
 from layertime.results.result import Result
 from layertime.results.sweep import Sweep
+from layertime.results.verdicts import why_no_verdict
 
 Row = Mapping[str, Any]
 
@@ -52,7 +54,7 @@ def _cell(value: Any) -> Any:
 
 
 def inspection_rows(net: Inspection) -> Iterator[Row]:
-    for layer in planned_layers(net.layers, View(depth=net.depth)):
+    for layer in planned_layers(net.layers, View(depth=net.depth, whole_names=True)):
         row = asdict(layer)
         del row["members"], row["shared_parameters"]  # its name lists the former
         yield row | {"fuse": True} if net.fuse else row
@@ -65,7 +67,7 @@ def layer_rows(runs: Sequence[Result]) -> Iterator[Row]:
 
 def _layer_rows(result: Result, any_is_wrong: bool) -> Iterator[Row]:
     wrong = {(each.layer, each.engine) for each in result.wrong_layers}
-    for shown in View(depth=result.depth).layer_rows(result.layers):
+    for shown in View(depth=result.depth, whole_names=True).layer_rows(result.layers):
         layer = summed(shown)
         row: dict[str, Any] = {"layer": layer.name, "type": layer.type, "engine": layer.engine}
         # So that the modules' add up, a shared parameter counts for the first.
@@ -91,7 +93,7 @@ def _layer_rows(result: Result, any_is_wrong: bool) -> Iterator[Row]:
             row["fuse"] = True
         if any_is_wrong:
             row["wrong_results"] = any((x.name, x.engine) in wrong for x in shown.items)
-        yield row | stages
+        yield row | rates_of(result) | stages
 
 
 def comparison_rows(comparison: Comparison) -> Iterator[Row]:
@@ -104,7 +106,7 @@ def comparison_rows(comparison: Comparison) -> Iterator[Row]:
             fusion = {"baseline_fuse": first.settings.fuse, "fuse": run.settings.fuse}
         else:
             fusion = {}
-        for shown in View(depth=comparison.depth).rows(pair.layers, pair_traits):
+        for shown in View(depth=comparison.depth, whole_names=True).rows(pair.layers, pair_traits):
             layer = pair.summed(shown.items, shown.name) if comparison.depth else shown.items[0]
             row = {"layer": layer.name, "type": shown.type_or(layer.type), "scope": layer.scope}
             times = {"baseline_ms": layer.baseline_ms, "ms": layer.ms}
@@ -129,6 +131,8 @@ def comparison_rows(comparison: Comparison) -> Iterator[Row]:
             **partial,
             "agrees": pair.agrees,
             **fusion,
+            **{f"baseline_{name}": rate for name, rate in rates_of(first).items()},
+            **rates_of(run),
         }
 
 
@@ -153,4 +157,22 @@ def sweep_rows(sweep: Sweep) -> Iterator[Row]:
             "problem": point.problem,
             **fusion,
             **wrong,
+            "watts": run and run.energy and run.energy.watts,
+            "images_per_s_per_watt": run and run.energy and run.energy.images_per_s_per_watt,
+        }
+
+
+def grid_rows(grid: Grid) -> Iterator[Row]:
+    """One for each run, from which a spreadsheet can make any grid."""
+    for entry in grid.entries:
+        run = entry.run
+        yield {
+            "run": entry.name,
+            **{name: entry.facts[name] for name in (*AXES, "phase", "gradients")},
+            "batch": run.net.batch,
+            **rates_of(run),
+            "threads": run.machine.get("threads"),
+            **{name: getattr(run.settings, name) for name in ("layout", "launch", "fuse")},
+            "partial_net": bool(run.net.skipped),
+            "problem": why_no_verdict(run, grid.runs),
         }
