@@ -12,6 +12,7 @@ from layertime.api.listeners import Listener, run_with_listener
 from layertime.api.net import Net
 from layertime.api.request import Path, Request, request_from, text_or_file
 from layertime.errors import InputError, partial_as
+from layertime.options.keywords import takes_keywords
 from layertime.readers.pytorch import open_module
 from layertime.results.comparison import Comparison
 from layertime.results.displayable import Displayable
@@ -30,6 +31,7 @@ _MANY = (list, tuple, set, Iterator)
 Shown = TypeVar("Shown", bound=Displayable)
 
 
+@takes_keywords
 def time(model: Model, **flags: Any) -> Result:
     """Time every layer forward and backward, and report images/s.
 
@@ -42,6 +44,7 @@ def time(model: Model, **flags: Any) -> Result:
     return _run(commands.time, _request("time", model, flags))
 
 
+@takes_keywords
 def inspect(model: Model, **flags: Any) -> Inspection:
     """Show shapes, parameters, MACs, gradients and memory, without running.
 
@@ -53,6 +56,7 @@ def inspect(model: Model, **flags: Any) -> Inspection:
     return _run(commands.inspect, _request("inspect", model, flags))
 
 
+@takes_keywords
 def explain(
     model: Model | None = None, layer: str | None = None, **flags: Any
 ) -> Explanation | NetExplanation:
@@ -68,6 +72,7 @@ def explain(
     return _run(commands.explain, _request("explain", model, flags | {"layer": layer}))
 
 
+@takes_keywords
 def sweep(
     model: Model | None = None,
     over: Mapping[str, Iterable[float]] | str | None = None,
@@ -86,6 +91,7 @@ def sweep(
     return _run(commands.sweep, _request("sweep", model, flags | {"over": over}))
 
 
+@takes_keywords
 def compare(*models: Model | Result | Sequence[Model | Result], **flags: Any) -> Comparison:
     """Say which is faster, where, and whether that is real. The first rival is the baseline.
 
@@ -116,6 +122,7 @@ def compare(*models: Model | Result | Sequence[Model | Result], **flags: Any) ->
     return _run(commands.compare, replace(request, saved=tuple(saved)))
 
 
+@takes_keywords
 def report(
     file: Saved | Iterable[Saved],
     *more: Saved | Iterable[Saved],
@@ -141,6 +148,7 @@ def report(
     return _run(lambda request, _: commands.report(request)[0], request)
 
 
+@takes_keywords
 def load_result(path: Path) -> Result:
     """Open a result saved as JSON, or a log of `caffe time`."""
     return run_with_listener(lambda _: files.load_result(path))

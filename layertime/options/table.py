@@ -97,6 +97,8 @@ OVERVIEW_FORMATS = ("table", "markdown", "csv", "json")
 PROTOTXT = "prototxt"  # the format of a net
 _MODEL_HELP = "A prototxt, a solver file, an ONNX model, or a name from `layertime models`."
 
+_UNTIL_SETTLED = {"default_help": "{}, or fewer once the verdicts are settled or at -time-limit"}
+
 _TIMING = "time compare sweep explain"
 _READING = f"{_TIMING} inspect convert"
 _NET = f"{_READING} Net"
@@ -160,9 +162,11 @@ OPTIONS = [
 
     # The run
     Option("iterations", "N|auto", _TIMING, "Timed iterations; auto stops at ±2%.",
-           count_or_word, 50, differs={"explain": {"default": "auto"}}),
+           count_or_word, 50, "{}, or fewer at -time-limit",
+           differs={"explain": {"default": "auto", "default_help": ""},
+                    **dict.fromkeys(("compare", "sweep"), _UNTIL_SETTLED)}),
     Option("warmup", "N", _TIMING, "Untimed iterations first.", int, 1),
-    Option("time_limit", "SECONDS", _TIMING, "When -iterations auto gives up.",
+    Option("time_limit", "SECONDS", _TIMING, "When timing stops, unless -iterations is a number.",
            float, 60, differs={"explain": {"default": 5}}),
     Option("seed", "N", f"{_TIMING} Net", "The seed of the synthetic data and weights.", int, 0),
     Option("weights", "FILE", f"{_TIMING} Net",
