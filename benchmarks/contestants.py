@@ -16,7 +16,6 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import psutil
-from peers import onnxruntime_step, pytorch_step
 
 from layertime import load_result
 from layertime.backends.cpu.host import default_threads
@@ -137,6 +136,8 @@ def make_step(tool: str, option: str, model: str, keywords: dict[str, Any]) -> C
     options = DeviceOptions(**keywords, conv=engine)
     if tool == "layertime":
         return _our_step(plan, options, only_convolutions)
+    from peers import onnxruntime_step, pytorch_step  # late, to leave our peak memory alone
+
     if tool == "ONNX Runtime":
         return onnxruntime_step(plan, default_threads())
     import torch

@@ -23,9 +23,9 @@ from layertime.support.units import round_up
 PIECE = 2**18
 # Below this, waking another thread costs more than it saves.
 LEAST_SHARED = 2**17
-LEAST_SHARED_MACS = 2**22
+LEAST_SHARED_MACS = 6 * 2**20
 LONGEST_SHORT_RUN = 512  # bytes
-SHORTEST_ZEROS, LONGEST_ZEROS = 256, 4096
+SHORTEST_ZEROS, LONGEST_ZEROS = 256, 2**14
 ROW_MULTIPLE = 16  # elements, so that no two workers' scratch shares a cache line
 
 Views = TypeVar("Views")
@@ -156,12 +156,13 @@ def repeated(values: Array, times: int) -> Array:
 
 def positive(x: Array, out: Array) -> Array:
     """`maximum` beats `clip` against a long row of zeros, but is slow against a single zero."""
-    is_contiguous = x.flags.c_contiguous and out.flags.c_contiguous
-    width = math.gcd(x.size, LONGEST_ZEROS) if is_contiguous else x.shape[-1]
-    if not SHORTEST_ZEROS <= width <= LONGEST_ZEROS:
+    rows, target = x, out
+    if x.ndim == 1 and x.flags.c_contiguous and out.flags.c_contiguous:
+        width = math.gcd(len(x), LONGEST_ZEROS)
+        rows, target = x.reshape(-1, width), out.reshape(-1, width)
+    if not (rows.ndim and SHORTEST_ZEROS <= rows.shape[-1] <= LONGEST_ZEROS):
         return x.clip(0, math.inf, out=out)
-    rows = (x.reshape(-1, width), out.reshape(-1, width)) if is_contiguous else (x, out)
-    np.maximum(rows[0], _zeros(width, x.dtype), out=rows[1])
+    np.maximum(rows, _zeros(rows.shape[-1], x.dtype), out=target)
     return out
 
 

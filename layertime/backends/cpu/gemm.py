@@ -20,7 +20,7 @@ from layertime.backends.cpu.threads import Worker
 from layertime.layers.base import Array, Shape
 
 # With fewer in a small product, the ordinary one is faster.
-LEAST_ROWS, LEAST_COLUMNS, LEAST_TERMS = 24, 128, 96
+LEAST_ROWS, LEAST_COLUMNS, LEAST_TERMS = 24, 64, 96
 
 
 @cache

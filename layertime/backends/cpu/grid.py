@@ -8,6 +8,7 @@ images × pixels × channels by images × 1 × channels.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, Spare
-from layertime.backends.cpu.threads import ThreadPool, Worker
+from layertime.backends.cpu.threads import ThreadPool, Worker, longest
 from layertime.graph.plan import Edge
 from layertime.layers.axes import restored
 from layertime.layers.base import Array, Shape
@@ -48,17 +49,17 @@ class Boxes:
             self.counts[axis] = min(wanted, shape[axis])
             wanted = ceil_div(wanted, self.counts[axis])
         self.count = math.prod(self.counts)
-        self.largest = tuple(map(ceil_div, shape, self.counts))
+        lead = least / math.prod(shape) if self.count in self.counts else 0  # as a share
+        self._parts = [
+            thread_pool.slices(n, parts, lead * n)
+            for n, parts in zip(shape, self.counts, strict=True)
+        ]
+        self.largest = tuple(map(longest, self._parts))
         self._known_indices: dict[Shape, list[Index]] = {}
 
     @cached_property
     def all(self) -> list[Box]:
-        boxes = []
-        for place in np.ndindex(*self.counts):
-            axes = zip(self.shape, self.counts, place, strict=True)
-            index = tuple(slice(n * i // parts, n * (i + 1) // parts) for n, parts, i in axes)
-            boxes.append(Box(index, place))
-        return boxes
+        return list(map(Box, itertools.product(*self._parts), np.ndindex(*self.counts)))
 
     def spare(self, kernel: CpuKernel[Any], dtype: Any = None) -> Spare:
         """For each worker, room for a piece."""
@@ -79,7 +80,8 @@ class Boxes:
             pieces = [view[index[number]] if index else None for view, index in pairs]
             task(worker, self.all[number], *pieces)
 
-        self.thread_pool.run(on_pieces, range(self.count)[:: -1 if reverse else 1])
+        turns_back = reverse and self.count > self.thread_pool.size
+        self.thread_pool.run(on_pieces, range(self.count)[:: -1 if turns_back else 1])
 
     def _indices(self, view: Array) -> list[Index]:
         if view is None:

@@ -172,10 +172,26 @@ class ThreadPool:
         return min(threads * max(round(count / piece / threads), 1), max(count, 1))
 
     def split(self, count: int, most: int, least: int = 1) -> list[slice]:
-        """Cut `count` units into even parts of at most `most`, as many for each thread."""
+        """Cut `count` units into parts of at most `most`, as many for each thread."""
         needed = ceil_div(count, max(most, 1))
         parts = min(round_up(needed, self.threads_for(count, least)), count)
-        return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
+        return self.slices(count, parts, min(least, most - ceil_div(count, parts or 1)))
+
+    def slices(self, count: int, parts: int, lead: float = 0) -> list[slice]:
+        """Even parts. But with one for each thread, the first is longer by about `lead`.
+
+        That one is the caller's, which starts while the others wake. If it also ends last, it does
+        not fall asleep waiting for them, only to be woken in its turn.
+        """
+        even = count / max(parts, 1)
+        lead = max(min(lead, even - 1, even / 2), 0) if parts <= self.size else 0
+        ends = [int(lead + (count - lead) * (i + 1) / parts + 0.5) for i in range(parts)]
+        return list(map(slice, [0, *ends], ends))
+
+
+def longest(parts: Sequence[slice]) -> int:
+    most: int = max(part.stop - part.start for part in parts)
+    return most
 
 
 def _serve(inbox: SimpleQueue[_Order | None]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layertime.backends.cpu.base import LEAST_SHARED, Copy, CpuKernel, as_runs, remembered
-from layertime.backends.cpu.threads import Worker
+from layertime.backends.cpu.threads import Worker, longest
 from layertime.layers.base import Array, Shape
 from layertime.layers.window import Window
 from layertime.support.units import ceil_div
@@ -24,7 +25,7 @@ class Piece(NamedTuple):
     shape: tuple[int, int, int]  # images, window rows, window columns
     windows: slice  # its range among all the windows of the batch
     size: int  # how many those are
-    form: tuple[int, int]  # its images and its band: equal for pieces that differ only in place
+    form: tuple[int, int]  # its images and its first row: equal for pieces that differ only in place
 
 
 class Pieces:
@@ -33,30 +34,31 @@ class Pieces:
     def __init__(
         self, kernel: CpuKernel[Any], grid: Shape, ideal: int, least: int, least_rows: int = 1
     ) -> None:
-        self.thread_pool, self.grid = kernel.thread_pool, grid
+        pool, self.grid = kernel.thread_pool, grid
         batch, rows, columns = grid
         each = rows * columns
-        wanted = self.thread_pool.parts(batch * each, max(ideal, 1), least)
-        if wanted <= batch or (each <= 1.5 * ideal and batch >= self.thread_pool.size):
+        wanted = pool.parts(batch * each, max(ideal, 1), least)
+        if wanted <= batch or (each <= 1.5 * ideal and batch >= pool.size):
             self.groups, self.bands = min(wanted, batch), 1
         else:
             most_bands = max(rows // max(least_rows, 1), 1)
             self.groups, self.bands = batch, min(ceil_div(wanted, batch), most_bands)
         self.count = self.groups * self.bands
-        self.most_images, self.most_rows = ceil_div(batch, self.groups), ceil_div(rows, self.bands)
+        self._images = pool.slices(batch, self.groups, least / each)
+        may_be_uneven = batch == least_rows == 1
+        self._rows = pool.slices(rows, self.bands, least / columns if may_be_uneven else 0)
+        self.most_images, self.most_rows = longest(self._images), longest(self._rows)
         self.most_windows = self.most_images * self.most_rows * columns
 
     @cached_property
     def all(self) -> list[Piece]:
-        batch, rows, columns = self.grid
+        _, height, width = self.grid
         pieces = []
-        for group, band in np.ndindex(self.groups, self.bands):
-            first, last = batch * group // self.groups, batch * (group + 1) // self.groups
-            top, bottom = rows * band // self.bands, rows * (band + 1) // self.bands
-            windows = slice((first * rows + top) * columns, ((last - 1) * rows + bottom) * columns)
-            shape = (last - first, bottom - top, columns)
-            place = slice(first, last), slice(top, bottom)
-            pieces.append(Piece(*place, shape, windows, math.prod(shape), (last - first, band)))
+        for images, rows in itertools.product(self._images, self._rows):
+            shape = (images.stop - images.start, rows.stop - rows.start, width)
+            start, size = (images.start * height + rows.start) * width, math.prod(shape)
+            form = (shape[0], rows.start)
+            pieces.append(Piece(images, rows, shape, slice(start, start + size), size, form))
         return pieces
 
 

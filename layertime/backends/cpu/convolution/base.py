@@ -22,6 +22,7 @@ from layertime.backends.cpu.base import (
 )
 from layertime.backends.cpu.kernels.formulas import formula_of, has_formula
 from layertime.backends.cpu.threads import Worker
+from layertime.backends.cpu.windows import Piece
 from layertime.backends.device import UNBILLED
 from layertime.backends.fused import FusedConvolutionKernel
 from layertime.backends.kernel import Stages
@@ -34,8 +35,7 @@ from layertime.layers.fused import FusedConvolution
 MOST_PADDING = 16  # times the pixels that a map and its windows hold
 SMALL_MAP = 2**14  # pixels; up to here any padding is affordable
 
-EVERY_FILTER = slice(None)
-Epilogue = Callable[[Worker, slice, slice], None]  # on ranges of the batch's rows, and of filters
+Epilogue = Callable[[Worker, slice], None]  # on a range of the batch's rows
 
 
 def taps_first(weights: Array) -> Array:
@@ -70,7 +70,7 @@ def bias_gradient(kernel: CpuKernel[Any], dy: Array, db: Array) -> None:
 class ConvolutionKernel(CpuKernel[Convolution]):
     """`convolve` and `gradients` take maps as N, H, W, C and weights with their taps first."""
 
-    # Whether `convolve` calls `finish` or `finish_filters` for every output.
+    # Whether `convolve` calls `finish` for every output.
     finishes_pieces = False
     _epilogue: Epilogue | None = None
 
@@ -103,12 +103,12 @@ class ConvolutionKernel(CpuKernel[Convolution]):
         if self._epilogue:
             height = self.conv.output_size[0]
             last = (images.stop - 1) * height + min(rows.stop, height)
-            self._epilogue(worker, slice(images.start * height + rows.start, last), EVERY_FILTER)
+            self._epilogue(worker, slice(images.start * height + rows.start, last))
 
-    def finish_filters(self, worker: Worker, filters: slice) -> None:
-        """The outputs of these filters are complete."""
-        if self._epilogue:
-            self._epilogue(worker, slice(0, self.conv.batch * self.conv.output_size[0]), filters)
+    def add_bias_and_finish(self, worker: Worker, piece: Piece, bias_row: Array, y: Array) -> None:
+        if bias_row is not None:
+            add_bias(worker, y[piece.images, piece.rows], bias_row)
+        self.finish(worker, piece.images, piece.rows)
 
     def forward(self, t: Tensors, epilogue: Epilogue | None = None) -> None:
         self._epilogue = epilogue
@@ -205,9 +205,8 @@ class CpuFusedConvolutionKernel(FusedConvolutionKernel[Threaded], CpuKernel[Fuse
 
     def prepare(self, t: Tensors) -> None:
         super().prepare(t)
-        _, filters, _, width = self.layer.conv.output_shape
         blobs = (t.y, *t.bottoms[1:])
-        self.y, *self.terms = (nhwc(blob).reshape(self.rows, width, filters) for blob in blobs)
+        self.y, *self.terms = (nhwc(blob).reshape(self.rows, -1) for blob in blobs)
 
     def forward(self, t: Tensors) -> None:
         if not self.is_tuned:
@@ -220,25 +219,23 @@ class CpuFusedConvolutionKernel(FusedConvolutionKernel[Threaded], CpuKernel[Fuse
             parts = self.thread_pool.split(
                 self.rows, self.most_rows, LEAST_SHARED // self.row_length
             )
-            self.thread_pool.run(
-                lambda worker, rows: self._epilogue(worker, rows, EVERY_FILTER), parts
-            )
+            self.thread_pool.run(self._epilogue, parts)
 
-    def _epilogue(self, worker: Worker, rows: slice, filters: slice) -> None:
+    def _epilogue(self, worker: Worker, rows: slice) -> None:
         for start in range(rows.start, rows.stop, self.most_rows):
-            part = np.s_[start : min(start + self.most_rows, rows.stop), :, filters]
+            part = slice(start, min(start + self.most_rows, rows.stop))
             values = self.y[part]
             for term in self.terms:
                 values += term[part]
             if self.formula:
-                self.formula.on_channels(filters).apply(worker, values, values)
+                self.formula.apply(worker, values, values)
         worker.lap("epilogue")
 
     def load_weights(self, t: Tensors) -> None:
         super().load_weights(t)
         if self.formula:
             params = self.layer.share_of(self.layer.activation, t.params)
-            self.formula.load(params, self.layer.conv.filters)
+            self.formula.load(params, self.row_length)
 
     def forward_stages(self) -> Stages:
         stages = super().forward_stages()

@@ -26,7 +26,7 @@ from layertime.backends.cpu.base import (
     copy_runs,
     repeated,
 )
-from layertime.backends.cpu.convolution.base import ConvolutionKernel, add_bias
+from layertime.backends.cpu.convolution.base import ConvolutionKernel
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.cpu.windows import PaddedWindows, Piece, Pieces, borders
 from layertime.backends.kernel import Stages
@@ -63,9 +63,7 @@ class Depthwise(ConvolutionKernel):
             windows, out = self.inputs.windows(worker, x, piece), y[piece.images, piece.rows]
             np.einsum("ijnhrx,ijx->nhrx", windows, weights, out=out.reshape(windows.shape[2:]))
             worker.lap("direct")
-            if bias is not None:
-                add_bias(worker, out, bias_row)
-            self.finish(worker, piece.images, piece.rows)
+            self.add_bias_and_finish(worker, piece, bias_row, y)
 
         self.thread_pool.run(task, self.pieces.all)
 
@@ -126,10 +124,10 @@ class Depthwise(ConvolutionKernel):
             self.gradient_rows = GradientRows(self, conv, self.cut(GradientRows.grid(conv)))
 
     def cut(self, size: Shape) -> Pieces:
-        """A piece's larger side, the convolution's input, should fit the cache."""
-        down, across = self.conv.window.stride
-        each = self.conv.channels * down * across
-        return Pieces(self, (self.conv.batch, *size), 2 * PIECE // each, LEAST_SHARED // 4 // each)
+        """A piece's input and output together should fit the cache."""
+        conv = self.conv
+        each = conv.channels * (math.prod(conv.window.stride) + 1)
+        return Pieces(self, (conv.batch, *size), 2 * PIECE // each, LEAST_SHARED // each)
 
     def forward_stages(self) -> Stages:
         direct = self._spreading() if self.is_deconvolution else self._gathering()

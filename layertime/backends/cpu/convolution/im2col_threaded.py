@@ -22,6 +22,7 @@ Axis names: image n, output row h and column w, kernel row kh and column kw, cha
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -38,7 +39,7 @@ from layertime.backends.cpu.base import (
     remembered,
     repeated,
 )
-from layertime.backends.cpu.convolution.base import ConvolutionKernel, add_bias, flipped
+from layertime.backends.cpu.convolution.base import ConvolutionKernel, flipped
 from layertime.backends.cpu.gemm import SumOverRows, multiplier, product
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.cpu.windows import PaddedWindows, Piece, Pieces
@@ -55,6 +56,7 @@ from layertime.support.units import ceil_div
 IDEAL_ROWS = 1024  # of a piece's matrix: BLAS repacks the weights for every piece
 MOST_COLUMN_ELEMENTS = 2**22
 MOST_FILTERS = 2048  # in one piece of a whole batch's product
+VECTOR = 16  # values; BLAS is slow on the rest of a row
 NARROW_GROUP = 32  # channels
 BY_TAP = "n h w kh kw group c -> kh kw group c n h w"
 
@@ -72,9 +74,7 @@ class Im2col(ConvolutionKernel):
         def task(worker: Worker, piece: Piece) -> None:
             product(self.im2col(worker, x, piece), weights, outputs[:, piece.windows])
             worker.lap(self.y_stage)
-            if bias is not None:
-                add_bias(worker, y[piece.images, piece.rows], bias_row)
-            self.finish(worker, piece.images, piece.rows)
+            self.add_bias_and_finish(worker, piece, bias_row, y)
 
         self.thread_pool.run(task, self.pieces.all)
 
@@ -308,7 +308,9 @@ class WholeBatchIm2col(Im2col):
         self.ones = self.scratch(windows, kept=True)
         self.all_copies = self.scratch(windows, self.row_length)
         conv = self.conv
-        unit = 1 if conv.groups == 1 else conv.group_filters
+        ideal, least = 2 * PIECE // conv.filters, 2 * LEAST_SHARED // conv.filters
+        self.output_pieces = Pieces(self, self.pieces.grid, ideal, least)
+        unit = math.gcd(conv.filters, VECTOR) if conv.groups == 1 else conv.group_filters
         least = conv.filters * LEAST_SHARED_MACS // conv.macs
         parts = self.thread_pool.split(conv.filters // unit, MOST_FILTERS // unit, least // unit)
         self.filter_parts = [slice(part.start * unit, part.stop * unit) for part in parts]
@@ -318,20 +320,23 @@ class WholeBatchIm2col(Im2col):
         outputs = as_matrix(y)
 
         def task(worker: Worker, filters: slice) -> None:
-            out = outputs[:, filters]
             if self.conv.groups == 1:
-                np.matmul(columns[0], weights[0, :, filters], out=out)
+                product(columns[0], weights[0, :, filters], outputs[:, filters])
             else:
                 each = self.conv.group_filters
                 groups = slice(filters.start // each, filters.stop // each)
                 np.matmul(columns[groups], weights[groups], out=self.by_group(outputs)[groups])
             worker.lap(self.y_stage)
-            if bias is not None:
-                out += bias[filters]
-                worker.lap("bias")
-            self.finish_filters(worker, filters)
 
         self.thread_pool.run(task, self.filter_parts)
+        if bias is None and not self._epilogue:
+            return
+        # By rows, and not in each task: short calls that end together would queue for the lock.
+        bias_row = None if bias is None else repeated(bias, y.shape[2])
+        self.thread_pool.run(
+            lambda worker, piece: self.add_bias_and_finish(worker, piece, bias_row, y),
+            self.output_pieces.all,
+        )
 
     def gradients(self, x: Array, w: Array, dy: Array, dx: Array, dw: Array, db: Array) -> None:
         weights, doutputs = self.by_group(as_matrix(w)), self.by_group(as_matrix(dy))

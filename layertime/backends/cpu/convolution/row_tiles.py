@@ -70,7 +70,7 @@ class RowTiles:
         self.axis = Axis(taps, self.planes, self.planes, outputs, ceil_div(height, outputs))
         each = BAND * self.planes * max(conv.channels, conv.filters)
         grid = (conv.batch, ceil_div(height, self.band_height), width + self.across - 1)
-        self.pieces = Pieces(kernel, grid, 2 * PIECE // each, LEAST_SHARED // each)
+        self.pieces = Pieces(kernel, grid, PIECE // each, LEAST_SHARED // each)
         self.pixels = BAND * math.prod(grid)
         room = each * (self.pixels_in(self.pieces.most_windows) // BAND + self.across)
         count = self.pieces.count

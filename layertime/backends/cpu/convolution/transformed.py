@@ -251,7 +251,7 @@ class TransformedConvolution(ConvolutionKernel):
         widest = max(conv.channels * tiling.subgrids, conv.filters)
         per_tile = tiling.planes * widest
         grid = (conv.batch, *(axis.tiles for axis in tiling.axes))
-        self.pieces = Pieces(self, grid, 2 * PIECE // per_tile, 2 * LEAST_SHARED // per_tile)
+        self.pieces = Pieces(self, grid, 2 * PIECE // per_tile, LEAST_SHARED // per_tile)
         self.inputs = PaddedWindows(self, conv.input_shape, tiling.input_window(), self.pieces)
         outputs = tuple(axis.outputs for axis in tiling.axes)
         side_by_side = Window(kernel=outputs, stride=outputs, pad=(0, 0), dilation=(1, 1))

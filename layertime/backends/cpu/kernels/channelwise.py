@@ -21,7 +21,7 @@ from layertime.layers.base import Array, Arrays, Tensors, nth
 from layertime.layers.batch_norm import Normalizing
 from layertime.layers.fused import FusedNormalization, FusedSum
 
-LONGEST_ROW = 8192
+LONGEST_ROW = 2048  # values; the rows of factors then stay in the nearest cache
 MOST_CANCELLATION = 64
 
 

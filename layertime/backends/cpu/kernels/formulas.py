@@ -39,10 +39,6 @@ class Formula:
     def load(self, params: Arrays, width: int) -> None:
         """Before a pass over pieces whose rows hold `width` values, with the channels last."""
 
-    def on_channels(self, channels: slice) -> Formula:
-        """For pieces that hold only a part of each row."""
-        return self
-
     def value(self, x: Array, y: Array, s: Temporaries) -> None:
         raise NotImplementedError
 
@@ -120,9 +116,6 @@ class ReLU6(ReLU, of=activation.ReLU6):
 class PReLU(Formula, of=activation.PReLU):
     def load(self, params: Arrays, width: int) -> None:
         self.leaks = repeated(params[0].ravel(), width // params[0].size)
-
-    def on_channels(self, channels: slice) -> Formula:
-        return self.with_leaks(self.leaks[channels])
 
     def with_leaks(self, leaks: Array) -> Formula:
         """For one piece, against which they broadcast."""
