@@ -149,6 +149,11 @@ def flat(blob: Array) -> Array:
     return blob.ravel("K")
 
 
+def strided(memory: Array, shape: Shape, steps: Shape) -> Array:
+    """A view of contiguous memory that takes steps of so many values, and may overlap itself."""
+    return np.ndarray(shape, memory.dtype, memory, strides=[n * memory.itemsize for n in steps])
+
+
 def repeated(values: Array, times: int) -> Array:
     """`np.tile` along the last axis, without its overhead."""
     return values[..., None, :].repeat(times, axis=-2).reshape(*values.shape[:-1], -1)

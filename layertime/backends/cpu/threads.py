@@ -168,7 +168,7 @@ class ThreadPool:
         The Python of all the pieces runs in turn, so for many threads short pieces are lengthened.
         """
         threads = self.threads_for(count, least)
-        piece = max(ideal, least * threads // 4, 1)
+        piece = max(ideal, least * threads // 2, 1)
         return min(threads * max(round(count / piece / threads), 1), max(count, 1))
 
     def split(self, count: int, most: int, least: int = 1) -> list[slice]:

@@ -27,6 +27,7 @@ SIZES = (
     "LEAST_ROWS",
     "LEAST_COLUMNS",
     "LEAST_TERMS",
+    "WORTH_A_CALL",
     "SHORTEST_ZEROS",
 )
 

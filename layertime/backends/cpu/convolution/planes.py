@@ -1,24 +1,26 @@
-"""Makes and holds the V, M and U of `transformed.py`, each as planes × rows × columns."""
+"""Holds the V, M and U of `transformed.py`, each as planes × rows × columns, and makes U."""
 
 from __future__ import annotations
 
-import math
 from functools import cached_property
 from typing import Any
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel, copy_runs
-from layertime.backends.cpu.convolution.tiling import Tiling, Transform, pair_taps
+from layertime.backends.cpu.base import LEAST_SHARED, PIECE, CpuKernel
+from layertime.backends.cpu.convolution.tiling import Tiling, pair_taps
 from layertime.backends.cpu.gemm import product
 from layertime.backends.cpu.threads import Worker
 from layertime.backends.cpu.windows import Piece, Pieces
 from layertime.backends.kernel import Buffer
 from layertime.layers.base import Array
 from layertime.layers.window import ConvShape
+from layertime.support.units import ceil_div
 
 BLOCK = 2**24  # elements of V and M that pass from one stage to the next
 LARGEST_BLOCK = 2**25
 SMALL_U = 2**18 + 2**16  # elements; up to here, U stays in cache from one piece to the next
 LEAST_TILES = 64  # for a piece's own GEMMs to be worth their calls
+TASKS_FOR_A_THREAD = 4
+RUN = 64  # weights; a transform of whole runs can be cut into small products
 SKEW = 16  # keeps planes from lying a power of two apart, where they would collide in cache
 
 Block = list[Piece]
@@ -48,6 +50,8 @@ class TilePlanes:
         self.block_pieces = min(rounds * threads, pieces.count)
         block = self.block_pieces * each
         self.step = max(PIECE // max(depth * self.filters, block * widest), 1)  # planes in a task
+        if self.block_pieces == pieces.count or not wanted.weights:  # no sum has to stay in cache
+            self.step = max(self.step, self.count // (TASKS_FOR_A_THREAD * threads))
         self.keeps_inputs = wanted.weights
         held = conv.batch * tiling.tiles if self.keeps_inputs else block
         self._v = kernel.scratch(self.count, held * self.channels + SKEW, kept=self.keeps_inputs)
@@ -137,46 +141,8 @@ class WeightPlanes:
             product(matrix, source[:, part], out[:, part])
             worker.lap("weight_transform")
 
-        planes = self.tiling.planes
-        self.thread_pool.run(
-            task, self.thread_pool.split(self.matrix, PIECE // planes, LEAST_SHARED // planes)
-        )
-
-
-class TileTransformer:
-    """Tiles of a map to planes and back.
-
-    With a tile's own rows and columns as the outermost axes, each step of a transform is one wide
-    GEMM over all the tiles and channels of a piece.
-    """
-
-    def __init__(self, kernel: CpuKernel[Any], tiling: Tiling, pieces: Pieces, widest: int) -> None:
-        """`widest` is the most channels that a tile may have."""
-        room = pieces.most_windows * tiling.room * widest
-        self._tiles = kernel.per_worker(room, pieces=pieces.count)
-        self._halfway = kernel.per_worker(room, pieces=pieces.count)
-
-    def to_planes(self, worker: Worker, transform: Transform, source: Array, planes: Array) -> None:
-        """From tile rows × tile columns × the rest, to planes × tiles × channels."""
-        height, width, *others = source.shape
-        rest = math.prod(others)
-        tiles = self._tiles.like(worker, source)
-        copy_runs(tiles, source)
-        halfway = self._halfway.take(worker, len(transform.down), width * rest)
-        product(transform.down, tiles.reshape(height, width * rest), halfway)
-        _, plane_columns, depth = transform.across.shape
-        out = planes.reshape(-1, plane_columns, rest)
-        product(transform.across, halfway.reshape(len(out), depth, rest), out)
-
-    def to_tiles(self, worker: Worker, transform: Transform, planes: Array, piece: Piece) -> Array:
-        """The transpose of `to_planes`. Gives tile rows × tile columns × n × h × w × channels."""
-        _, count, channels = planes.shape
-        _, plane_columns, depth = transform.across.shape
-        halfway_rows, height = transform.down.shape
-        source = planes.reshape(-1, plane_columns, count * channels)
-        halfway = self._halfway.take(worker, len(source), depth, count * channels)
-        product(transform.across.mT, source, halfway)
-        halfway = halfway.reshape(halfway_rows, -1)
-        tiles = self._tiles.take(worker, height, halfway.shape[1])
-        product(transform.down.T, halfway, tiles)
-        return tiles.reshape(height, -1, *piece.shape, channels)
+        pool, planes = self.thread_pool, self.tiling.planes
+        runs = ceil_div(self.matrix, RUN)
+        parts = pool.parts(runs, PIECE // planes // RUN, 2 * LEAST_SHARED // planes // RUN)
+        ends = [min(RUN * part.stop, self.matrix) for part in pool.slices(runs, parts)]
+        pool.run(task, list(map(slice, [0, *ends], ends)))

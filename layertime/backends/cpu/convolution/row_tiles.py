@@ -21,6 +21,7 @@ from layertime.backends.cpu.base import (
     Spare,
     as_runs,
     remembered,
+    strided,
 )
 from layertime.backends.cpu.convolution.tiling import Axis
 from layertime.backends.cpu.convolution.winograd import LONGEST, one_axis
@@ -114,18 +115,12 @@ class RowTiles:
     def _inputs(self, worker: Worker, piece: Piece) -> Side:
         conv = self.conv
         side = self._side(worker, piece, self.v, self.b, conv.input_shape, conv.window.pad)
-        pixels, overhang = side.matrices, self.across * conv.group_channels
-        memory = self.v.take(worker, pixels.size + overhang)  # the last windows overhang
-        shape = (*pixels.shape[:-1], overhang)
-        windows = np.ndarray(shape, pixels.dtype, memory, strides=self._strides(pixels))
-        return side._replace(matrices=windows, gaps=[*side.gaps, memory[pixels.size :]])
-
-    def _strides(self, by_phase: Array) -> Shape:
-        """Those of `_side`'s matrices, whatever NumPy reports for an axis of length 1."""
-        _, planes, phases, windows, channels = by_phase.shape
-        plane = phases * windows * channels
+        groups, planes, phases, rows, channels = side.matrices.shape
+        size, plane = side.matrices.size, phases * rows * channels
+        memory = self.v.take(worker, size + phases * channels)  # the last windows overhang
         steps = (planes * plane, plane, channels, phases * channels, 1)
-        return tuple(step * by_phase.itemsize for step in steps)
+        windows = strided(memory, (groups, planes, phases, rows, phases * channels), steps)
+        return side._replace(matrices=windows, gaps=[*side.gaps, memory[size:]])
 
     @remembered
     def _outputs(self, worker: Worker, piece: Piece) -> Side:

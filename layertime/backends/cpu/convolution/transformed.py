@@ -10,7 +10,7 @@ back into outputs. Summed over channels, the product on each plane is a GEMM:
 
 Backward applies the transposes in the opposite order. The result is that of `convolve` in
 `layers/im2col.py`. `winograd.py` and `dft.py` make the matrices, `tiling.py` chooses the tiles and
-removes a stride, and `planes.py` makes and holds V, M and U.
+removes a stride, `transformers.py` applies B and A, and `planes.py` holds V, M and U.
 """
 
 from __future__ import annotations
@@ -19,31 +19,20 @@ from typing import ClassVar
 
 import numpy as np
 
-from layertime.backends.cpu.base import LEAST_SHARED, PIECE, PartialSums, copy_runs
+from layertime.backends.cpu.base import LEAST_SHARED, LEAST_SHARED_MACS, PIECE, PartialSums
 from layertime.backends.cpu.convolution.base import ConvolutionKernel, taps_first
 from layertime.backends.cpu.convolution.depthwise import Depthwise
-from layertime.backends.cpu.convolution.planes import (
-    Block,
-    TilePlanes,
-    TileTransformer,
-    WeightPlanes,
-    share,
-)
-from layertime.backends.cpu.convolution.tiling import (
-    Method,
-    best_tiling,
-    join_windows,
-    split_windows,
-)
+from layertime.backends.cpu.convolution.planes import Block, TilePlanes, WeightPlanes, share
+from layertime.backends.cpu.convolution.tiling import Method, best_tiling
+from layertime.backends.cpu.convolution.transformers import transformers
 from layertime.backends.cpu.gemm import product
 from layertime.backends.cpu.threads import Worker
-from layertime.backends.cpu.windows import PaddedWindows, Piece, Pieces
+from layertime.backends.cpu.windows import Piece, Pieces
 from layertime.backends.kernel import Stages
 from layertime.graph.plan import Step
 from layertime.layers.axes import rearranged
 from layertime.layers.base import Array, Tensors
 from layertime.layers.convolution import Convolution
-from layertime.layers.window import Window
 from layertime.layers.work import (
     DATA_GRADIENT,
     FORWARD,
@@ -108,7 +97,7 @@ class TransformedConvolution(ConvolutionKernel):
     def gradients(self, x: Array, w: Array, dy: Array, dx: Array, dw: Array, db: Array) -> None:
         if self.u_is_spent and dx is not None:  # a second backward for the same forward
             self._make_u(w)
-        self.inputs.start_storing()
+        self.inputs.maps.start_storing()
         self.bias_sums.start()
         if self.planes.by_piece:
             du = self._backward_by_piece(dy, dx)
@@ -178,19 +167,13 @@ class TransformedConvolution(ConvolutionKernel):
     # The four transforms of a piece.
 
     def _x_to_planes(self, worker: Worker, piece: Piece, x: Array, v: Array) -> None:
-        windows = self.inputs.windows(self.inputs.load(worker, x, piece), piece)
-        tiles = split_windows(windows, self.tiling, self.conv.groups)
-        self.transformer.to_planes(worker, self.b, tiles, v)
+        self.inputs.to_planes(worker, piece, x, v)
         worker.lap("input_transform")
 
     def _planes_to_y(self, worker: Worker, piece: Piece, m: Array, bias: Array, y: Array) -> None:
         if bias is not None:
             m[0] += bias  # plane 0 adds equally to every output of a tile
-        tiles = self.transformer.to_tiles(worker, self.a, m, piece)
-        canvas = self.outputs.canvas(worker, y, piece)
-        windows = self.outputs.windows(canvas, piece)
-        copy_runs(windows, rearranged(tiles, "th tw n h w c -> n h w th tw c"))
-        self.outputs.store(canvas, y, piece)
+        self.outputs.to_maps(worker, piece, m, y)
         worker.lap("output_transform")
         height = self.tiling.axes[0].outputs
         self.finish(
@@ -198,21 +181,14 @@ class TransformedConvolution(ConvolutionKernel):
         )
 
     def _dy_to_planes(self, worker: Worker, piece: Piece, dy: Array, dm: Array) -> None:
-        windows = self.outputs.windows(self.outputs.load(worker, dy, piece), piece)
-        tiles = rearranged(windows, "n h w th tw c -> th tw n h w c")
-        self.transformer.to_planes(worker, self.a, tiles, dm)
+        self.outputs.to_planes(worker, piece, dy, dm)
         if self.step.wanted.bias:
             dm[0].sum(0, out=self.bias_sums.term(worker))
             self.bias_sums.add(worker)
         worker.lap("output_transform")
 
     def _planes_to_dx(self, worker: Worker, piece: Piece, dv: Array, dx: Array) -> None:
-        tiles = self.transformer.to_tiles(worker, self.b, dv, piece)
-        canvas = self.inputs.canvas(worker, dx, piece)
-        self.inputs.add_windows(
-            worker, canvas, join_windows(tiles, self.tiling, self.conv.groups), piece
-        )
-        self.inputs.store(canvas, dx, piece)
+        self.inputs.to_maps(worker, piece, dv, dx)
         worker.lap("input_transform")
 
     # The three products. Each array is planes × rows × columns, with the groups side by side.
@@ -252,11 +228,7 @@ class TransformedConvolution(ConvolutionKernel):
         per_tile = tiling.planes * widest
         grid = (conv.batch, *(axis.tiles for axis in tiling.axes))
         self.pieces = Pieces(self, grid, 2 * PIECE // per_tile, LEAST_SHARED // per_tile)
-        self.inputs = PaddedWindows(self, conv.input_shape, tiling.input_window(), self.pieces)
-        outputs = tuple(axis.outputs for axis in tiling.axes)
-        side_by_side = Window(kernel=outputs, stride=outputs, pad=(0, 0), dilation=(1, 1))
-        self.outputs = PaddedWindows(self, conv.output_shape, side_by_side, self.pieces)
-        self.transformer = TileTransformer(self, tiling, self.pieces, widest)
+        self.inputs, self.outputs = transformers(self, conv, tiling, self.pieces)
         self.planes = planes = TilePlanes(self, conv, tiling, self.pieces)
         has_blocks = not planes.by_piece and planes.block_pieces < self.pieces.count
         self.weights = WeightPlanes(self, conv, tiling, is_summed=has_blocks)
@@ -268,11 +240,14 @@ class TransformedConvolution(ConvolutionKernel):
             self.du_term = self.per_worker(min(planes.step, tiling.planes) * summed)
 
     def prepare(self, t: Tensors) -> None:
-        self.b, self.g, self.a = self.tiling.transforms(self.dtype)
-        self.plane_groups = self.thread_pool.split(self.tiling.planes, self.planes.step)
+        self.inputs.transform, self.g, self.outputs.transform = self.tiling.transforms(self.dtype)
+        macs = self.planes.block_pieces * self.pieces.most_windows * self.weights.matrix
+        least = LEAST_SHARED_MACS // macs
+        self.plane_groups = self.thread_pool.split(self.tiling.planes, self.planes.step, least)
 
     def forward_stages(self) -> Stages:
         stages = self.stages("input_transform", "gemm", "output_transform")
+        stages["input_transform"] += Work(flops=-self.inputs.flops_saved())
         return stages if self.step.has_fixed_weights else self.stages("weight_transform") | stages
 
     def backward_stages(self) -> Stages:
