@@ -21,10 +21,14 @@ import numpy as np
 from layertime.backends.cpu.base import (
     LEAST_SHARED,
     PIECE,
+    Copy,
     CpuKernel,
     PartialSums,
+    as_runs,
     copy_runs,
+    remembered,
     repeated,
+    strided,
 )
 from layertime.backends.cpu.convolution.base import ConvolutionKernel
 from layertime.backends.cpu.threads import Worker
@@ -55,9 +59,8 @@ class Depthwise(ConvolutionKernel):
         return super().supports(step) and conv.is_depthwise and conv.filters == conv.channels
 
     def convolve(self, x: Array, w: Array, bias: Array, y: Array) -> None:
-        _, _, width, _ = y.shape
         weights = repeated(w[:, :, 0], self.inputs.run_pixels)
-        bias_row = None if bias is None else repeated(bias, width)
+        bias_row = None if bias is None else repeated(bias, y.shape[2])
 
         def task(worker: Worker, piece: Piece) -> None:
             windows, out = self.inputs.windows(worker, x, piece), y[piece.images, piece.rows]
@@ -105,7 +108,8 @@ class Depthwise(ConvolutionKernel):
         def task(worker: Worker, piece: Piece) -> None:
             windows, canvas = rows.windows(worker, dy, piece), rows.dx.canvas(worker, dx, piece)
             out = canvas.reshape(*piece.shape[:2], len(weights), -1)
-            np.einsum("ijnhx,aijx->nhax", windows, weights, out=out)
+            for a, taps in enumerate(rows.taps_down):
+                np.einsum("ijnhx,ijx->nhx", windows[taps], weights[a, taps], out=out[:, :, a])
             rows.dx.store(canvas, dx, piece)
             worker.lap("direct")
 
@@ -159,6 +163,7 @@ class InputRows:
 
     def __init__(self, kernel: CpuKernel[Any], conv: ConvShape, pieces: Pieces) -> None:
         self.window = window = conv.window
+        self.known_views: dict[Any, Any] = {}
         self.x = PaddedWindows(kernel, conv.input_shape, window, pieces)
         self.copies_taps = window.stride[1] > 1 and conv.channels < LONG_PIXEL
         self.run_pixels = conv.output_size[1] if window.stride[1] == 1 or self.copies_taps else 1
@@ -173,30 +178,39 @@ class InputRows:
             self.copies = kernel.per_worker(room, pieces=pieces.count)
 
     def windows(self, worker: Worker, x: Array, piece: Piece) -> Array:
-        (images, rows, width), channels = piece.shape, x.shape[3]
         if self.copies_taps:
-            source = self._copy_for_each_tap(worker, x, piece)
-            tap_across, image, row, pixel, _ = source.strides
+            source, gaps, copies = self._copies(worker, piece)
+            for gap in gaps:
+                gap.fill(0)
+            rows = x[piece.images, self.x.overlap(piece).map_rows]
+            for target, pixels in copies:
+                copy_runs(target, rows[:, :, pixels])
         else:
             source = self.x.load(worker, x, piece)
-            image, row, pixel, _ = source.strides
-            tap_across = pixel * self.window.dilation[1]
         if self.copied_values:
             worker.lap("pad")
-        tap_down, row_of_windows = row * self.window.dilation[0], row * self.window.stride[0]
-        runs, run = width // self.run_pixels, pixel * self.window.stride[1]
-        shape = (*self.window.kernel, images, rows, runs, self.run_pixels * channels)
-        return _view(source, shape, (tap_down, tap_across, image, row_of_windows, run, x.itemsize))
+        return self._windows(worker, piece, source)
 
-    def _copy_for_each_tap(self, worker: Worker, x: Array, piece: Piece) -> Array:
-        overlap, (images, _, width) = self.x.overlap(piece), piece.shape
-        shape = (len(self.columns), images, overlap.height, width, x.shape[3])
-        copies = self.copies.take(worker, *shape)
-        for copy, (outputs, pixels) in zip(copies, self.columns, strict=True):
-            for border in borders(copy, overlap.rows, outputs):
-                border.fill(0)
-            copy_runs(copy[:, overlap.rows, outputs], x[piece.images, overlap.map_rows, pixels])
-        return copies
+    @remembered
+    def _windows(self, _: Worker, piece: Piece, source: Array) -> Array:
+        (images, rows, width), (height, pixels, channels) = piece.shape, source.shape[-3:]
+        row, run = pixels * channels, channels * self.window.stride[1]
+        tap_across = source[0].size if self.copies_taps else channels * self.window.dilation[1]
+        tap_down, row_of_windows = row * self.window.dilation[0], row * self.window.stride[0]
+        runs, length = width // self.run_pixels, self.run_pixels * channels
+        steps = (tap_down, tap_across, height * row, row_of_windows, run, 1)
+        return strided(source, (*self.window.kernel, images, rows, runs, length), steps)
+
+    @remembered
+    def _copies(
+        self, worker: Worker, piece: Piece
+    ) -> tuple[Array, list[Array], list[tuple[Array, slice]]]:
+        """One for each tap across; their padding; and the rest of each, with the pixels for it."""
+        (_, rows, _, height), (images, _, width) = self.x.overlap(piece), piece.shape
+        copies = self.copies.take(worker, len(self.columns), images, height, width, self.x.channels)
+        taps = list(zip(copies, self.columns, strict=True))
+        gaps = [gap for copy, (outputs, _) in taps for gap in borders(copy, rows, outputs)]
+        return copies, gaps, [(copy[:, rows, outputs], pixels) for copy, (outputs, pixels) in taps]
 
 
 class GradientRows:
@@ -209,6 +223,7 @@ class GradientRows:
 
     def __init__(self, kernel: CpuKernel[Any], conv: ConvShape, pieces: Pieces) -> None:
         self.conv, self.pieces = conv, pieces
+        self.known_views: dict[Any, Any] = {}
         self.window, crop = _over_dy(conv.window)
         stride = conv.window.stride
         self.dy = PaddedWindows(kernel, conv.output_shape, self.window, pieces)
@@ -219,7 +234,11 @@ class GradientRows:
         if repeats > 1:
             self.copies = kernel.per_worker(self.dy.most_elements * repeats, pieces=pieces.count)
         cells = math.prod(pieces.grid) * conv.channels
-        self.macs = cells * math.prod(stride) * self.window.taps
+        # For each row of a cell, the taps down but for a first that would lie beyond the kernel.
+        taps, span = self.window.kernel[0], conv.window.span[0]
+        skips = [taps > 1 and a + (taps - 1) * stride[0] >= span for a in range(stride[0])]
+        self.taps_down = [slice(int(skip), None) for skip in skips]
+        self.macs = cells * stride[1] * self.window.kernel[1] * (stride[0] * taps - sum(skips))
         padded = conv.batch * conv.channels * self.dy.padded_height * self.dy.padded_width
         self.copied_values = 0 if self.dy.unpadded else conv.output_values + padded
         if repeats > 1:
@@ -244,22 +263,25 @@ class GradientRows:
         return repeated(flipped, self.pieces.grid[2])
 
     def windows(self, worker: Worker, dy: Array, piece: Piece) -> Array:
-        source = self.dy.load(worker, dy, piece)
-        n, h, w, c = source.shape
-        if self.repeats > 1:
-            copies = self.copies.take(worker, n, h, w, self.repeats, c)
-            copy_runs(copies, np.broadcast_to(source[:, :, :, None], copies.shape))
-            source = copies
+        repeating, windows = self._windows(worker, piece, self.dy.load(worker, dy, piece))
+        for target, source in repeating:
+            target[...] = source
         if self.copied_values:
             worker.lap("pad")
-        image, row, pixel, *_ = source.strides
-        (gap_down, gap_across), (images, rows, cells) = self.window.dilation, piece.shape
-        shape = (*self.window.kernel, images, rows, cells * self.repeats * c)
-        return _view(source, shape, (row * gap_down, pixel * gap_across, image, row, dy.itemsize))
+        return windows
 
-
-def _view(buffer: Array, shape: Shape, strides: Shape) -> Array:
-    return np.ndarray(shape, buffer.dtype, buffer, strides=strides)
+    @remembered
+    def _windows(self, worker: Worker, piece: Piece, source: Array) -> tuple[list[Copy], Array]:
+        """And the copies that must come first, which repeat each pixel."""
+        (n, h, w, c), repeating = source.shape, []
+        if self.repeats > 1:
+            copies = self.copies.take(worker, n, h, w, self.repeats, c)
+            repeating = [as_runs(copies[:, :, :, place], source) for place in range(self.repeats)]
+            source = copies
+        pixel, (gap_down, gap_across) = self.repeats * c, self.window.dilation
+        shape = (*self.window.kernel, *piece.shape[:2], piece.shape[2] * pixel)
+        steps = (w * pixel * gap_down, pixel * gap_across, h * w * pixel, w * pixel, 1)
+        return repeating, strided(source, shape, steps)
 
 
 def _over_dy(window: Window) -> tuple[Window, Shape]:
