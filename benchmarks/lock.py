@@ -58,7 +58,7 @@ class Unread:
 
 
 def serve(engine: str, model: str, keywords: dict[str, object]) -> None:
-    threads.ThreadPool._inbox = lambda pool, helper: Unread()
+    threads.ThreadPool._inbox = lambda pool, index: Unread()
     step = make_step("layertime", engine, model, keywords)
     step()
     print(best_speed_up(step), flush=True)

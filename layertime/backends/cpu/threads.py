@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
+import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from time import perf_counter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -51,25 +53,42 @@ class Worker:
         self.mark = now
 
 
+class _Helper(NamedTuple):
+    """It holds its turn while it works. The caller takes that to wait for a helper at work, or to
+    turn away one that has not yet woken. Being re-entrant, it can be taken again after Ctrl-C."""
+
+    worker: Worker
+    inbox: _Inbox
+    turn: threading.RLock
+
+
 class _Job(Generic[Piece]):
-    def __init__(self, task: Callable[[Worker, Piece], object], pieces: Sequence[Piece]) -> None:
-        self.task = task
+    def __init__(
+        self,
+        task: Callable[[Worker, Piece], object],
+        pieces: Sequence[Piece],
+        helpers: list[_Helper],
+    ) -> None:
+        self.task, self.helpers = task, helpers
         # Threads may share a deque. An iterator is safe only under the interpreter lock, if at all.
         self.pieces = deque(pieces)
         self.error: BaseException | None = None
 
     def work(self, worker: Worker) -> None:
-        start = worker.mark = perf_counter()
         try:
+            # Each wakes two more, so that the caller does not spend its time waking them all.
+            for helper in self.helpers[2 * worker.index :][:2] if self.pieces else ():
+                helper.inbox.put((self, helper))
+            start = worker.mark = perf_counter()
             while self.pieces:
                 try:
                     piece = self.pieces.popleft()
                 except IndexError:  # another thread has just taken the last
                     break
                 self.task(worker, piece)
+            worker.busy = perf_counter() - start
         except BaseException as error:
             self.stop(error)
-        worker.busy = perf_counter() - start
 
     def stop(self, error: BaseException) -> None:
         """Leave no piece for anyone to start."""
@@ -77,16 +96,14 @@ class _Job(Generic[Piece]):
         self.pieces.clear()
 
 
-# A helper holds its turn while it works. The caller takes it to wait for a helper at work, or to
-# turn away one that has not yet woken. Being re-entrant, it can be taken again after Ctrl-C.
-_Order = tuple[_Job[Any], Worker, "threading.RLock"]
+_Inbox = SimpleQueue[tuple[_Job[Any], _Helper] | None]
 
 
 class ThreadPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.stages: dict[str, float] = {}  # seconds of wall time, since it was last replaced
-        self._inboxes: list[SimpleQueue[_Order | None]] = []
+        self._inboxes: list[_Inbox] = []
         weakref.finalize(self, _dismiss, self._inboxes)
 
     def run(self, task: Callable[[Worker, Piece], object], pieces: Sequence[Piece]) -> None:
@@ -99,24 +116,23 @@ class ThreadPool:
             task(self.caller(), pieces[0])
             return
         start = perf_counter()
-        job = _Job(task, pieces)
-        workers = [Worker(index) for index in range(max(min(self.size, len(pieces)), 1))]
-        turns = {helper: threading.RLock() for helper in workers[1:]}
+        indices = range(1, min(self.size, len(pieces)))
+        helpers = [_Helper(Worker(i), self._inbox(i), threading.RLock()) for i in indices]
+        job, caller = _Job(task, pieces, helpers), Worker(0)
         started = finished = False
         while not finished:
             try:
                 if not started:
                     started = True
-                    for helper, turn in turns.items():
-                        self._inbox(helper).put((job, helper, turn))
-                    job.work(workers[0])
-                for turn in turns.values():
-                    turn.acquire()
+                    job.work(caller)
+                for helper in helpers:
+                    helper.turn.acquire()
                 finished = True
             except BaseException as error:
                 job.stop(error)
         if job.error:
             raise job.error
+        workers = [caller, *(helper.worker for helper in helpers)]
         if any(worker.laps for worker in workers):
             self._bill(workers, perf_counter() - start)
 
@@ -133,18 +149,18 @@ class ThreadPool:
         yield
         self.stages[stage] = self.stages.get(stage, 0.0) + perf_counter() - start
 
-    def _inbox(self, helper: Worker) -> SimpleQueue[_Order | None]:
-        if len(self._inboxes) < helper.index:
-            inbox: SimpleQueue[_Order | None] = SimpleQueue()
+    def _inbox(self, index: int) -> _Inbox:
+        if len(self._inboxes) < index:
+            inbox: _Inbox = SimpleQueue()
             try:
                 threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
             except RuntimeError:
                 raise RunError(
-                    f"The system let only {helper.index} of {self.size} threads start.",
-                    remedy=f"Pass -threads {helper.index}, or raise the system's limits.",
+                    f"The system let only {index} of {self.size} threads start.",
+                    remedy=f"Pass -threads {index}, or raise the system's limits.",
                 ) from None
             self._inboxes.append(inbox)
-        return self._inboxes[helper.index - 1]
+        return self._inboxes[index - 1]
 
     def _bill(self, workers: list[Worker], elapsed: float) -> None:
         """A stage's time is the mean over the workers, so that the stages add up to `elapsed`."""
@@ -165,10 +181,11 @@ class ThreadPool:
     def parts(self, count: int, ideal: int, least: int = 1) -> int:
         """Into how many pieces of about `ideal` units to cut, with as many for each thread.
 
-        The Python of all the pieces runs in turn, so for many threads short pieces are lengthened.
+        The Python of all the pieces runs in turn, so for many threads short pieces are lengthened,
+        as far as the cache allows.
         """
         threads = self.threads_for(count, least)
-        piece = max(ideal, least * threads // 2, 1)
+        piece = max(ideal, min(least * threads // 2, 2 * ideal), 1)
         return min(threads * max(round(count / piece / threads), 1), max(count, 1))
 
     def split(self, count: int, most: int, least: int = 1) -> list[slice]:
@@ -194,16 +211,21 @@ def longest(parts: Sequence[slice]) -> int:
     return most
 
 
-def _serve(inbox: SimpleQueue[_Order | None]) -> None:
+def _serve(inbox: _Inbox) -> None:
+    # As a thread that only computes, it waits for a core instead of interrupting one at work.
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with numpy_settings():
         while order := inbox.get():
-            job, worker, turn = order
-            if turn.acquire(blocking=False):
-                job.work(worker)
-                turn.release()
-            del order, job  # an idle thread must not keep a net's arrays alive
+            job, helper = order
+            if helper.turn.acquire(blocking=False):
+                job.work(helper.worker)
+                helper.turn.release()
+            del order, job, helper  # an idle thread must not keep a net's arrays alive
 
 
-def _dismiss(inboxes: list[SimpleQueue[_Order | None]]) -> None:
+def _dismiss(inboxes: list[_Inbox]) -> None:
     for inbox in inboxes:
         inbox.put(None)

@@ -25,9 +25,7 @@ class Piece(NamedTuple):
     shape: tuple[int, int, int]  # images, window rows, window columns
     windows: slice  # its range among all the windows of the batch
     size: int  # how many those are
-    form: tuple[
-        int, int
-    ]  # its images and first row; pieces of one form differ only in place
+    form: tuple[int, int]  # its images and first row; pieces of one form differ only in place
 
 
 class Pieces:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import re
 
-from tabulate import tabulate
-
 from layertime.reports.document import Document, Table, printable
 
 # An underscore between letters or digits is plain text already.
@@ -18,6 +16,8 @@ def escaped(text: str) -> str:
 
 
 def render(document: Document) -> str:
+    from tabulate import tabulate  # late: with its tables of widths it takes 6 MB
+
     parts = [f"# {escaped(document.title)}"]
     parts.append("\n".join(f"- **{label}**: {escaped(text)}" for label, text in document.facts))
     for block in document.blocks:
