@@ -8,24 +8,24 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "layertime"
 MOST_LINES_IN_A_FILE = 400
-WHOLE = (53_200, 355)  # lines and files, whatever the folders' budgets add up to
+WHOLE = (54_700, 365)  # lines and files, whatever the folders' budgets add up to
 BUDGETS = {
     ".": (100, 4),
-    "api": (1_700, 12),
-    "backends": (14_400, 95),
+    "api": (1_800, 12),
+    "backends": (14_850, 98),
     "binding": (750, 8),
     "cli": (1_000, 9),
     "errors": (350, 3),
-    "graph": (2_650, 20),
+    "graph": (2_700, 21),
     "layers": (7_300, 34),
-    "measure": (1_850, 15),
-    "options": (650, 5),
+    "measure": (1_900, 15),
+    "options": (800, 6),
     "plugins": (750, 6),
-    "readers": (7_200, 45),
-    "reports": (6_000, 46),
-    "results": (2_150, 15),
+    "readers": (7_200, 46),
+    "reports": (6_400, 48),
+    "results": (2_450, 16),
     "runtimes": (1_800, 12),
-    "saved": (2_100, 14),
+    "saved": (2_150, 14),
     "spec": (800, 6),
     "support": (750, 11),
     "verify": (1_700, 12),

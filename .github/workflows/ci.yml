@@ -22,7 +22,9 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: | # the last is the default
+            3.14t
+            3.11
       - name: Make room for PyTorch's and NVIDIA's wheels
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run

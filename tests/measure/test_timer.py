@@ -90,7 +90,7 @@ def test_each_stage_gets_its_own_time_in_a_real_kernel(clock, make_net, monkeypa
     net = make_net(FORCE + inputs(x=(2, 3, 6, 6)) + conv("x", "y"), threads=1)
     # 72 windows of 27 values, and 4 filters: the left operand's shape tells the products apart.
     products = {(1, 72, 27): 2, (1, 27, 72): 3, (1, 72, 4): 5, (72,): 7}
-    spending(np, "matmul", lambda left, right: products[left.shape])
+    spending(np, "matmul", lambda left, *_: products[left.shape])
     spending(Im2col, "im2col", lambda *_: 11)
     spending(Im2col, "col2im", lambda *_: 13)
     _, timed = layertime.time_net(net, iterations=2).layers

@@ -9,6 +9,7 @@ import layertime
 from layertime.reports.document import Document, Table
 from layertime.reports.formats import terminal
 from layertime.results.comparison import Comparison
+from layertime.results.result import Process
 from layertime.saved.overwriting import check_replaceable
 from layertime.support.streams import STDOUT
 from tests.helpers import conv, inputs, layer, result_of
@@ -35,6 +36,14 @@ def convolutional(**settings):
     for timing, times in zip(first.timings, stages, strict=False):
         timing.stage_samples_ms = {name: [float(ms)] * 12 for name, ms in times.items()}
     return run
+
+
+def test_a_run_that_stopped_early_says_how_to_get_the_full_count():
+    run = convolutional()
+    assert "Stopped" not in str(run)
+    run.net.batch, run.processes = 128, [Process(12)]
+    run.settings.iterations_planned, run.settings.stopped_by = 50, "time limit"
+    assert "1536 / Tf" in str(run) and "-iterations 50 gives the full 6400." in str(run)
 
 
 def test_caffenet_fits_in_42_lines_with_one_to_spare(cli, window):

@@ -212,7 +212,7 @@ class PaddedWindows:
 
 def borders(maps: Array, rows: slice, columns: slice) -> list[Array]:
     """Views that cover all of N×H×W×C maps but these rows and columns, and perhaps those too."""
-    if maps.size < LEAST_SHARED // 4:  # one call is then cheaper than four
+    if maps.size < LEAST_SHARED:  # one call is then cheaper than four
         return [maps]
     sides = maps[:, rows, : columns.start], maps[:, rows, columns.stop :]
     return [side for side in (maps[:, : rows.start], maps[:, rows.stop :], *sides) if side.size]

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-
-from tabulate import tabulate
 
 from layertime.reports.document import (
     LINE,
@@ -20,12 +18,6 @@ from layertime.reports.document import (
 )
 from layertime.support.units import listing
 
-try:
-    from wcwidth import wcswidth
-except ImportError:  # then tabulate counts characters too
-    wcswidth = len  # type: ignore[assignment]
-
-
 GAP = 2
 READABLE = 20  # longer words are shortened before any column goes
 RECOGNISABLE = 12  # and to this before a column goes that the table did not offer
@@ -33,6 +25,19 @@ MOST_NAMING_COLUMNS = 3
 _SHAPE = re.compile(r"\d+([×x]\d+)+")
 _LOOKALIKES = {"×": "x", "–": "-", "…": "~", "±": "+/-", "→": "->", "·": "*", "µ": "u", "█": "#"}
 _LOOKALIKES |= {"∞": "inf"} | dict.fromkeys("▏▎▍", "") | dict.fromkeys("▌▋▊▉", "#")
+
+
+def wcswidth(text: str) -> int:
+    return _measure()(text)
+
+
+@cache
+def _measure() -> Callable[[str], int]:
+    try:
+        import wcwidth
+    except ImportError:  # then tabulate counts characters too
+        return len
+    return wcwidth.wcswidth
 
 
 def render(document: Document, encoding: str = "utf-8", window: int | None = None) -> str:
@@ -100,6 +105,8 @@ def _table(table: Table, encoding: str, window: int | None) -> list[str]:
     columns = [_column([row[i] for row in cells[1:]], limits[i], encoding) for i in limits]
     cells = [headers, *map(list, zip(*columns, strict=True))]
     align = ["left" if index in table.left else "right" for index in limits]
+    from tabulate import tabulate  # late, as in markdown.py
+
     text = tabulate(cells, tablefmt="plain", colalign=align, disable_numparse=True)
     header, *lines = (line.rstrip() for line in text.split("\n"))
     rule = "-" * max(map(wcswidth, (header, *lines)))

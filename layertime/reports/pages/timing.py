@@ -24,7 +24,7 @@ from layertime.reports.document import (
 from layertime.reports.pages.header import facts_of, partial_mark, title_of
 from layertime.reports.pages.verdicts import wrong_mark
 from layertime.reports.view import Row, View, summed
-from layertime.results.result import LayerResult, Result
+from layertime.results.result import OUT_OF_TIME, LayerResult, Result
 from layertime.results.statistics import estimate, spread, student_t
 from layertime.results.sweep import throughput
 from layertime.support.units import listing, number_text, plural
@@ -356,9 +356,17 @@ def _rate_lines(result: Result) -> list[str]:
     return lines if backward is None else [*lines, f"Forward + backward:  {both}"]
 
 
+def _cut_short(result: Result, planned: int) -> str:
+    why = "at -time-limit" if result.settings.stopped_by == OUT_OF_TIME else "once settled"
+    images = (result.net.batch or 0) * planned * len(result.processes)
+    return f"Stopped {why}; -iterations {planned} gives the full {images or 'run'}."
+
+
 def _answer(result: Result, view: View) -> Text:
     mark = partial_mark(result)
     lines = [_where(result, view), *(line + mark for line in _rate_lines(result))]
+    if planned := result.settings.iterations_planned:
+        lines.append(_cut_short(result, planned))
     if (percentiles := _percentiles_text(result)) and (view.details or result.backward_s is None):
         what = "Latency of a batch:" if result.backward_s is None else "One iteration:"
         lines.append(f"{what:21}{percentiles}{mark}")

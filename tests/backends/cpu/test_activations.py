@@ -69,7 +69,7 @@ def test_on_random_blobs(kind, settings, shape, cuts, precision, top):
 )
 @hypothesis.settings(max_examples=40)
 def test_prelu_far_from_any_convolution(shape, cuts, settings, force, after_a_sum, top):
-    before = layer("Eltwise", "a b", "z") if after_a_sum else layer("Split", "a", "z c")
+    before = layer("Eltwise", "a b", "z") if after_a_sum else layer("Power", "a", "z")
     text = force + inputs(a=shape, b=shape) + before + layer("PReLU", "z", top, settings)
     plan = plan_of(text, fuse=after_a_sum)
     with shrunk(cuts[1]):

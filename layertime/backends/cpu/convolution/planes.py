@@ -19,7 +19,7 @@ BLOCK = 2**24  # elements of V and M that pass from one stage to the next
 LARGEST_BLOCK = 2**25
 SMALL_U = 2**18 + 2**16  # elements; up to here, U stays in cache from one piece to the next
 LEAST_TILES = 64  # for a piece's own GEMMs to be worth their calls
-TASKS_FOR_A_THREAD = 4
+TASKS_FOR_A_THREAD = 3
 RUN = 64  # weights; a transform of whole runs can be cut into small products
 SKEW = 16  # keeps planes from lying a power of two apart, where they would collide in cache
 
@@ -143,6 +143,6 @@ class WeightPlanes:
 
         pool, planes = self.thread_pool, self.tiling.planes
         runs = ceil_div(self.matrix, RUN)
-        parts = pool.parts(runs, PIECE // planes // RUN, 2 * LEAST_SHARED // planes // RUN)
+        parts = pool.parts(runs, 4 * PIECE // planes // RUN, 2 * LEAST_SHARED // planes // RUN)
         ends = [min(RUN * part.stop, self.matrix) for part in pool.slices(runs, parts)]
         pool.run(task, list(map(slice, [0, *ends], ends)))
