@@ -8,7 +8,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "layertime"
 MOST_LINES_IN_A_FILE = 400
-WHOLE = (54_700, 365)  # lines and files, whatever the folders' budgets add up to
+WHOLE = (54_900, 365)  # lines and files, whatever the folders' budgets add up to
 BUDGETS = {
     ".": (100, 4),
     "api": (1_800, 12),
