@@ -41,7 +41,7 @@ def convolutional(**settings):
 def test_a_run_that_stopped_early_says_how_to_get_the_full_count():
     run = convolutional()
     assert "Stopped" not in str(run)
-    run.net.batch, run.processes = 128, [Process(12)]
+    run.net.batch, run.processes = 128, [Process(iterations=12)]
     run.settings.iterations_planned, run.settings.stopped_by = 50, "time limit"
     assert "1536 / Tf" in str(run) and "-iterations 50 gives the full 6400." in str(run)
 
