@@ -20,6 +20,7 @@ NETS = ["caffenet:128", "vgg16:8", "resnet50:16", "googlenet:32", "mobilenet_v1:
 NETS += ["resnet20:128", "lenet:64", "caffenet:1", "resnet20:1", "lenet:1"]
 INFERENCE_NETS = ["caffenet:8", "vgg16:8", "resnet50:8", "resnet50:1", "googlenet:8"]
 INFERENCE_NETS += ["mobilenet_v1:8", "mobilenet_v1:1", "resnet20:128", "lenet:64"]
+CONV_HELP = "layertime's engines, where auto+fuse is -conv auto -fuse (default: %(default)s)"
 LAYOUTS = ["contiguous", "channels_last"]
 
 
@@ -27,6 +28,12 @@ def machine() -> str:
     """With the kernels that OpenBLAS chose, since OPENBLAS_CORETYPE can hold it back."""
     kernels = numpys_blas().get("architecture")
     return f"{processor_name()}, {default_threads()} threads, BLAS for {kernels}"
+
+
+def net_and_batch(word: str) -> str:
+    if not word.rpartition(":")[2].isdigit():
+        raise argparse.ArgumentTypeError(f"{word} has no batch: write it as {word}:32")
+    return word
 
 
 def race(contestants: list[Resident | Caffe], rounds: int) -> None:
@@ -77,8 +84,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("nets", nargs="*", metavar="NET:BATCH")
-    parser.add_argument("--conv", default="im2col,auto,auto+fuse", help="layertime's engines")
+    parser.add_argument("nets", nargs="*", metavar="NET:BATCH", type=net_and_batch)
+    parser.add_argument("--conv", default="im2col,auto,auto+fuse", help=CONV_HELP)
     work = parser.add_mutually_exclusive_group()
     work.add_argument("--inference", action="store_true")
     work.add_argument("--convolutions", action="store_true")

@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from contestants import Resident, Side
-from cpu import INFERENCE_NETS, NETS, machine, race, ratio_text
+from cpu import CONV_HELP, INFERENCE_NETS, NETS, machine, net_and_batch, race, ratio_text
 from tabulate import tabulate
 
 
@@ -46,12 +46,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("nets", nargs="*", metavar="NET:BATCH")
+    parser.add_argument("nets", nargs="*", metavar="NET:BATCH", type=net_and_batch)
     rivals = parser.add_mutually_exclusive_group(required=True)
     rivals.add_argument("--checkout", type=Path)
     rivals.add_argument("--python")
     rivals.add_argument("--threads", metavar="N,N")
-    parser.add_argument("--conv", default="im2col,auto+fuse")
+    parser.add_argument("--conv", default="im2col,auto+fuse", help=CONV_HELP)
     parser.add_argument("--inference", action="store_true")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()

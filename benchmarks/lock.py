@@ -21,6 +21,7 @@ from pathlib import Path
 from time import perf_counter
 
 from contestants import make_step
+from cpu import CONV_HELP, net_and_batch
 from tabulate import tabulate
 
 from layertime.backends.cpu import threads
@@ -100,8 +101,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("nets", nargs="*", metavar="NET:BATCH", default=NETS)
-    parser.add_argument("--conv", default="im2col,auto+fuse")
+    parser.add_argument("nets", nargs="*", metavar="NET:BATCH", type=net_and_batch, default=NETS)
+    parser.add_argument("--conv", default="im2col,auto+fuse", help=CONV_HELP)
     parser.add_argument("--threads", type=int, default=16)
     parser.add_argument("--seconds", type=int, default=15)
     parser.add_argument("--lines", type=int, default=0, help="show those that hold it most")

@@ -96,7 +96,7 @@ def test_saved_runs_are_told_apart_and_older_ones_still_open(gpu, cli, write, tm
         ("time -layout nhwc", "needs a GPU"),
         ("compare -layout nchw,nhwc", "needs a GPU"),
         ("time -gpu 0 -layout channels_last", "Did you mean nhwc?"),
-        ("time -gpu 0 -layout nchw,nhwc", "is not one of nchw, nhwc"),
+        ("time -gpu 0 -layout nchw,nhwc", "layertime compare"),
     ],
 )
 def test_refusals(cli, command, message):

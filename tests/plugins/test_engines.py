@@ -258,9 +258,7 @@ def test_check_blames_the_plug_in_and_no_driver(plugin, cli):
 def test_check_says_that_it_took_no_case(plugin, cli, monkeypatch, im2col_is_wrong):
     plugin("== (1, 1)", "== (99, 99)")
     if im2col_is_wrong:
-        monkeypatch.setattr(
-            "layertime.backends.cpu.convolution.im2col_threaded.add_bias", lambda *_: None
-        )
+        monkeypatch.setattr("layertime.backends.cpu.convolution.base.add_bias", lambda *_: None)
     done = cli("check -plugin mine.py -conv mine -fuse on -precision fp32")
     assert done.status == 1 and "mine turned down every case, so it was not tested" in done.err
     assert ("driver" in done.err) == im2col_is_wrong

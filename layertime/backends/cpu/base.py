@@ -61,7 +61,7 @@ def remembered(method: Callable[..., Views]) -> Callable[..., Views]:
 
     Making a view holds the interpreter's lock. So these serve again for each piece of the same
     form, for as long as the arrays are the very same objects, as those from `Spare.take` are.
-    `self` keeps them in its `known_views`.
+    `self` keeps them in its `known_views`, and the arrays too, so none may be a temporary.
     """
 
     def recall(owner: Any, worker: Worker, piece: Any, *arrays: Array) -> Views:
@@ -111,18 +111,18 @@ class CpuKernel(Kernel[Threaded, LayerT]):
     def multiply(self, a: Array, b: Array, out: Array, stage: str = "") -> None:
         """out = a @ b, with the longer side of `out` shared among the threads."""
         rows, columns = out.shape[-2:]
-        product: Any
+        operation: Any
         if a.shape[-1] == 1:  # BLAS is slow at outer products
-            product, by_rows = np.multiply, out.strides[-2] > out.strides[-1]
+            operation, by_rows = np.multiply, out.strides[-2] > out.strides[-1]
         else:
-            product, by_rows = np.matmul, rows > columns
+            operation, by_rows = np.matmul, rows > columns
         length = rows if by_rows else columns
 
         def task(worker: Worker, part: slice) -> None:
             if by_rows:
-                product(a[..., part, :], b, out=out[..., part, :])
+                operation(a[..., part, :], b, out=out[..., part, :])
             else:
-                product(a, b[..., part], out=out[..., part])
+                operation(a, b[..., part], out=out[..., part])
             if stage:
                 worker.lap(stage)
 

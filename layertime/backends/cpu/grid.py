@@ -49,7 +49,8 @@ class Boxes:
             self.counts[axis] = min(wanted, shape[axis])
             wanted = ceil_div(wanted, self.counts[axis])
         self.count = math.prod(self.counts)
-        lead = least / math.prod(shape) if self.count in self.counts else 0  # as a share
+        cuts_one_axis = self.count in self.counts  # or several boxes would get the caller's lead
+        lead = least / math.prod(shape) if cuts_one_axis else 0
         self._parts = [
             thread_pool.slices(n, parts, lead * n)
             for n, parts in zip(shape, self.counts, strict=True)

@@ -179,19 +179,16 @@ class ThreadPool:
         return max(min(self.size, shares, math.isqrt(2 * shares)), 1)
 
     def parts(self, count: int, ideal: int, least: int = 1) -> int:
-        """Into how many pieces of about `ideal` units to cut, with as many for each thread.
+        """Into how many pieces of at most `ideal` units to cut, with as many for each thread."""
+        return min(round_up(ceil_div(count, max(ideal, 1)), self.threads_for(count, least)), count)
 
-        The Python of all the pieces runs in turn, so for many threads short pieces are lengthened,
-        as far as the cache allows.
-        """
-        threads = self.threads_for(count, least)
-        piece = max(ideal, min(least * threads // 2, 2 * ideal), 1)
-        return min(threads * max(round(count / piece / threads), 1), max(count, 1))
+    def lengthened(self, count: int, ideal: int, least: int) -> int:
+        """The Python of all the pieces runs in turn, so many threads need longer pieces."""
+        return max(ideal, min(least * self.threads_for(count, least) // 2, 2 * ideal))
 
     def split(self, count: int, most: int, least: int = 1) -> list[slice]:
         """Cut `count` units into parts of at most `most`, as many for each thread."""
-        needed = ceil_div(count, max(most, 1))
-        parts = min(round_up(needed, self.threads_for(count, least)), count)
+        parts = self.parts(count, most, least)
         return self.slices(count, parts, min(least, most - ceil_div(count, parts or 1)))
 
     def slices(self, count: int, parts: int, lead: float = 0) -> list[slice]:

@@ -37,7 +37,7 @@ class Pieces:
         pool, self.grid = kernel.thread_pool, grid
         batch, rows, columns = grid
         each = rows * columns
-        wanted = pool.parts(batch * each, max(ideal, 1), least)
+        wanted = pool.parts(batch * each, ideal, least)
         if wanted <= batch or (each <= 1.5 * ideal and batch >= pool.size):
             self.groups, self.bands = min(wanted, batch), 1
         else:
@@ -45,7 +45,7 @@ class Pieces:
             self.groups, self.bands = batch, min(ceil_div(wanted, batch), most_bands)
         self.count = self.groups * self.bands
         self._images = pool.slices(batch, self.groups, least / each)
-        may_be_uneven = batch == least_rows == 1
+        may_be_uneven = batch == least_rows == 1  # a lead needs one image, and no least height
         self._rows = pool.slices(rows, self.bands, least / columns if may_be_uneven else 0)
         self.most_images, self.most_rows = longest(self._images), longest(self._rows)
         self.most_windows = self.most_images * self.most_rows * columns
@@ -191,9 +191,9 @@ class PaddedWindows:
 
         `values` is shaped as `windows`, but may split the channels into groups.
         """
-        first, *others = self._blocks(worker, piece, canvas, values)
+        (target, source), *others = self._blocks(worker, piece, canvas, values)
         canvas.fill(0)
-        first[0][...] = first[1]
+        target[...] = source
         for target, source in others:
             target += source
 

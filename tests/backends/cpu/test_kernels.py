@@ -1,5 +1,7 @@
 """Tuned kernels against the plain versions in float64, over random geometries."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -185,3 +187,17 @@ def test_an_image_that_is_a_view_of_a_flat_blob(make_net, engine, shape):
     for net in (viewing, direct):
         net.backward(y=y)
     assert_close(viewing.blobs["x"].diff.reshape(shape), direct.blobs["image"].diff, 1e-4)
+
+
+@pytest.mark.parametrize("engine", ["im2col", "winograd", "dft"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_pass_keeps_no_memory_beyond_the_declared(make_net, engine, stride):
+    settings = f"num_output: 40 kernel_size: 5 pad: 2 stride: {stride}"
+    net = make_net(FORCE + inputs(x=(2, 40, 40, 40)) + conv("x", "y", settings), conv=engine)
+    net.blobs["y"].diff[...] = net.blobs["x"].diff[...] = 1
+    net.forward()
+    tracemalloc.start()
+    net.backward()
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < net.blobs["x"].data.nbytes / 4

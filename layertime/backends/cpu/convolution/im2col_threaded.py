@@ -201,8 +201,9 @@ class Im2col(ConvolutionKernel):
     def declare_pieces(self) -> None:
         conv = self.conv
         ideal = max(IDEAL_ROWS, PIECE // (self.row_length + conv.filters))
-        ideal = min(ideal, max(MOST_COLUMN_ELEMENTS // self.row_length, 64))
-        self.cut(ideal, least=LEAST_SHARED_MACS // conv.weight_values)
+        least = LEAST_SHARED_MACS // conv.weight_values
+        ideal = self.thread_pool.lengthened(conv.batch * conv.pixels, ideal, least)
+        self.cut(min(ideal, max(MOST_COLUMN_ELEMENTS // self.row_length, 64)), least)
         count, most_windows = self.pieces.count, self.pieces.most_windows
         self.ones = self.scratch(most_windows, kept=True)
         copied = 0 if conv.is_pointwise else most_windows * self.row_length

@@ -57,7 +57,7 @@ class Side(NamedTuple):
     stretches: list[Stretch]
     gaps: list[Array]  # in the lines, where no row of the map goes
     first_plane: Array  # rows × a padded row's values
-    grouping: Copy | None  # from the lines to the matrices, where those are a copy
+    grouping: list[Copy]  # from the lines to the matrices, where those are a copy
     matrices: Array  # groups × planes × phases × every third window × its values
 
 
@@ -71,7 +71,9 @@ class RowTiles:
         self.axis = Axis(taps, self.planes, self.planes, outputs, ceil_div(height, outputs))
         each = BAND * self.planes * max(conv.channels, conv.filters)
         grid = (conv.batch, ceil_div(height, self.band_height), width + self.across - 1)
-        self.pieces = Pieces(kernel, grid, PIECE // each, LEAST_SHARED // each)
+        least = LEAST_SHARED // each
+        ideal = kernel.thread_pool.lengthened(math.prod(grid), PIECE // each, least)
+        self.pieces = Pieces(kernel, grid, ideal, least)
         self.pixels = BAND * math.prod(grid)
         room = each * (self.pixels_in(self.pieces.most_windows) // BAND + self.across)
         count = self.pieces.count
@@ -98,8 +100,8 @@ class RowTiles:
     def store(self, worker: Worker, piece: Piece, bias_row: Array, y: Array) -> None:
         """Step 3."""
         side, images = self._outputs(worker, piece), y[piece.images]
-        if side.grouping:
-            side.grouping[1][...] = side.grouping[0]
+        for by_group, lines in side.grouping:
+            lines[...] = by_group
         if bias_row is not None:  # plane 0 adds equally to every row of a tile
             np.add(side.first_plane, bias_row, out=side.first_plane)
         for stretch in side.stretches:
@@ -132,10 +134,10 @@ class RowTiles:
         (_, channels, height, width), (top, left), groups = maps, pad, self.conv.groups
         shape = (self.planes, self.pixels_in(piece.size) // self.across, self.across)
         by_group = spare.take(worker, groups, *shape, channels // groups)
-        lines, grouping = by_group, None
+        lines, grouping = by_group, []
         if groups > 1:
             lines = self.joined.take(worker, *shape, groups, channels // groups)
-            grouping = as_runs(by_group, rearranged(lines, "p w phase g c -> g p w phase c"))
+            grouping = [as_runs(by_group, rearranged(lines, "p w phase g c -> g p w phase c"))]
         lines = lines.reshape(len(matrix), -1, channels)
         by_band = lines[:, : piece.size].reshape(len(matrix), *piece.shape[:2], -1)
         bands = rearranged(by_band, "line n band x -> n band line x")
@@ -198,6 +200,6 @@ def _to_planes(side: Side, images: Array) -> Array:
         gap.fill(0)
     for stretch in side.stretches:
         np.matmul(stretch.matrix, stretch.rows(images), out=stretch.lines)
-    if side.grouping:
-        side.grouping[0][...] = side.grouping[1]
+    for by_group, lines in side.grouping:
+        by_group[...] = lines
     return side.matrices

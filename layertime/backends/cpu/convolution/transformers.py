@@ -87,11 +87,11 @@ class Transformer:
             np.matmul(across[:, None, None], self._by_tile(planes, piece), out=halfway)
             np.matmul(*self._up_the_rows(worker, piece, canvas))
         else:
-            halfway, up, windows = self._into_a_copy(worker, piece)
+            halfway, up, interleaving, windows = self._into_a_copy(worker, piece)
             product(across, planes.reshape(*self.plane_grid, -1), halfway)
             np.matmul(*up)
-            if self.stride != (1, 1):  # a copy, in which the subgrids interleave again
-                windows = windows.reshape(*piece.shape, *self.maps.window.kernel, -1)
+            for target, source in interleaving:
+                target[...] = source
             self.maps.add_windows(worker, canvas, windows, piece)
         self.maps.store(canvas, maps, piece)
 
@@ -164,10 +164,14 @@ class Transformer:
         return as_runs(tiles, windows), down, self._by_plane_row(halfway)
 
     @remembered
-    def _into_a_copy(self, worker: Worker, piece: Piece) -> tuple[Array, Operands, Array]:
+    def _into_a_copy(
+        self, worker: Worker, piece: Piece
+    ) -> tuple[Array, Operands, list[Copy], Array]:
         tiles, halfway = self._copy(worker, piece)
         up = tiled(self.transform.down.T, halfway, tiles.reshape(len(tiles), -1))
-        windows = self._as_windows(tiles)
-        if self.stride == (1, 1):
-            windows = windows.reshape(*piece.shape, *self.maps.window.kernel, -1)
-        return self._by_plane_row(halfway), up, windows
+        windows, interleaving = self._as_windows(tiles), []
+        if self.stride != (1, 1):  # the subgrids join again, where halfway is no longer needed
+            subgrids, windows = windows, self._halfway.like(worker, windows)
+            interleaving = [as_runs(windows, subgrids)]
+        windows = windows.reshape(*piece.shape, *self.maps.window.kernel, -1)
+        return self._by_plane_row(halfway), up, interleaving, windows
