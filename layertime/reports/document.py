@@ -6,7 +6,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from layertime.layers.base import Layer
 from layertime.support.units import number_text, shape_text
@@ -34,6 +34,7 @@ class Table:
     # The headers of the columns that a narrow terminal loses first, the least useful first.
     # "" means the columns without a header; a header that the table lacks is passed over.
     drop_order: Sequence[str] = ()
+    wraps: bool = False  # it loses none: they go on in further blocks, each after the first column
 
     def __post_init__(self) -> None:
         """A column that is empty in every row goes."""
@@ -44,6 +45,15 @@ class Table:
             self.rows = [[row[i] for i in kept] for row in self.rows]
             self.footer = [[row[i] for i in kept] for row in self.footer]
             self.left = [place for place, i in enumerate(kept) if i in self.left]
+
+    def only(self, kept: Sequence[int]) -> Table:
+        return replace(
+            self,
+            headers=[self.headers[i] for i in kept],
+            rows=[[row[i] for i in kept] for row in self.rows],
+            footer=[[row[i] for i in kept] for row in self.footer],
+            left=[place for place, i in enumerate(kept) if i in self.left],
+        )
 
 
 @dataclass

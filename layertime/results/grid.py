@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import zip_longest
 from typing import TypeVar
 
 from layertime.options.engines import DEFAULT_ENGINE
@@ -21,6 +22,7 @@ CONDITIONS = ("device", "engine", "threads", "layout", "launch", "fusion")  # wh
 # The figures that get a grid, as CSV and JSON name them.
 FORWARD, BOTH, PER_WATT = "forward_images_per_s", "images_per_s", "images_per_s_per_watt"
 UNFUSED = "unfused"  # which goes without saying
+UNMARKED = ("", UNFUSED, "nchw")  # a row or a column names only what departs from these
 GRID_FORMAT = "layertime-grid"
 Item = TypeVar("Item")
 
@@ -31,6 +33,7 @@ class Entry:
     file: str  # empty if it came from Python
     run: Result
     facts: dict[str, str] = field(default_factory=dict)  # AXES, WORK and CONDITIONS; see `Grid`
+    net_names: set[str] = field(default_factory=set)  # under which its net was timed, in any run
 
 
 Names = dict[Entry, str]  # of the runs' rows or columns, in the order of those
@@ -53,6 +56,12 @@ class Panel:
     def value(self, entry: Entry) -> float:
         return rates_of(entry.run)[self.measure] or 0
 
+    def part(self, measure: str, work: dict[str, str], entries: Sequence[Entry]) -> Panel:
+        """Each run keeps its place, so that a row means the same in every grid of one work."""
+        cells = {place: entry for place, entry in self.cells.items() if entry in entries}
+        columns = [x for x in self.columns if any(column == x for _, column in cells)]
+        return Panel(measure, work, cells, columns, self.crowded)
+
 
 def rates_of(run: Result) -> dict[str, float | None]:
     energy = run.energy
@@ -74,7 +83,7 @@ class Grid(Displayable):
         runs = self.runs
         for entry in self.entries:
             entry.run = recounted(entry.run, runs)
-            entry.facts = _facts(entry)
+            entry.facts, entry.net_names = _facts(entry), _net_names(entry, self.entries)
             if not entry.run.net.batch:
                 self.notes.append(f"{entry.name} is left out: its batch can't be told.")
         # A log says less than a result, so it is judged against one, and not the other way round.
@@ -82,6 +91,8 @@ class Grid(Displayable):
         models = _classes(by_detail, _same_model)
         for model in models:
             self._fill_in(model)
+            name, *aliases = dict.fromkeys(x.run.net.name for x in model if _has_a_name(x)) or [""]
+            self.notes += [f"{x} has the layers of {name}, and goes by that name." for x in aliases]
             for alike in _sharing(model, ["gradients", "phase"]):
                 _name_gradients(alike)
         for namesakes in _groups(models, lambda model: model[0].facts["model"]):
@@ -101,11 +112,12 @@ class Grid(Displayable):
         shared = [name for name in WORK if name not in (*self.by, "gradients")]
         panels, places = [], self._places()
         for same in _sharing(self.entries, shared):
+            whole = _panel([x for x in same if any(rates_of(x.run).values())], *places)
             for measure in (FORWARD, BOTH, PER_WATT):
                 names = shared if measure == FORWARD else [*shared, "gradients"]
                 for entries in _sharing([x for x in same if rates_of(x.run)[measure]], names):
                     work = {name: entries[0].facts[name] for name in names}
-                    panels.append(_panel(measure, work, entries, *places))
+                    panels.append(whole.part(measure, work, entries))
         return panels
 
     def _fill_in(self, model: Sequence[Entry]) -> None:
@@ -127,12 +139,15 @@ class Grid(Displayable):
         for name in CONDITIONS:
             if name not in self.by and len({entry.facts[name] for entry in entries} - {""}) > 1:
                 row, column = (_decides(axis, name, entries) for axis in self.by)
+                if name == "engine" and "runtime" in self.by:
+                    row, column = (axis == "runtime" for axis in self.by)
                 marks[column and not row].append(name)
 
         def place(entry: Entry, axis: str, names: Sequence[str]) -> str:
-            own = entry.facts[axis]
+            own, said = entry.facts[axis], [f" {entry.facts[each]}" for each in self.by]
             texts = (entry.facts[name] for name in names)
-            more = [x for x in texts if x not in ("", UNFUSED) and not f" {own}".endswith(f" {x}")]
+            new = (x for x in texts if not any(text.endswith(f" {x}") for text in said))
+            more = [x for x in new if x not in UNMARKED]
             return f"{own} ({', '.join(more)})" if more else own
 
         rows, columns = (
@@ -142,17 +157,17 @@ class Grid(Displayable):
         return rows, columns
 
 
-def _panel(
-    measure: str, work: dict[str, str], entries: list[Entry], rows: Names, columns: Names
-) -> Panel:
+def _panel(entries: list[Entry], rows: Names, columns: Names) -> Panel:
+    """Of all the runs of one work, whichever figures they have."""
     cells, crowded = {}, []
     for row in _groups([entry for entry in rows if entry in entries], rows.get):
-        for cell in _groups(row, columns.get):
-            crowded += [cell] if cell[1:] else []
-            for count, entry in enumerate(cell, 1):
+        stacks = _groups(row, columns.get)
+        crowded += [stack for stack in stacks if stack[1:]]
+        for count, line in enumerate(zip_longest(*stacks), 1):
+            for entry in filter(None, line):
                 cells[rows[entry] + f", run {count}" * (count > 1), columns[entry]] = entry
     headers = list(dict.fromkeys(columns[entry] for entry in columns if entry in entries))
-    return Panel(measure, work, cells, headers, crowded)
+    return Panel(FORWARD, {}, cells, headers, crowded)
 
 
 def _facts(entry: Entry) -> dict[str, str]:
@@ -185,6 +200,13 @@ def _has_a_name(entry: Entry) -> bool:
     return entry.run.net.name != entry.file.rpartition("/")[2]
 
 
+def _net_names(entry: Entry, entries: Sequence[Entry]) -> set[str]:
+    """A name may be only a file's. Equal digests mean equal layers and shapes, whatever it is."""
+    digest = entry.run.net.digest
+    twins = [x for x in entries if x is entry or (digest and x.run.net.digest == digest)]
+    return {x.run.net.name for x in twins if _has_a_name(x)}
+
+
 def _input_text(run: Result) -> str:
     shape = run.layers[0].shape or ()
     return f"input {shape_text([n for axis, n in enumerate(shape) if axis != run.net.batch_axis])}"
@@ -197,7 +219,8 @@ def _pair(a: Entry, b: Entry) -> RivalComparison:
 def _same_model(entry: Entry, others: Sequence[Entry]) -> bool:
     """As `compare` judges it, against the likest of them, since each runtime has its own rows."""
     net, settings = entry.run.net, entry.run.settings
-    if len({each.run.net.name for each in (entry, *others) if _has_a_name(each)}) > 1:
+    names = {name for each in others for name in each.net_names}
+    if names and entry.net_names and names.isdisjoint(entry.net_names):
         return False
     other = max(
         others,
@@ -266,7 +289,8 @@ def _sharing(entries: Iterable[Entry], names: Sequence[str]) -> list[list[Entry]
 
 
 def _decides(axis: str, name: str, entries: Sequence[Entry]) -> bool:
-    return len(_sharing(entries, [axis])) == len(_sharing(entries, [axis, name]))
+    stating = [entry for entry in entries if entry.facts[name]]
+    return len(_sharing(stating, [axis])) == len(_sharing(stating, [axis, name]))
 
 
 def _ordered(entries: Sequence[Entry], axis: str) -> list[Entry]:

@@ -7,6 +7,9 @@ import re
 import pytest
 
 import layertime
+from layertime.reports.formats import terminal
+from layertime.reports.pages.grid import grid_document
+from layertime.reports.view import View
 from layertime.results.comparison import Comparison
 from layertime.results.result import Energy, WrongLayer
 from layertime.saved.overwriting import check_replaceable
@@ -213,6 +216,65 @@ def test_a_condition_that_is_no_axis_is_named_if_it_varies():
     first, *_ = by("model,label", run_on(), run_on("Titan")).values()
     assert first[0] == ["model", "net (K40)", "net (2) (Titan)"]
     assert re.search("device +K40\n", str(layertime.report(run_on(), by="model,batch")))
+
+
+def test_a_run_without_a_layout_splits_no_row_or_column():
+    runs = run_on(layout="nchw"), run_on(cudnn="9", layout="nhwc"), run_on("CPU")
+    first, *_ = by("device,engine", *runs).values()
+    assert first == [
+        ["device", "im2col", "cudnn 9 (nhwc)"],
+        ["K40", "1000", "1000"],
+        ["CPU", "1000", "–"],
+    ]
+
+
+def test_an_engine_is_named_with_its_runtime():
+    runs = run_on(), run_on(conv="dft"), run_on(runtime="pytorch", conv="pytorch")
+    header, _ = next(iter(by("device,runtime", *runs).values()))
+    assert header == ["device", "layertime (im2col)", "layertime (dft)", "pytorch"]
+
+
+def test_a_mark_does_not_repeat_the_other_axis():
+    runs = run_on(), run_on("Titan", conv="dft")
+    for run in runs:
+        run.label = run.settings.conv
+    first, *_ = by("device,label", *runs).values()
+    assert [row[0] for row in first[1:]] == ["K40", "Titan"]
+
+
+def test_one_net_under_two_names_is_one_model():
+    runs = run_on(batch=20), run_on("Titan"), run_on()
+    for run, name, digest in zip(runs, ("copy", "net", "copy"), "abb", strict=True):
+        run.net.name, run.net.digest = name, digest
+    grid = layertime.report(runs, by="device,batch")
+    assert len(grids(grid)) == 2 and "net has the layers of copy" in str(grid)
+    runs[1].net.digest = "c"
+    assert len(by("device,batch", *runs)) == 4
+
+
+def test_a_row_means_the_same_run_in_every_grid_of_its_work():
+    runs = run_on(), run_on(ms=5, gradients="parameters", watts=50), run_on(batch=20)
+    names = [[row[0] for row in rows[1:]] for rows in by("device,engine", *runs).values()]
+    assert names == [["K40", "K40, run 2"], ["K40"], *[["K40, run 2"]] * 2, ["K40"], ["K40"]]
+
+
+@pytest.mark.parametrize("window", [30, 50, 80])
+def test_a_narrow_terminal_gets_every_column_in_blocks(window):
+    runs = [run_on("NVIDIA A100-SXM4-80GB", n, f"9.{n}.0", backward=0) for n in range(1, 8)]
+    document = grid_document(layertime.report(runs, by="device,engine"), View(details=False))
+    text = terminal.render(document, window=window)
+    assert max(map(len, text.splitlines())) <= window and "No room" not in text
+    assert all(f"cudnn 9.{n}.0" in text and f" {1e4 / n:.0f}" in text for n in range(1, 8))
+
+
+def test_an_engine_that_left_layers_to_another_says_so(cli):
+    cli("time -model lenet -batch 2 -iterations 1 -output a.json")
+    [run] = layertime.report("a.json", by="device,engine").runs
+    run.settings.conv = "dft"
+    next(layer for layer in run.layers if layer.name == "conv2").engine = "dft"
+    layertime.save_result(run, "b.json")
+    lines = cli("report a.json b.json -by device,engine").out.splitlines()
+    assert [x for x in lines if " ran " in x] == ["dft (b.json) ran im2col in conv1; dft in conv2."]
 
 
 def test_the_axes_of_runtime_and_label():

@@ -52,7 +52,8 @@ def render(document: Document, encoding: str = "utf-8", window: int | None = Non
     for block in document.blocks:
         lines = [wrapped(block.title)] if block.title else []
         if isinstance(block, Table):
-            lines += _table(block, encoding, window)
+            for count, part in enumerate(_parts(block, encoding, window)):
+                lines += [""] * bool(count) + _table(part, encoding, window)
         else:
             lines += map(wrapped, block.lines)
         sections.append(lines)
@@ -89,6 +90,21 @@ def _wrapped(line: str, indent: int, window: int | None) -> str:
         if window is None or length <= 3 or all(wcswidth(each) <= window for each in lines):
             return "\n".join(lines)
         length -= 1
+
+
+def _parts(table: Table, encoding: str, window: int | None) -> list[Table]:
+    """A table that wraps, as several that fit. The rows' names may claim half of the window."""
+    if not table.wraps or window is None:
+        return [table]
+    columns = zip(table.headers, *table.rows, *table.footer, strict=True)
+    widths = [max(wcswidth(for_terminal(cell, encoding)) for cell in each) for each in columns]
+    room = window - min(widths[0], max(window // 2, READABLE))
+    parts = [[0]]
+    for index in range(1, len(widths)):
+        if parts[-1][1:] and sum(GAP + widths[i] for i in (*parts[-1][1:], index)) > room:
+            parts.append([0])
+        parts[-1].append(index)
+    return [table.only(part) for part in parts]
 
 
 def _table(table: Table, encoding: str, window: int | None) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from layertime.reports.document import ABSENT, Document, Table, Text, rate_text, remarks_of
 from layertime.reports.pages.header import remarks_of_runs
+from layertime.reports.pages.timing import _engine_facts
 from layertime.reports.pages.verdicts import run_mark
 from layertime.reports.view import View
 from layertime.results.grid import (
@@ -25,7 +26,7 @@ from layertime.support.units import listing
 
 def grid_document(grid: Grid, view: View) -> Document:
     blocks: list[Table | Text] = [_table(grid, panel) for panel in grid.panels]
-    if lines := _why_apart(grid) + _about_crowded(grid):
+    if lines := _stand_ins(grid) + _why_apart(grid) + _about_crowded(grid):
         blocks.append(Text(lines, headline=True))
     blocks += [_runs_table(grid)] if view.details else []
     facts = [("runs", str(len(grid.entries)) + "; -details lists them" * (not view.details))]
@@ -60,7 +61,17 @@ def cell_text(grid: Grid, panel: Panel, entry: Entry) -> str:
 def _table(grid: Grid, panel: Panel) -> Table:
     texts = {place: cell_text(grid, panel, entry) for place, entry in panel.cells.items()}
     rows = [[row, *(texts.get((row, x), ABSENT) for x in panel.columns)] for row in panel.rows]
-    return Table(f"{measure_text(panel)}: {work_text(panel)}", [grid.by[0], *panel.columns], rows)
+    title = f"{measure_text(panel)}: {work_text(panel)}"
+    return Table(title, [grid.by[0], *panel.columns], rows, wraps=True)
+
+
+def _stand_ins(grid: Grid) -> list[str]:
+    """A run goes by the engine that was asked for, which may have left layers to others."""
+    names: dict[tuple[str, str], list[str]] = {}
+    for entry in grid.entries:
+        for _, ran in _engine_facts(entry.run):
+            names.setdefault((entry.facts["engine"], ran), []).append(entry.name)
+    return [f"{engine} ({listing(own)}) ran {ran}." for (engine, ran), own in names.items()]
 
 
 def _why_apart(grid: Grid) -> list[str]:
