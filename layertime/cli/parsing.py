@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from layertime.api.request import RACED, SWEPT, Request, list_refusal
-from layertime.cli.help import Command
+from layertime.cli.help import COMMANDS, Command
 from layertime.errors import InputError, did_you_mean
 from layertime.options.table import Option, flag_of, options_of, switch
 from layertime.support.arguments import one_or_more
+from layertime.support.files import format_for
+from layertime.support.units import listing
 
 # Scripts pass these to Caffe's logging. True marks those that take a value.
 LOGGING_FLAGS = {
@@ -101,15 +103,21 @@ def _refuse_lists(typed: dict[str, list[str]]) -> None:
     if swept := [each for each in several if each in SWEPT]:
         name, command = swept[0], "sweep"
         words["over"] = [f"{name}={words.pop(name)[-1]}"]
-    line = ["layertime", command]
+    line, left_out = ["layertime", command], []
+    lacking = set(COMMANDS["time"].formats) - set(COMMANDS[command].formats)
     for key, written in words.items():
-        if option := options_of(command).get(key):
-            for word in written if option.repeatable else written[-1:]:
-                if not option.metavar:  # its value cannot stand apart
-                    line.append(option.flag + f"={word}" * (word != "on"))
-                else:
-                    line += [option.flag, word]
-    raise list_refusal(name, lists[name], f"run: {shlex.join(line)}")
+        if not (option := options_of(command).get(key)):
+            left_out.append(flag_of(key))
+            continue
+        for word in written if option.repeatable else written[-1:]:
+            if {"format": word, "output": format_for(word)}.get(key) in lacking:
+                left_out.append(f"{option.flag} {word}")
+            elif not option.metavar:  # its value cannot stand apart
+                line.append(option.flag + f"={word}" * (word != "on"))
+            else:
+                line += [option.flag, word]
+    without = f"without {listing(left_out, most=len(left_out))}, which {command} does not take, "
+    raise list_refusal(name, lists[name], f"{without * bool(left_out)}run: {shlex.join(line)}")
 
 
 def _next_word(command: Command, option: Option, words: deque[str]) -> str:

@@ -25,6 +25,7 @@ from layertime.options.engines import AUTO, DEFAULT_ENGINE
 from layertime.options.records import DeviceOptions
 from layertime.results.explanation import ConvGeometry, Explanation, NetExplanation
 from layertime.results.matching import distinct
+from layertime.results.names import short_names
 from layertime.results.result import GemmShape, Result
 from layertime.spec.build import Fields, build_spec, input_layer
 from layertime.spec.netspec import NetSpec
@@ -45,16 +46,18 @@ def lone_convolution(shape: Shape, fields: Fields) -> NetSpec:
 def find_step(plan: Plan, name: str) -> Step:
     """Layers may share a name. Then `name (2)` is the second, as `explain` calls it.
 
-    A fused step goes by its own name, and by that of each of its members.
+    A fused step goes by its own name, and by that of each of its members. A Split goes by
+    the name that tables show, and by Caffe's.
     """
     owners = {member: step for step in plan.steps for member in step.members}
+    shown = short_names([step.name for step in (*plan.steps, *plan.unfused)])
     for steps in (plan.steps, plan.unfused):
         for step, label in zip(steps, distinct([step.name for step in steps]), strict=True):
-            if label == name:
+            if name in (label, shown.get(label)):
                 return owners.get(step, step)
     if name in plan.skipped:
         raise InputError(f"layer {name} is left out of this partial net.", remedy="Choose another.")
-    names = [step.name for step in plan.unfused]
+    names = [shown[step.name] for step in plan.unfused]
     hint = did_you_mean(name, names) or f"Its layers: {listing(names, most=12)}."
     raise InputError(f"{plan.name} has no layer named {name}.", remedy=hint)
 

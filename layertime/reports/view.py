@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from layertime.reports.document import Text
 from layertime.results.explanation import PlannedLayer
+from layertime.results.names import short_names
 from layertime.results.regrouping import summed_timing
 from layertime.results.result import LayerResult
 from layertime.support.units import plural
@@ -17,7 +16,6 @@ from layertime.support.units import plural
 DEEP = 40  # more rows than this do not fit on a screen
 ROWS_ON_A_SCREEN = 20
 TOP_LEVEL = "(top level)"
-_SPLIT = re.compile(r"(\S+)_(\d+)_split\b")  # Caffe's name: blob, layer, and which top
 Item = TypeVar("Item")
 
 
@@ -115,22 +113,6 @@ def shape_of(layer: LayerResult) -> Hashable:
     if layer.shape is None:
         return layer.name
     return layer.type, layer.engine, *layer.shape, layer.flops, layer.geometry
-
-
-def short_names(names: Sequence[str]) -> dict[str, str]:
-    """What each is shown as: a Split is named after the layer whose top it copies."""
-    known = {member for name in names for member in re.split(r"\+| → ", name)}
-
-    def short(split: re.Match[str]) -> str:
-        both, top = split[1], split[2]
-        # Either name may hold underscores. Most layers are named as their blobs are.
-        ends = (both[i + 1 :] for i, character in enumerate(both) if character == "_")
-        layer = next((end for end in ends if end in known or both == f"{end}_{end}"), both)
-        return f"{layer} split" + f" {top}" * (top != "0")
-
-    made = {name: _SPLIT.sub(short, name) for name in names if "_split" in name}
-    uses = Counter([*made.values(), *names])
-    return {name: made[name] if name in made and uses[made[name]] == 1 else name for name in names}
 
 
 def summed(row: Row[LayerResult]) -> LayerResult:

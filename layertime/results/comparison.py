@@ -25,6 +25,7 @@ from layertime.results.matching import (
     same_gradients,
     scope_of,
 )
+from layertime.results.names import short_names
 from layertime.results.noise import Noise
 from layertime.results.regrouping import regrouped
 from layertime.results.result import OWN_WORK, LayerResult, Result
@@ -59,6 +60,11 @@ class LayerComparison:
     @property
     def layer_count(self) -> int:
         return max(layer.layer_count for layer in (self.old, self.new) if layer)
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether its change in time is more than noise. Being added or removed is."""
+        return self.change in ("added", "removed") or self.speedup.verdict in ("faster", "slower")
 
     @property
     def saved_ms(self) -> float:
@@ -99,7 +105,9 @@ class RivalComparison:
         is_checked = a.was_checked and b.was_checked and not unlike and not self.why_no_verdict
         self.agrees = False if a.wrong_layers or b.wrong_layers else True if is_checked else None
         self.differences = differences(a, b, self.nets_differ)
-        self.other_work = other_net_text(unlike) if unlike else None
+        in_a, in_b = (short_names([layer.name for layer in run.layers]) for run in (a, b))
+        self.shown_names = in_a | in_b
+        self.other_work = other_net_text(unlike, self.shown_names) if unlike else None
         self.scope = "both"  # of the total
         self.obstacle: str | None = None  # why there is no total speed-up, if there is none
         # An image's time depends on the batch, so one difference would pass for the other.
@@ -113,6 +121,7 @@ class RivalComparison:
             self.scope, self.obstacle = "none", partial_text(a, b)
             self.other_work = self.obstacle
         elif self._has_other_gradients(names := self._other_backward(pairs, alike)):
+            names = [self.shown_names[name] for name in names]
             self.scope, self.obstacle = "forward", other_gradients_text(a, b, names)
             self.other_work = ", and ".join(filter(None, [self.other_work, self.obstacle]))
         self._tests = max(sum(1 for old, new in pairs if old and new), 1)
@@ -257,10 +266,11 @@ class RivalComparison:
     def main_layers(
         self, most: int = 5, enough: float = 0.8
     ) -> tuple[list[LayerComparison], float]:
-        """The few layers behind most of the difference, and the milliseconds that all make."""
+        """The few that clearly add most to the difference, and the milliseconds that all make."""
         total = sum(layer.saved_ms for layer in self.layers)
         chosen: list[LayerComparison] = []
-        for layer in sorted(self.layers, key=lambda layer: -layer.saved_ms * total)[:most]:
+        clear = [layer for layer in self.layers if layer.is_clear]
+        for layer in sorted(clear, key=lambda layer: -layer.saved_ms * total)[:most]:
             if layer.saved_ms * total <= 0 or sum(x.saved_ms for x in chosen) / total >= enough:
                 break
             chosen.append(layer)

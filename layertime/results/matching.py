@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from layertime.layers.base import find_type
@@ -201,8 +201,8 @@ def other_batch_text(a: Result, b: Result) -> str:
     return f"the nets differ, and have the batches {old} and {new} (time both at one, with {flag})"
 
 
-def other_net_text(pairs: Sequence[Pair]) -> str:
-    names = [layer.name for old, new in pairs if (layer := new or old)]
+def other_net_text(pairs: Sequence[Pair], shown: Mapping[str, str]) -> str:
+    names = [shown[layer.name] for old, new in pairs if (layer := new or old)]
     text = f"the nets differ in {listing(list(dict.fromkeys(names)))}"
     for old, new in pairs:
         if old and new and _other_window(old, new):

@@ -100,6 +100,20 @@ def test_time_answers_a_list_with_the_command_for_it(cli, flags, command):
     assert done.status == 2 and done.err.endswith(f"run: layertime {command}\n")
 
 
+@pytest.mark.parametrize(
+    ("flags", "left_out", "kept"),
+    [
+        ("-format caffe", "-format caffe", ""),
+        ("-output a.log -output a.json", "-output a.log", " -output a.json"),
+        ("-repeats 2 -epoch-size 9 -format csv", "-repeats and -epoch-size", " -format csv"),
+    ],
+)
+def test_that_command_says_what_it_leaves_out(cli, flags, left_out, kept):
+    said = cli(f"time -model lenet -conv im2col,dft {flags}").err
+    command = f"layertime compare -model lenet -conv im2col,dft{kept}"
+    assert said.endswith(f"without {left_out}, which compare does not take, run: {command}\n")
+
+
 def test_that_command_runs(cli, write):
     said = cli("time -fuse off,on -iterations 1 -model", write(NET, "my net.prototxt")).err
     assert cli("", *shlex.split(said.partition("run: layertime")[2])).status == 0

@@ -7,9 +7,10 @@ from layertime.reports.document import Document, Table, Text, Tile, ms_text, rem
 from layertime.reports.pages import comparison_tables as tables
 from layertime.reports.pages.comparison_tables import difference_text
 from layertime.reports.pages.header import partial_mark, remarks_of_runs, shared_facts
+from layertime.reports.pages.shortfalls import early_stop, stand_ins
 from layertime.reports.pages.timing import speed_tile
 from layertime.reports.pages.verdicts import no_verdict_lines, speedup_cells
-from layertime.reports.view import View, short_names
+from layertime.reports.view import View
 from layertime.results.comparison import Comparison, RivalComparison
 from layertime.results.noise import ALLOWANCE, other_hardware
 from layertime.results.statistics import SAME_WITHIN, Speedup
@@ -31,12 +32,17 @@ def comparison_document(comparison: Comparison, view: View) -> Document:
         + _about_intervals(comparison)
     ):
         blocks.append(Text(lines))
+    blocks += early_stop(runs)
     if lines := _about_missing_verdicts(comparison):
         blocks.append(Text(lines, headline=True))
     blocks += [Text(lines, headline=True) for pair in pairs if (lines := _conclusion(pair))]
+    facts = shared_facts(comparison.labels, runs)
+    for label, run in zip(comparison.labels, runs, strict=True):
+        if text := stand_ins(run, comparison.why_no_verdict(run)):
+            facts.append(("ran", f"{label}: {text}"))
     return Document(
         f"{names}: {listing(comparison.labels)}",
-        shared_facts(comparison.labels, runs) + _sampling_facts(comparison, view.details),
+        facts + _sampling_facts(comparison, view.details),
         blocks,
         remarks_of([], comparison.notes)
         + remarks_of_runs(comparison.labels, runs, comparison.warnings),
@@ -183,15 +189,17 @@ def _cost_of_launching(pair: RivalComparison) -> list[str]:
 def _where(pair: RivalComparison, batch: int | None) -> list[str]:
     """The layers behind the difference. They may exceed it, if others go the opposite way."""
     main, total = pair.main_layers()
-    if not main:
+    if not total:
         return []
-    names = short_names([layer.name for layer in pair.layers])
+    names = pair.shown_names
     named = listing([f"{names[layer.name]} ({ms_text(abs(layer.saved_ms))} ms)" for layer in main])
     part, whole = abs(sum(layer.saved_ms for layer in main)), abs(total)
     verb, opposite = ("save", "lose") if total > 0 else ("lose", "save")
     start = f"The layers {verb} {ms_text(whole)} ms in all" + (
         f" on a batch of {batch}" if batch else ""
     )
+    if not main:
+        return [f"{start}, but no single layer's change is clear."]
     if part <= whole * (1 + 1e-9):
         return [f"{start}, {part / whole:.0%} of it in {named}."]
     return [

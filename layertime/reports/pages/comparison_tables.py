@@ -21,6 +21,7 @@ CHANGE_NAMES = {
     "none": "unchanged",
     "outside": "between layers",
 }
+VALUES_DIFFER = "values differ"  # of outputs; a bare "difference" among times reads as a time
 Line = dict[int, LayerComparison]  # one layer, in the comparison with each rival that has it
 
 
@@ -132,8 +133,8 @@ def pair_table(comparison: Comparison, view: View) -> Table:
         if scope == "both" or _has_backward(comparison)
     ]
     title = f"{pair.rival} against {pair.baseline}, in {unit}"
-    drop_order = ("type", "difference", "95% interval")
-    return Table(title, headers + ["difference"] * has_errors, rows, words, footer, drop_order)
+    drop_order = ("type", VALUES_DIFFER, "95% interval")
+    return Table(title, headers + [VALUES_DIFFER] * has_errors, rows, words, footer, drop_order)
 
 
 def lines_of(comparison: Comparison) -> list[Line]:

@@ -14,12 +14,13 @@ from layertime.reports.document import (
     share_text,
 )
 from layertime.reports.pages.header import fused_layers, partial_mark, remarks_of_runs, shared_facts
+from layertime.reports.pages.shortfalls import early_stop, stand_ins
 from layertime.reports.pages.timing import STAGE_NAMES, speed_tile, stages_in
 from layertime.reports.pages.verdicts import no_verdict_lines, run_mark, wrong_mark
 from layertime.results.result import LayerResult
 from layertime.results.statistics import spread
 from layertime.results.sweep import Sweep
-from layertime.support.units import bytes_text
+from layertime.support.units import bytes_text, listing
 
 
 def sweep_document(sweep: Sweep) -> Document:
@@ -50,13 +51,28 @@ def sweep_document(sweep: Sweep) -> Document:
     blocks += _stage_table(sweep)
     if problems:
         blocks.append(Text(problems))
+    blocks += early_stop(sweep.runs)
     labels = sweep.run_labels()
     lines = no_verdict_lines(labels, sweep)
     blocks.append(Text([*lines, sweep.crossover() + mark], headline=True))
     remarks = remarks_of_runs(labels, sweep.runs, [])
     facts = shared_facts([point.label for point, _ in sweep.measured()], sweep.runs)
+    facts += _engine_facts(sweep)
     fusion = ", fused," if sweep.runs and all(map(fused_layers, sweep.runs)) else ""
     return Document(f"{sweep.net}{mark}{fusion} over {sweep.over}", facts, blocks, remarks)
+
+
+def _engine_facts(sweep: Sweep) -> list[tuple[str, str]]:
+    """A rival's points are named only where they differ."""
+    values: dict[tuple[str, str], list[str]] = {}
+    for point, run in sweep.measured():
+        text = stand_ins(run, sweep.why_no_verdict(run))
+        values.setdefault((point.label, text), []).append(f"{point.value:.10g}")
+    labels, facts = [label for label, _ in values], []
+    for (label, text), own in values.items():
+        place = f" at {sweep.over} {listing(own)}" * (labels.count(label) > 1)
+        facts += [("ran", f"{label}{place}: {text}")] * bool(text)
+    return facts
 
 
 def sweep_tiles(sweep: Sweep) -> list[Tile]:

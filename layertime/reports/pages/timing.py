@@ -66,7 +66,7 @@ def timing_document(result: Result, view: View) -> Document:
         blocks += [*_stage_tables(result, view), *_engine_table(result, view)]
         blocks += [*_int8_table(result, view), _type_table(result)]
     else:
-        facts = [fact for fact in facts if fact[0] != "ceilings"] + _engine_facts(result)
+        facts = [fact for fact in facts if fact[0] != "ceilings"] + engine_facts(result)
     blocks += [*_accounting(result, view.details), *error_text(result), _answer(result, view)]
     return Document(title_of(result), facts, blocks, remarks_of(result.warnings, result.notes))
 
@@ -169,7 +169,7 @@ def _stage_tables(result: Result, view: View) -> list[Table]:
     return tables
 
 
-def _engine_facts(result: Result) -> list[tuple[str, str]]:
+def engine_facts(result: Result) -> list[tuple[str, str]]:
     """In place of their table, since no engine may stand in for another unsaid."""
     names: dict[str, list[str]] = {}
     for layer in _convolutions(result):
@@ -356,10 +356,13 @@ def _rate_lines(result: Result) -> list[str]:
     return lines if backward is None else [*lines, f"Forward + backward:  {both}"]
 
 
+def why_stopped(result: Result) -> str:
+    return "at -time-limit" if result.settings.stopped_by == OUT_OF_TIME else "once settled"
+
+
 def _cut_short(result: Result, planned: int) -> str:
-    why = "at -time-limit" if result.settings.stopped_by == OUT_OF_TIME else "once settled"
     images = (result.net.batch or 0) * planned * len(result.processes)
-    return f"Stopped {why}; -iterations {planned} gives the full {images or 'run'}."
+    return f"Stopped {why_stopped(result)}; -iterations {planned} gives the full {images or 'run'}."
 
 
 def _answer(result: Result, view: View) -> Text:
