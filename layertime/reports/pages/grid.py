@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from layertime.reports.document import ABSENT, Document, Table, Text, rate_text, remarks_of
 from layertime.reports.pages.header import remarks_of_runs
-from layertime.reports.pages.timing import _engine_facts
+from layertime.reports.pages.timing import engine_facts
 from layertime.reports.pages.verdicts import run_mark
 from layertime.reports.view import View
 from layertime.results.grid import (
@@ -69,7 +69,7 @@ def _stand_ins(grid: Grid) -> list[str]:
     """A run goes by the engine that was asked for, which may have left layers to others."""
     names: dict[tuple[str, str], list[str]] = {}
     for entry in grid.entries:
-        for _, ran in _engine_facts(entry.run):
+        for _, ran in engine_facts(entry.run):
             names.setdefault((entry.facts["engine"], ran), []).append(entry.name)
     return [f"{engine} ({listing(own)}) ran {ran}." for (engine, ran), own in names.items()]
 
