@@ -104,6 +104,7 @@ class ThreadPool:
         self.size = size
         self.stages: dict[str, float] = {}  # seconds of wall time, since it was last replaced
         self._inboxes: list[_Inbox] = []
+        self._splits: dict[tuple[int, int, int], list[slice]] = {}  # kernels ask in every pass
         weakref.finalize(self, _dismiss, self._inboxes)
 
     def run(self, task: Callable[[Worker, Piece], object], pieces: Sequence[Piece]) -> None:
@@ -188,8 +189,11 @@ class ThreadPool:
 
     def split(self, count: int, most: int, least: int = 1) -> list[slice]:
         """Cut `count` units into parts of at most `most`, as many for each thread."""
-        parts = self.parts(count, most, least)
-        return self.slices(count, parts, min(least, most - ceil_div(count, parts or 1)))
+        if (key := (count, most, least)) not in self._splits:
+            parts = self.parts(count, most, least)
+            lead = min(least, most - ceil_div(count, parts or 1))
+            self._splits[key] = self.slices(count, parts, lead)
+        return self._splits[key]
 
     def slices(self, count: int, parts: int, lead: float = 0) -> list[slice]:
         """Even parts. But with one for each thread, the first is longer by about `lead`.
