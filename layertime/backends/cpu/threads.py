@@ -131,6 +131,7 @@ class ThreadPool:
                 finished = True
             except BaseException as error:
                 job.stop(error)
+        del job.task  # with its temporaries: a helper that has not woken still holds the job
         if job.error:
             raise job.error
         workers = [caller, *(helper.worker for helper in helpers)]

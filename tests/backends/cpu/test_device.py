@@ -1,6 +1,8 @@
 import signal
 import threading
 import time
+import weakref
+from queue import SimpleQueue
 
 import pytest
 
@@ -20,6 +22,19 @@ def test_every_piece_is_done_once_and_threads_share_them():
 
     ThreadPool(3).run(task, range(500))
     assert sorted(done) == list(range(500))
+
+
+def test_a_helper_that_has_not_woken_keeps_no_task_alive(monkeypatch):
+    pool, unread = ThreadPool(2), SimpleQueue()
+    monkeypatch.setattr(pool, "_inbox", lambda index: unread)
+
+    def task(worker, piece):
+        pass
+
+    alive = weakref.ref(task)
+    pool.run(task, range(2))
+    del task
+    assert not unread.empty() and alive() is None
 
 
 def test_threads_share_no_iterator():
